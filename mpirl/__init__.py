@@ -1,0 +1,1 @@
+"""Reinforcement learning on CPU cores and batch queues, data-parallel over MPI."""

@@ -1,0 +1,9 @@
+"""The faults that mpirl reports in one line, without a traceback."""
+
+
+class UsageError(ValueError):
+    """Bad input, such as a flag, a file or an environment. The command exits with status 2."""
+
+
+class TrainingError(RuntimeError):
+    """A fault during a run whose message says all there is to know, such as a NaN reward."""
