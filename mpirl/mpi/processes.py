@@ -1,0 +1,44 @@
+"""Ending processes so that none is left behind."""
+
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+
+def kill_descendants(pid: int, created: float | None = None) -> None:
+    """Kill a process's children, theirs and so on.
+
+    ``created`` guards against a pid that has been reused or belongs to another container.
+    """
+    with suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        if created in (None, parent.create_time()):
+            _kill(parent.children(recursive=True))
+
+
+def kill_tree(child: subprocess.Popen[Any]) -> None:
+    """Kill a child of ours, if it still runs, with all its descendants, and wait for them to go."""
+    if child.poll() is None:
+        root = psutil.Process(child.pid)
+        root.suspend()  # or it could start another process meanwhile
+        family = [root, *root.children(recursive=True)]
+        _kill(family)
+        child.wait()
+        deadline = time.monotonic() + 5
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()

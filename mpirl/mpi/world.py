@@ -1,0 +1,178 @@
+"""The ranks of a job, and the collectives that mpirl runs among them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import socket
+import time
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from mpirl.errors import UsageError
+from mpirl.mpi import faults, progress
+from mpirl.mpi.cores import allowed_cpus, core_share, cpu_quota
+from mpirl.mpi.launcher import launcher_rank, launcher_size
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+__all__ = ["World", "as_world", "get_world", "launcher_rank"]
+
+T = TypeVar("T")
+
+
+class World:
+    """A group of ranks. Creating one is collective, and so is every method but ``share``.
+
+    Every collective is nonblocking, whatever the number of cores. MPI's blocking calls spin, which
+    starves ranks that share a core; and they may add in another order, so that choosing by the
+    machine would make a run's bits depend on it.
+    """
+
+    def __init__(self, comm: MPI.Intracomm | None) -> None:
+        self.comm = comm
+        self.rank, self.size, self.library = 0, 1, "none"
+        self.host = socket.gethostname()
+        self.wait_seconds = 0.0
+        self.oversubscribed = True  # until we know, below
+        if comm is not None:
+            from mpi4py import MPI
+
+            self.rank, self.size = comm.rank, comm.size
+            name, version = MPI.get_vendor()
+            self.library = f"{name} {'.'.join(map(str, version))}"
+            self._in_place = MPI.IN_PLACE
+            self._operations = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
+
+        process = (os.getpid(), psutil.Process().create_time())
+        hosts, masks, processes = zip(
+            *self.allgather((self.host, allowed_cpus(), process)), strict=True
+        )
+        self.hosts: tuple[str, ...] = hosts
+        neighbours = [rank for rank, host in enumerate(hosts) if host == self.host]
+        self.local_rank, self.local_size = neighbours.index(self.rank), len(neighbours)
+        self.local_processes: list[tuple[int, float]] = [processes[rank] for rank in neighbours]
+        share = core_share(masks[self.rank], [masks[rank] for rank in neighbours], cpu_quota())
+        self.cores = max(1, int(share))
+        self.oversubscribed = self.local_size > 1 and share < 1
+
+    def allreduce(
+        self, array: NDArray[Any], op: Literal["sum", "max", "min"] = "sum"
+    ) -> NDArray[Any]:
+        """Reduce a contiguous array in place; every rank gets the same bits."""
+        if self.comm is not None and self.size > 1:
+            self._finish(self.comm.Iallreduce(self._in_place, array, self._operations[op]))
+        return array
+
+    def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Overwrite a contiguous array with rank 0's."""
+        if self.comm is not None and self.size > 1:
+            self._finish(self.comm.Ibcast(array, root=0))
+        return array
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's picklable value, in rank order."""
+        if self.comm is None or self.size == 1:
+            return [value]
+        mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        lengths = np.zeros(self.size, np.int64)
+        lengths[self.rank] = len(mine)
+        ends = self.allreduce(lengths).cumsum()
+        joined = np.empty(ends[-1], np.uint8)
+        self._finish(self.comm.Iallgatherv(mine, [joined, lengths.tolist()]))
+        return [pickle.loads(part.data) for part in np.split(joined, ends[:-1])]
+
+    def broadcast_object(self, value: T) -> T:
+        """Rank 0's picklable value. What the other ranks pass is ignored."""
+        if self.size == 1:
+            return value
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == 0 else b""
+        (length,) = self.broadcast(np.array([len(data)]))
+        if self.rank == 0:
+            self.broadcast(np.frombuffer(data, np.uint8))
+            return value
+        received: T = pickle.loads(self.broadcast(np.empty(length, np.uint8)).data)
+        return received
+
+    def barrier(self) -> None:
+        if self.comm is not None and self.size > 1:
+            self._finish(self.comm.Ibarrier())
+
+    def share(self, count: int) -> range:
+        """This rank's contiguous part of ``range(count)``. The first ranks take any remainder."""
+        each, remainder = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, remainder)
+        return range(start, start + each + (self.rank < remainder))
+
+    def _finish(self, request: MPI.Request) -> None:
+        start = time.perf_counter()
+        # Yielding is quickest, but over a long wait it takes time from the ranks we wait for.
+        sleep_after = start + (0.002 if self.oversubscribed else 0.02)
+        progress.waiting = True
+        while not request.Test():
+            if time.perf_counter() < sleep_after:
+                os.sched_yield()
+            else:
+                time.sleep(0.0002)
+        progress.waiting = False
+        progress.beat()
+        self.wait_seconds += time.perf_counter() - start
+
+
+@functools.cache
+def get_world() -> World:
+    """All the ranks of this job. The first call starts MPI, and is collective."""
+    copies = launcher_size()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # mpi4py's RuntimeError: no library to load
+        if copies == 1:
+            return World(None)
+        cause = str(error).partition("\n")[0]
+        raise UsageError(
+            f"the launcher started {copies} processes, but there is no MPI library to join them "
+            f"({cause}): load your site's MPI, or pip install 'mpirl[mpich]'"
+        ) from error
+    world = World(MPI.COMM_WORLD)
+    if world.size == 1 and copies > 1:
+        raise UsageError(
+            f"the launcher started {copies} lone copies instead of one job, because it does not "
+            f"match the MPI library ({world.library}): use that library's own mpirun, or with "
+            "srun choose --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI"
+        )
+    if world.size > 1:
+        # Messages about faults get a communicator of their own, where no user code receives them.
+        channel, request = MPI.COMM_WORLD.Idup()
+        world._finish(request)
+        faults.protect(world, channel)
+    return world
+
+
+def as_world(comm: MPI.Intracomm | World | None) -> World:
+    """The World of an mpi4py communicator (collective the first time); None means the whole job."""
+    if comm is None:
+        return get_world()
+    if isinstance(comm, World):
+        return comm
+    from mpi4py import MPI
+
+    if comm == MPI.COMM_WORLD:
+        return get_world()
+    # As an attribute, the World goes when its communicator is freed and the handle reused.
+    world = comm.Get_attr(_world_attribute())
+    if not isinstance(world, World):
+        world = World(comm)
+        comm.Set_attr(_world_attribute(), world)
+    return world
+
+
+@functools.cache
+def _world_attribute() -> int:
+    from mpi4py import MPI
+
+    return MPI.Comm.Create_keyval()
