@@ -1,0 +1,62 @@
+"""The tensorboard format. Of the optional package it uses only the messages and their framing."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mpirl.logger.values import Row
+from mpirl.logger.writers import FileWriter
+
+# A record is the event's length and a checksum, then the event and a checksum.
+_LENGTH, _CHECKSUM = 8, 4
+_HEAD = _LENGTH + _CHECKSUM
+
+
+def _whole_records(file: BinaryIO) -> Iterator[bytes]:
+    data, start = file.read(), 0
+    while True:
+        length = int.from_bytes(data[start : start + _LENGTH], "little")
+        end = start + _HEAD + length + _CHECKSUM
+        if length == 0 or end > len(data):
+            return
+        yield data[start:end]
+        start = end
+
+
+def read_events(path: Path) -> list[Any]:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    with path.open("rb") as file:
+        return [Event.FromString(record[_HEAD:-_CHECKSUM]) for record in _whole_records(file)]
+
+
+class TensorBoardWriter(FileWriter):
+    # One file for all of a folder's runs, so that it can be cut back like the others.
+    file_name = "tb{}/events.out.tfevents.0.mpirl"
+
+    def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        return _whole_records(file)
+
+    def prepare(self) -> None:
+        super().prepare()
+        events = read_events(self.path)
+        if not events:
+            self._append_event(file_version="brain.Event:2")
+        self._step = events[-1].step if events else 0
+
+    def write_row(self, row: Row, number: int) -> None:
+        self._step = max(number, self._step + 1)  # goes on after an earlier run's steps
+        scalars = [
+            {"tag": key, "simple_value": float(value)}
+            for key, value in row.items()
+            if not isinstance(value, str)
+        ]
+        self._append_event(step=self._step, summary={"value": scalars})
+
+    def _append_event(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self.path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -1,0 +1,53 @@
+"""Which formats a rank writes."""
+
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+from mpirl.errors import UsageError
+from mpirl.logger.events import TensorBoardWriter
+from mpirl.logger.writers import CsvWriter, FileWriter, JsonWriter, LogWriter
+
+FILE_WRITERS: dict[str, type[FileWriter]] = {
+    "log": LogWriter,
+    "csv": CsvWriter,
+    "json": JsonWriter,
+    "tensorboard": TensorBoardWriter,
+}
+_FORMATS = ("stdout", *FILE_WRITERS)
+
+
+def require_extra(package: str, purpose: str) -> None:
+    """Refuse to go on without `package`, which the extra of the same name installs."""
+    if find_spec(package) is None:
+        raise UsageError(f"{purpose} needs the extra mpirl[{package}]: pip install {package}")
+
+
+def _checked(formats: str | Iterable[str], source: str) -> list[str]:
+    listed = formats.split(",") if isinstance(formats, str) else formats
+    names = list(dict.fromkeys(filter(None, map(str.strip, listed))))
+    for name in names:
+        if name not in _FORMATS:
+            known = ", ".join(_FORMATS)
+            raise UsageError(f"unknown log format {name!r} in {source}; the formats are {known}")
+    if "tensorboard" in names:
+        require_extra("tensorboard", f"the tensorboard format in {source}")
+    return names
+
+
+def _from_variable(name: str, default: str) -> list[str]:
+    return _checked(os.environ.get(name, default), name)
+
+
+def formats_for(rank: int, format_strs: str | Iterable[str] | None) -> list[str]:
+    if format_strs is not None:
+        return _checked(format_strs, "format_strs")
+    # Every rank reads both, so that a bad one fails them all and leaves none waiting.
+    root = _from_variable("OPENAI_LOG_FORMAT", "stdout,log,csv")
+    others = _from_variable("OPENAI_LOG_FORMAT_MPI", "log")
+    return root if rank == 0 else others
+
+
+def check_formats() -> None:
+    """Raise the UsageError that the format variables would give `configure`, creating nothing."""
+    formats_for(0, None)

@@ -1,0 +1,54 @@
+"""Reading logs back as pandas frames, also while a run is writing them."""
+
+import io
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpirl.errors import UsageError
+from mpirl.logger import csv_text
+from mpirl.logger.events import read_events
+from mpirl.logger.formats import require_extra
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def read_csv(fname: str | os.PathLike[str]) -> "DataFrame":
+    """Read a `progress.csv` or a monitor file."""
+    require_extra("pandas", "read_csv")
+    import pandas as pd
+
+    with Path(fname).open("rb") as file:
+        if file.peek(1).startswith(b"#"):
+            file.readline()
+        data = b"".join(csv_text.whole_records(file))
+    return pd.read_csv(io.BytesIO(data), float_precision="round_trip") if data else pd.DataFrame()
+
+
+def read_json(fname: str | os.PathLike[str]) -> "DataFrame":
+    """Read a `progress.json`."""
+    require_extra("pandas", "read_json")
+    import pandas as pd
+
+    with Path(fname).open("rb") as file:
+        return pd.DataFrame([json.loads(line) for line in file if line.endswith(b"\n")])
+
+
+def read_tb(path: str | os.PathLike[str]) -> "DataFrame":
+    """Read the scalars of an event file, or of a folder of them. Row 0 holds step 1."""
+    require_extra("pandas", "read_tb")
+    require_extra("tensorboard", "read_tb")
+    import pandas as pd
+
+    files = sorted(Path(path).glob("events.*")) if Path(path).is_dir() else [Path(path)]
+    if not files:
+        raise UsageError(f"{path} holds no event files")
+    steps: dict[int, dict[str, float]] = {}
+    for file in files:
+        for event in read_events(file):
+            for scalar in event.summary.value:
+                steps.setdefault(event.step, {})[scalar.tag] = scalar.simple_value
+    rows = [steps.get(step, {}) for step in range(1, max(steps, default=0) + 1)]
+    return pd.DataFrame(rows).sort_index(axis="columns")

@@ -1,0 +1,140 @@
+"""One rank's logger: the row being gathered, and the writers that it goes to."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mpirl.errors import UsageError
+from mpirl.logger.formats import FILE_WRITERS
+from mpirl.logger.values import Value, plain
+from mpirl.logger.writers import FileWriter, StdoutWriter, Writer
+from mpirl.mpi import mpi_weighted_mean
+from mpirl.mpi.world import World
+
+DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
+
+
+def _rank_suffix(rank: int) -> str:
+    return f"-rank{rank:03d}" if rank else ""
+
+
+class Logger:
+    """With a `world`, `dumpkvs` and `state_dict` are collective."""
+
+    def __init__(
+        self, directory: str, formats: list[str], world: World | None, rank: int, suffix: str
+    ) -> None:
+        self.dir = directory
+        self.world = world
+        self.level = INFO
+        self.values: dict[str, Value] = {}
+        self._counts: dict[str, float] = {}  # the samples behind each mean; other values weigh 1
+        self._dumps = 0
+        self._folder = Path(directory).absolute()
+        self._rank, self._suffix = rank, suffix
+        self._files = [
+            writer(self._folder, suffix + _rank_suffix(rank))
+            for name, writer in FILE_WRITERS.items()
+            if name in formats
+        ]
+        self._writers: list[Writer] = [*self._files]
+        if "stdout" in formats:
+            self._writers.append(StdoutWriter())
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for file in self._files:
+                file.prepare()
+        except OSError as fault:
+            raise UsageError(f"cannot write logs to {directory}: {fault.strerror}") from fault
+
+    def log(self, *args: object, level: int = INFO) -> None:
+        if level >= self.level:
+            text = " ".join(map(str, args))
+            for writer in self._writers:
+                writer.write_text(text)
+
+    def logkv(self, key: str, val: Any) -> None:
+        key = str(key)
+        self._counts.pop(key, None)
+        if val is None:
+            self.values.pop(key, None)
+        else:
+            self.values[key] = plain(val)
+
+    def logkv_mean(self, key: str, val: Any, count: float = 1) -> None:
+        value, weight = plain(val), plain(count)
+        if isinstance(value, str):
+            raise TypeError(f"the mean of {key!r} needs a single number, not {val!r}")
+        if isinstance(weight, str) or not weight >= 0:
+            raise ValueError(f"the count of {key!r} must be 0 or more, not {count!r}")
+        if weight:
+            self._merge(str(key), float(value), weight)
+
+    def _merge(self, key: str, value: Value, count: float) -> None:
+        old, old_count = self.values.get(key), self._counts.get(key, 0)
+        if old_count and isinstance(old, int | float) and not isinstance(value, str):
+            total = old_count + count
+            if value != old:  # equal samples keep their exact value
+                value = (old * old_count + value * count) / total
+            count = total
+        self.values[key], self._counts[key] = value, count
+
+    def dumpkvs(self) -> dict[str, Value]:
+        row = dict(self.values)
+        if self.world is not None:
+            weighted = {key: (value, self._counts.get(key, 1)) for key, value in row.items()}
+            row = dict(mpi_weighted_mean(self.world, weighted))
+        self.values.clear()
+        self._counts.clear()
+        self._dumps += 1
+        if row:
+            for writer in self._writers:
+                writer.write_row(row, self._dumps)
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        """Sync the files, and return all ranks' state as plain data that is equal on every rank."""
+        ends = {}
+        for file in self._files_in_care():
+            file.sync()
+            ends[file.name] = file.end()
+        own = ({"values": dict(self.values), "counts": dict(self._counts)}, ends)
+        ranks = [own] if self.world is None else self.world.allgather(own)
+        return {
+            "dumps": self._dumps,
+            "unwritten": [unwritten for unwritten, _ in ranks],
+            "ends": {name: end for _, rank_ends in ranks for name, end in rank_ends.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the row and the files back to `state`, or with `{}` to their start.
+
+        Call it on every rank. There may be more or fewer of them than when `state` was taken.
+        """
+        for file in self._files_in_care():
+            file.rewind(state.get("ends", {}).get(file.name, {}))
+        for file in self._files:
+            file.prepare()
+        self._dumps = state.get("dumps", 0)
+        self.values.clear()
+        self._counts.clear()
+        rank, size = (0, 1) if self.world is None else (self.world.rank, self.world.size)
+        for unwritten in state.get("unwritten", [])[rank::size]:
+            for key, value in unwritten["values"].items():
+                if key in unwritten["counts"]:
+                    self._merge(key, value, unwritten["counts"][key])
+                else:
+                    self.logkv(key, value)
+
+    def _files_in_care(self) -> Iterator[FileWriter]:
+        """This rank's files in any format; for rank 0, also those of ranks that are now gone."""
+        ranks = {self._rank}
+        if self.world is not None and self._rank == 0:
+            found = (re.search(r"-rank(\d+)(\.|$)", path.name) for path in self._folder.iterdir())
+            ranks |= {int(match[1]) for match in found if match} - set(range(self.world.size))
+        for rank in sorted(ranks):
+            for writer in FILE_WRITERS.values():
+                file = writer(self._folder, self._suffix + _rank_suffix(rank))
+                if file.path.exists():
+                    yield file

@@ -1,0 +1,151 @@
+"""The stdout, log, json and csv formats.
+
+A writer holds no file open. So every write is flushed, nothing needs closing, and two loggers
+that take turns in one folder see each other's rows.
+"""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, ClassVar
+
+from tqdm import tqdm
+
+from mpirl.files import replacing
+from mpirl.logger import csv_text
+from mpirl.logger.values import Row, Value, encode
+
+_WIDEST_VALUE = 30
+
+
+def _table_cell(value: Value) -> str:
+    text = " ".join(value.splitlines()) if isinstance(value, str) else f"{value:<8.3g}"
+    return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 3] + "..."
+
+
+def format_table(row: Row) -> str:
+    cells = {key: _table_cell(row[key]) for key in sorted(row, key=str.lower)}
+    key_width, value_width = max(map(len, cells)), max(map(len, cells.values()))
+    lines = [f"| {key:{key_width}} | {cell:{value_width}} |" for key, cell in cells.items()]
+    rule = "-" * len(lines[0])
+    return "\n".join([rule, *lines, rule])
+
+
+class Writer:
+    """Takes rows and lines of text, and ignores what its format cannot hold."""
+
+    def write_row(self, row: Row, number: int) -> None:
+        self.write_text(format_table(row))
+
+    def write_text(self, text: str) -> None:
+        """Write `text` and a line end."""
+
+
+class StdoutWriter(Writer):
+    def write_text(self, text: str) -> None:
+        # Lifts a progress bar out of the way. One write keeps other ranks' lines out of a table.
+        with tqdm.external_write_mode(file=sys.stdout, nolock=True):
+            sys.stdout.write(text + "\n")
+            sys.stdout.flush()
+
+
+class FileWriter(Writer):
+    """Appends to one file, which can be taken back to an earlier end."""
+
+    file_name: ClassVar[str]  # with {} in place of the suffix
+
+    def __init__(self, directory: Path, suffix: str) -> None:
+        self.name = self.file_name.format(suffix)
+        self.path = directory / self.name
+
+    def prepare(self) -> None:
+        """Create the file, or drop the half-written record that a killed run left at its end."""
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, self.whole_records(file))))
+
+    def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        return (line for line in file if line.endswith(b"\n"))
+
+    def append(self, data: bytes) -> None:
+        with self.path.open("ab") as file:
+            file.write(data)
+
+    def sync(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def end(self) -> dict[str, int]:
+        return {"bytes": self.path.stat().st_size}
+
+    def rewind(self, end: dict[str, int]) -> None:
+        """Go back to what `end()` returned, or with `{}` to an empty file."""
+        os.truncate(self.path, min(end.get("bytes", 0), self.path.stat().st_size))
+
+
+class LogWriter(FileWriter):
+    file_name = "log{}.txt"
+
+    def prepare(self) -> None:
+        # Unlike half a row, half a line of text is still worth reading.
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read() not in (b"", b"\n"):
+                file.write(b"\n")
+
+    def write_text(self, text: str) -> None:
+        self.append(encode(text + "\n"))
+
+
+class JsonWriter(FileWriter):
+    file_name = "progress{}.json"
+
+    def write_row(self, row: Row, number: int) -> None:
+        valid = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in row.items()
+        }
+        self.append(encode(json.dumps(valid, sort_keys=True) + "\n"))
+
+
+class CsvWriter(FileWriter):
+    file_name = "progress{}.csv"
+
+    def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        return csv_text.whole_records(file)
+
+    def write_row(self, row: Row, number: int) -> None:
+        cells = {csv_text.defused(key): value for key, value in row.items()}
+        columns = self._columns()
+        if added := sorted(cells.keys() - columns):
+            columns += added
+            self._rewrite(columns, [old + b"," * len(added) for old in self._rows()])
+        self.append(csv_text.format_row(map(cells.get, columns)))
+
+    def end(self) -> dict[str, int]:
+        # Not a size: a new column moves every row.
+        return {"rows": len(self._rows()), "columns": len(self._columns())}
+
+    def rewind(self, end: dict[str, int]) -> None:
+        columns, kept = self._columns(), end.get("columns", 0)
+        padding = b"," * (len(columns) - kept)
+        rows = self._rows()[: end.get("rows", 0)]
+        self._rewrite(columns[:kept], [row.removesuffix(padding) for row in rows])
+
+    def _columns(self) -> list[str]:
+        with self.path.open("rb") as file:
+            return csv_text.parse_header(next(self.whole_records(file), b""))
+
+    def _rows(self) -> list[bytes]:
+        with self.path.open("rb") as file:
+            return [record.rstrip(b"\r\n") for record in self.whole_records(file)][1:]
+
+    def _rewrite(self, columns: list[str], rows: list[bytes]) -> None:
+        with replacing(self.path) as file:
+            if columns:
+                file.write(csv_text.format_header(columns))
+                file.writelines(row + b"\n" for row in rows)
