@@ -7,3 +7,8 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """A fault during a run whose message says all there is to know, such as a NaN reward."""
+
+
+def one_line(error: BaseException) -> str:
+    """Somebody else's exception, as the tail of a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())

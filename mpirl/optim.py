@@ -1,0 +1,130 @@
+"""Adam on one flat vector, whose gradient is averaged over the ranks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl import logger
+from mpirl.errors import TrainingError
+from mpirl.mpi import check_synced
+from mpirl.mpi.world import as_world
+from mpirl.state import Stateful
+
+__all__ = ["MpiOptimizer"]
+
+SYNC_CHECK_INTERVAL = 100
+
+
+class MpiOptimizer(Stateful):
+    """Data-parallel Adam for any torch model whose parameters share one dtype and device.
+
+    Each rank's gradient is clipped to the norm `grad_clip`, and the ranks' gradients are averaged,
+    each counting `weight`. The parameters become views into one flat tensor, so move the model to
+    its device first. They must start equal on all ranks: see `mpirl.mpi.sync_from_root`.
+    """
+
+    saved = ("_steps", "_mean", "_mean_square")
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = 1e-3,
+        *,
+        grad_clip: float | None = None,
+        weight: float = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        comm: Any = None,
+    ) -> None:
+        self._parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
+        if len({(p.dtype, p.device) for p in self._parameters}) != 1:
+            raise ValueError("MpiOptimizer needs trainable parameters of one dtype and device")
+        if self._parameters[0].dtype not in (torch.float32, torch.float64):
+            raise ValueError("MpiOptimizer needs float32 or float64 parameters")
+        if not (lr >= 0 and weight >= 0 and (grad_clip is None or grad_clip > 0)):
+            raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
+        self.lr = lr
+        self._grad_clip, self._weight = grad_clip, weight
+        self._adam = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
+        self._adam["weight_decay"] = weight_decay
+        self._world = as_world(comm)
+        self._share: float | None = None  # of the total weight; found by the first step
+
+        self._flat = torch.cat([p.detach().reshape(-1) for p in self._parameters])
+        self._gradient, self._mean, self._mean_square = (
+            torch.zeros_like(self._flat) for _ in range(3)
+        )
+        self._steps = 0
+        for parameter, view in zip(self._parameters, self._views(self._flat), strict=True):
+            parameter.data = view
+        self._gradient_views = self._views(self._gradient)
+        self._gather([p.grad for p in self._parameters])
+
+    def zero_grad(self) -> None:
+        self._gather([None] * len(self._parameters))
+
+    def step(self) -> None:
+        """Step along the gradient that `backward` left. Collective."""
+        self._gather([p.grad for p in self._parameters])
+        self._step()
+
+    def minimize(self, loss: Tensor) -> None:
+        """Step down `loss`, computing no gradient for other parameters than these. Collective."""
+        self._gather(torch.autograd.grad(loss, self._parameters, allow_unused=True))
+        self._step()
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        pieces = flat.split([p.numel() for p in self._parameters])
+        return [piece.view(p.shape) for piece, p in zip(pieces, self._parameters, strict=True)]
+
+    def _gather(self, gradients: Iterable[Tensor | None]) -> None:
+        """Bring gradients into the flat vector, unless `backward` wrote them there already."""
+        triples = zip(self._parameters, self._gradient_views, gradients, strict=True)
+        for parameter, view, gradient in triples:
+            if gradient is None:
+                view.zero_()
+            elif gradient is not view:
+                view.copy_(gradient.to_dense())
+            parameter.grad = view
+
+    def _step(self) -> None:
+        if self._steps % SYNC_CHECK_INTERVAL == 0:
+            check_synced(self._flat, self._world, what=f"weights at optimizer step {self._steps}")
+        scale = self._clip_factor() * self._weight_share()
+        if scale != 1:
+            self._gradient.mul_(scale)
+        if self._world.size > 1:
+            on_host = self._gradient.cpu()  # the tensor itself, unless it lives on a GPU
+            self._world.allreduce(on_host.numpy())
+            if on_host is not self._gradient:
+                self._gradient.copy_(on_host)
+        self._steps += 1
+        # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
+        torch._fused_adam_(
+            [self._flat], [self._gradient], [self._mean], [self._mean_square], [],
+            [torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)],
+            lr=self.lr, amsgrad=False, maximize=False, **self._adam,  # type: ignore[arg-type]
+        )  # fmt: skip
+
+    def _clip_factor(self) -> float:
+        norm = math.sqrt(self._gradient.dot(self._gradient).item())
+        if not math.isfinite(norm):
+            raise TrainingError(f"the gradient is NaN or infinite in update {self._steps + 1}")
+        if self._grad_clip is None:
+            return 1.0
+        logger.logkv_mean("gradnorm", norm)
+        logger.logkv_mean("gradclipfrac", float(norm > self._grad_clip))
+        return self._grad_clip / max(norm, self._grad_clip)
+
+    def _weight_share(self) -> float:
+        if self._share is None:
+            total = self._world.allreduce(np.array([self._weight], dtype=float)).item()
+            if total == 0:
+                raise ValueError("at least one rank needs a positive weight")
+            self._share = self._weight / total
+        return self._share

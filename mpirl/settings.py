@@ -1,0 +1,147 @@
+"""The settings that algorithms share. Flags, keywords and `params.json` all derive from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+
+from annotated_types import Ge, Gt, Interval
+
+T = TypeVar("T")
+
+MAX_COUNT = 10**15
+Count = Annotated[int, Interval(ge=0, le=MAX_COUNT)]
+PositiveCount = Annotated[int, Interval(ge=1, le=MAX_COUNT)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+PositiveShare = Annotated[float, Interval(gt=0, le=1)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Strategy = Literal["future", "final", "episode", "none"]
+
+
+def setting(default: T, help: str, *, total: str | None = None, free: bool = False) -> T:
+    """Declare a field of a settings dataclass.
+
+    `total` makes it count per worker and names the flag for the sum over workers. Its default is
+    that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
+    """
+    metadata = {"help": help, "total": total, "free": free}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Settings of every run."""
+
+    alg: str = setting("her", "The algorithm: a name, or module:Class for your own.")
+    env: str | Callable[..., Any] = setting(
+        "Pendulum-v1", "A gymnasium id, module:Id-v0 or module:factory."
+    )
+    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment, as JSON.")
+    eval_env_kwargs: dict[str, Any] = setting({}, "What differs from env_kwargs in test episodes.")
+    seed: Annotated[int, Ge(0)] = setting(0, "Seeds every random stream of the run.")
+    workers: Annotated[int, Interval(ge=1, le=4096)] = setting(
+        1, "Environments, each with a buffer and a random stream. One per rank unless given."
+    )
+    num_timesteps: Count = setting(
+        1_000_000, "Environment steps to take.", total="total_timesteps", free=True
+    )
+    epoch_steps: PositiveCount = setting(
+        5000, "Steps between evaluations and log rows.", total="total_epoch_steps"
+    )
+    n_test_rollouts: Count = setting(
+        10, "Noise-free test episodes per evaluation.", total="total_test_rollouts"
+    )
+    max_test_steps: PositiveCount | None = setting(
+        None, "Cap on a test episode's length. Unless given: the time limit, or 1000 without one."
+    )
+    info_keywords: tuple[str, ...] = setting((), "Fields of `info` to log, separated by commas.")
+
+    preset: str | None = setting(
+        None, "A named recipe, or `none`. Unless given: the one made for the environment."
+    )
+    config: str | None = setting(None, "A TOML file of settings, or a params.json.", free=True)
+    log_path: str | None = setting(
+        None, "The run folder. Unless given: $OPENAI_LOGDIR, or a new temporary one.", free=True
+    )
+    resume: bool = setting(False, "Continue the run in log_path, or start it.", free=True)
+    init_from: str | None = setting(
+        None, "A run to fork: take its settings and whatever of its state fits.", free=True
+    )
+    load_path: str | None = setting(None, "A policy file that the actor starts from.", free=True)
+    save_path: str | None = setting(None, "A file that gets the final policy too.", free=True)
+    policy_save_interval: Count = setting(
+        0, "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.", free=True
+    )
+    play: bool = setting(False, "After training, show the policy and print returns.", free=True)
+    play_episodes: PositiveCount = setting(10, "Episodes that --play shows.", free=True)
+
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "Of hidden layers in updates. auto: bf16 if every rank has it.", free=True
+    )
+    device: Literal["cpu", "cuda"] = setting(
+        "cpu", "Where the networks live. cuda: a GPU per local rank.", free=True
+    )
+    checkpoint_seconds: NonNegative = setting(
+        300.0, "Time between checkpoints; 0 saves only when the run stops or ends.", free=True
+    )
+    stall_seconds: NonNegative = setting(
+        600.0, "End the job when no rank advances for this long; 0 never does.", free=True
+    )
+    max_seconds: Positive | None = setting(
+        None, "Checkpoint and exit with status 75 after this long.", free=True
+    )
+
+    def __init_subclass__(cls) -> None:
+        """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help."""
+        hints = get_type_hints(cls, include_extras=True)
+        for inherited in fields(cls):
+            value = vars(cls).get(inherited.name, inherited)
+            if not isinstance(value, Field):
+                cls.__annotations__[inherited.name] = hints[inherited.name]
+                setattr(cls, inherited.name, setting(value, **{"help": "", **inherited.metadata}))
+
+    def stages(self, job: Any) -> Sequence[Any]:
+        """The algorithm's stages, in order, given the `Job`. No collective may happen here."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicySettings(Settings):
+    """Settings of the algorithms that learn from a replay buffer."""
+
+    batch_size: Annotated[int, Interval(ge=1, le=10**6)] = setting(
+        256, "Samples in each update.", total="total_batch_size"
+    )
+    buffer_size: PositiveCount = setting(1_000_000, "Transitions kept.", total="total_buffer_size")
+    start_steps: Count = setting(
+        1000, "Steps of uniform actions before the first update.", total="total_start_steps"
+    )
+    cycle_steps: PositiveCount = setting(
+        48, "Steps between two blocks of updates.", total="total_cycle_steps"
+    )
+    updates_per_step: Annotated[float, Interval(ge=0, le=10**5)] = setting(
+        1.0, "Updates for each step; may be fractional.", total="total_updates_per_step"
+    )
+
+    hidden: Annotated[int, Interval(ge=1, le=8192)] = setting(256, "Width of the hidden layers.")
+    layers: Annotated[int, Interval(ge=1, le=32)] = setting(2, "Number of hidden layers.")
+    gamma: Share = setting(0.99, "Discount per step. `1-1/T` takes it from the time limit T.")
+    actor_lr: Positive = setting(1e-3, "The actor's learning rate.")
+    critic_lr: Positive = setting(1e-3, "The critics' learning rate.")
+    tau: PositiveShare = setting(0.005, "Share of the way that a target network moves.")
+    grad_clip: Positive | None = setting(None, "Largest norm of a rank's gradient.")
+    weight_decay: NonNegative = setting(0.0, "L2 penalty on the networks, added inside Adam.")
+
+    reward_scale: Positive = setting(1.0, "Multiplies the rewards in updates, not in the log.")
+    normalize_rewards: bool = setting(False, "Divide rewards by their running root mean square.")
+    normalize_observations: bool = setting(True, "Standardize inputs by running statistics.")
+    norm_eps: Positive = setting(1e-4, "Floor on the standard deviation of an input.")
+    norm_clip: Positive = setting(10.0, "Clip on standardized inputs.")
+    clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
+
+    replay_strategy: Strategy = setting("none", "Where in the episode hindsight goals come from.")
+    replay_k: NonNegative = setting(4.0, "Relabel a sample with probability k/(k+1).")
+    relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
+    observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")
