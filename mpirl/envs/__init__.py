@@ -1,0 +1,1 @@
+"""Making and checking environments, and translating their spaces to flat vectors."""

@@ -1,0 +1,153 @@
+"""Observations as flat float32 vectors, and actions in [-1, 1]. Both describe themselves as data."""
+
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mpirl.errors import UsageError
+
+GOAL_KEYS = ("achieved_goal", "desired_goal")
+MAX_OBSERVATION_SIZE = 1_000_000
+_ARRAY_SPACES = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array within an observation. With `classes`, its integers are encoded one-hot."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    classes: tuple[int, ...] = ()
+    first_class: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(self.classes) or math.prod(self.shape)
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """Shape [..., size], where the leading axes are those of a batch."""
+        value = np.asarray(reduce(getitem, self.path, observation), dtype=np.float32)
+        batch_shape = value.shape[: value.ndim - len(self.shape)]
+        if value.shape != batch_shape + self.shape:
+            raise ValueError(f"shape {value.shape} in place of {self.shape}")
+        value = value.reshape(*batch_shape, -1)
+        if not self.classes:
+            return value
+        index = value - self.first_class
+        if not ((index >= 0) & (index < self.classes)).all():
+            raise ValueError(f"{value.ravel()} lies outside the discrete space")
+        one_hots = [index[..., i, None] == np.arange(n) for i, n in enumerate(self.classes)]
+        return np.concatenate(one_hots, axis=-1, dtype=np.float32)
+
+
+def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[Leaf]:
+    if isinstance(space, spaces.Dict):
+        return [leaf for key in sorted(space.spaces) for leaf in _leaves(space[key], (*path, key))]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for i, part in enumerate(space.spaces) for leaf in _leaves(part, (*path, i))]
+    if not isinstance(space, _ARRAY_SPACES):
+        raise UsageError(
+            f"observations in a {type(space).__name__} space are not supported: "
+            "use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+        )
+    shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
+    # Goals stay numbers, since they go back to `compute_reward`.
+    is_goal = len(path) == 1 and path[0] in GOAL_KEYS
+    if is_goal or isinstance(space, spaces.Box | spaces.MultiBinary):
+        return [Leaf(path, shape, dtype)]
+    classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    as_tuples = (tuple(np.ravel(counts).tolist()) for counts in (classes, space.start))
+    return [Leaf(path, shape, dtype, *as_tuples)]
+
+
+@dataclass(frozen=True)
+class ObservationLayout:
+    """Where each part of an observation lies. Goals come last: achieved, then desired."""
+
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any]) -> "ObservationLayout":
+        order = {(key,): place for place, key in enumerate(GOAL_KEYS, start=1)}
+        leaves = sorted(_leaves(space), key=lambda leaf: order.get(leaf.path, 0))  # type: ignore[arg-type]
+        layout = cls(tuple(leaves))
+        if not 0 < layout.size <= MAX_OBSERVATION_SIZE:
+            raise UsageError(
+                f"an observation has {layout.size:,} values; "
+                f"1 to {MAX_OBSERVATION_SIZE:,} are supported"
+            )
+        return layout
+
+    @classmethod
+    def from_description(cls, description: list[dict[str, Any]]) -> "ObservationLayout":
+        return cls(tuple(Leaf(**leaf) for leaf in description))
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [asdict(leaf) for leaf in self.leaves]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in self.leaves)
+
+    @cached_property
+    def goal_size(self) -> int:
+        """0 unless the observation holds an achieved and a desired goal of one shape."""
+        last = self.leaves[-2:]
+        has_goals = [leaf.path for leaf in last] == [(key,) for key in GOAL_KEYS]
+        return last[0].size if has_goals and last[0].shape == last[1].shape else 0
+
+    @property
+    def achieved(self) -> slice:
+        return slice(self.size - 2 * self.goal_size, self.size - self.goal_size)
+
+    @property
+    def desired(self) -> slice:
+        return slice(self.size - self.goal_size, self.size)
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """A new array, so that an environment may reuse its own."""
+        parts = []
+        for leaf in self.leaves:
+            try:
+                parts.append(leaf.encode(observation))
+            except (LookupError, TypeError, ValueError) as error:
+                name = "observation" + "".join(f"[{key!r}]" for key in leaf.path)
+                raise UsageError(f"{name} does not fit its space: {error}") from error
+        return np.concatenate(parts, axis=-1)
+
+
+class ActionScale:
+    """Maps [-1, 1] to the environment's bounds, dimension by dimension."""
+
+    def __init__(self, low: Any, high: Any, dtype: str) -> None:
+        self.low, self.high = np.array(low, dtype=dtype), np.array(high, dtype=dtype)
+        self.size = self.low.size
+        self._half_range = (self.high.astype(float) - self.low) / 2
+        self._middle = self.low + self._half_range
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any]) -> "ActionScale":
+        if not isinstance(space, spaces.Box) or not np.issubdtype(space.low.dtype, np.floating):
+            raise UsageError(
+                f"this algorithm needs continuous actions (a Box of floats), but they are {space}"
+            )
+        # The largest float often stands in for infinity.
+        if not (np.abs([space.low, space.high], dtype=float) < 1e30).all():
+            raise UsageError(
+                "the actions are unbounded: give the action space a finite low and high"
+            )
+        return cls(space.low, space.high, str(space.dtype))
+
+    def describe(self) -> dict[str, Any]:
+        return {"low": self.low.tolist(), "high": self.high.tolist(), "dtype": str(self.low.dtype)}
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        shaped = action.reshape(action.shape[:-1] + self.low.shape)
+        scaled = (self._middle + self._half_range * shaped).astype(self.low.dtype)
+        return np.minimum(np.maximum(scaled, self.low), self.high)

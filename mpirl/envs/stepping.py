@@ -1,0 +1,73 @@
+"""An environment that speaks in flat, finite vectors and in actions within [-1, 1]."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpirl.envs.making import Env
+from mpirl.envs.spaces import ActionScale, ObservationLayout
+from mpirl.errors import TrainingError, UsageError
+from mpirl.mpi.watchdog import beat
+
+
+class Step(NamedTuple):
+    """One transition. `next_obs` is the true last observation, also at a time limit."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    reward: float
+    next_obs: np.ndarray
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+    @property
+    def ends_episode(self) -> bool:
+        return self.terminated or self.truncated
+
+    @property
+    def success(self) -> float | None:
+        """None where the environment does not report it."""
+        reported = self.info.get("is_success", self.info.get("success"))
+        return None if reported is None else np.asarray(reported, dtype=float).item()
+
+
+class FlatEnv:
+    def __init__(self, env: Env, name: str) -> None:
+        self.env, self.name = env, name
+        self.layout = ObservationLayout.of(env.observation_space)
+        self.actions = ActionScale.of(env.action_space)
+        self.obs = np.zeros(self.layout.size, dtype=np.float32)
+        self.steps = 0  # for messages; the owner may set it
+
+    def reset(self, seed: int) -> None:
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UsageError("the environment's reset must return (observation, info)")
+        self._observe(result[0])
+
+    def step(self, action: np.ndarray) -> Step:
+        result = self.env.step(self.actions.to_env(action))
+        if len(result) != 5:
+            raise UsageError(
+                "the environment's step must return "
+                f"(observation, reward, terminated, truncated, info), not {len(result)} values"
+            )
+        observation, raw_reward, terminated, truncated, info = result
+        self.steps += 1
+        obs = self.obs
+        self._observe(observation)
+        reward = np.asarray(raw_reward, dtype=float).item()
+        if not math.isfinite(reward):
+            raise self._not_finite("reward")
+        return Step(obs, action, reward, self.obs, bool(terminated), bool(truncated), info)
+
+    def _observe(self, observation: Any) -> None:
+        beat()
+        self.obs = self.layout.encode(observation).reshape(self.layout.size)
+        if not np.isfinite(self.obs).all():
+            raise self._not_finite("observation")
+
+    def _not_finite(self, what: str) -> TrainingError:
+        return TrainingError(f"the {what} is NaN or infinite at step {self.steps} of {self.name}")

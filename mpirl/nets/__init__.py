@@ -1,0 +1,1 @@
+"""Networks, the input normalizer and policy files."""

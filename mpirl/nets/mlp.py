@@ -1,0 +1,60 @@
+"""The one dense network: a stack of equal ReLU networks in a single flat parameter."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_hidden_dtype = ContextVar("hidden_dtype", default=torch.float32)
+
+
+@contextmanager
+def hidden_precision(dtype: torch.dtype) -> Iterator[None]:
+    """Within the block, products from one hidden layer to the next are computed in `dtype`."""
+    token = _hidden_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _hidden_dtype.reset(token)
+
+
+class MLP(nn.Module):
+    """`members` independent networks with layers of `sizes`, run as batched matrix products.
+
+    Row i of `flat` holds member i: for each layer, the weights [inputs, outputs], then the biases.
+    Without `rng` they are zero, to be loaded.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], members: int = 1, rng: np.random.Generator | None = None
+    ) -> None:
+        super().__init__()
+        self.sizes = tuple(sizes)
+        self._shapes = [s for i, o in pairwise(sizes) for s in ((i, o), (1, o))]
+        self._lengths = [rows * columns for rows, columns in self._shapes]
+        flat = np.zeros((members, sum(self._lengths)), dtype=np.float32)
+        if rng is not None:
+            # The scale of nn.Linear, drawn by numpy, which gives equal bits on every CPU.
+            fan_in = np.repeat(np.repeat(sizes[:-1], 2), self._lengths)
+            flat[:] = rng.uniform(-1, 1, flat.shape) / np.sqrt(fan_in)
+        self.flat = nn.Parameter(torch.from_numpy(flat))
+
+    def layers(self, members: int | None = None) -> list[tuple[Tensor, Tensor]]:
+        """Views of each layer's weights [members, inputs, outputs] and biases."""
+        flat = self.flat if members is None else self.flat[:members]
+        pieces = flat.split_with_sizes(self._lengths, dim=1)
+        views = [piece.view(-1, *shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+        return list(zip(views[::2], views[1::2], strict=True))
+
+    def forward(self, x: Tensor, members: int | None = None) -> Tensor:
+        """[B, inputs] to [members, B, outputs]; `members` runs only the first so many."""
+        (weight, bias), *middle, (last_weight, last_bias) = self.layers(members)
+        x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight).relu_()
+        dtype = _hidden_dtype.get()
+        for weight, bias in middle:
+            x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.to(dtype)).relu_()
+        return torch.baddbmm(last_bias, x.float(), last_weight)

@@ -1,0 +1,48 @@
+"""Versioned files of tensors and plain data. Reading one runs no code."""
+
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mpirl.errors import UsageError
+from mpirl.files import replacing
+
+
+class DamagedFileError(UsageError):
+    """A file that is missing, cut short, altered or of another kind."""
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    name: str
+    version: int
+
+    def write(self, path: Path, content: dict[str, Any]) -> None:
+        with replacing(path) as file:
+            torch.save({"format": self.name, "version": self.version, **content}, file)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """The content, whose tensors are mapped from the file, not copied."""
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch does not check the checksums
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except (PermissionError, IsADirectoryError) as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        except FileNotFoundError as error:
+            raise DamagedFileError(f"the {self.name} {path} does not exist") from error
+        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise DamagedFileError(f"{path} is truncated, damaged or no {self.name}") from error
+        if not isinstance(content, dict) or content.get("format") != self.name:
+            raise DamagedFileError(f"{path} is no {self.name}")
+        if content["version"] > self.version:
+            raise UsageError(
+                f"{path} has format version {content['version']}, but this release reads "
+                f"up to version {self.version}: upgrade mpirl"
+            )
+        return content

@@ -1,0 +1,1 @@
+"""Replay buffers, and the samplers that draw from them."""

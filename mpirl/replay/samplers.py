@@ -1,0 +1,90 @@
+"""A sampler decides what is stored of a step, which transitions are drawn, and how they read."""
+
+from typing import Any
+
+import numpy as np
+
+from mpirl.envs.goals import GoalTask
+from mpirl.envs.stepping import Step
+from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.settings import Strategy
+from mpirl.state import Stateful
+
+
+class UniformSampler(Stateful):
+    def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
+        """The columns that its buffer needs."""
+        vectors = {"obs": obs_size, "next_obs": obs_size, "action": action_size}
+        return {**vectors, "reward": 1, "terminated": 1}
+
+    def columns(self, step: Step) -> dict[str, Any]:
+        return step._asdict()
+
+    def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
+        return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
+
+    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+        return buffer.take(numbers)
+
+
+def goal_sources(
+    strategy: Strategy, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """For each transition, the one of its episode whose outcome becomes its goal."""
+    start, end = buffer.episode_range(numbers)
+    if strategy == "final":
+        return end - 1
+    return rng.integers(numbers if strategy == "future" else start, end)
+
+
+class HindsightSampler(UniformSampler):
+    """Replaces k of every k+1 goals by achieved ones (Andrychowicz et al. 2017)."""
+
+    saved = ("ends_on_success",)
+
+    def __init__(self, task: GoalTask, strategy: Strategy, k: float) -> None:
+        self.task, self.strategy, self.share = task, strategy, k / (k + 1)
+        # Without `compute_terminated`, only an episode that ends at its goal reveals this.
+        self.ends_on_success = False
+
+    def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
+        extra = {"failed": 1, "info": self.task.info_size}
+        return super().widths(obs_size, action_size) | extra
+
+    def columns(self, step: Step) -> dict[str, Any]:
+        """`failed` marks a termination that another goal would not have prevented."""
+        info = self.task.encode_info(step.info)
+        failed = step.terminated and not self._ended_by_goal(step, info)
+        return super().columns(step) | {"failed": failed, "info": info}
+
+    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+        rows, layout = buffer.take(numbers), self.task.layout
+        chosen = np.flatnonzero(rng.random(len(numbers)) < self.share)
+        if len(chosen) == 0:
+            return rows
+        sources = goal_sources(self.strategy, buffer, numbers[chosen], rng)
+        goal = buffer.take_part(sources, "next_obs", layout.achieved)
+        rows["obs"][chosen, layout.desired] = rows["next_obs"][chosen, layout.desired] = goal
+
+        outcome = rows["next_obs"][chosen, layout.achieved], goal, rows["info"][chosen]
+        rows["reward"][chosen, 0] = self.task.reward(*outcome)
+        rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)
+        return rows
+
+    def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
+        if self.task.tells_ending:
+            return self.task.terminated(achieved, goal, info)
+        return self.ends_on_success and self._reaches(achieved, goal, info)
+
+    def _reaches(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray:
+        """Whether the reward is as good as that for standing right on the goal."""
+        return self.task.reward(achieved, goal, info) >= self.task.reward(goal, goal, info)
+
+    def _ended_by_goal(self, step: Step, info: np.ndarray) -> bool:
+        layout, obs = self.task.layout, step.next_obs[None]
+        outcome = obs[:, layout.achieved], obs[:, layout.desired], info[None]
+        if self.task.tells_ending:
+            return bool(self.task.terminated(*outcome).item())
+        succeeded = bool(self._reaches(*outcome).item() if step.success is None else step.success)
+        self.ends_on_success |= succeeded
+        return succeeded

@@ -1,0 +1,1 @@
+"""Workers, exploration and test episodes."""

@@ -1,0 +1,64 @@
+"""What a worker reports of its training episodes, to the logger and to its monitor file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mpirl import logger
+from mpirl.envs.stepping import Step
+from mpirl.logger.monitor import MonitorFile
+from mpirl.state import State, Stateful
+
+
+class EpisodeLog(Stateful):
+    saved = ("episodes", "length", "_return", "_monitor_bytes", "_action_sums")
+    _monitor: MonitorFile | None = None
+
+    def __init__(self, env_name: str, action_size: int, info_keywords: Sequence[str]) -> None:
+        self._env_name, self._info_keywords = env_name, tuple(info_keywords)
+        self._monitor_bytes: int | None = None
+        self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
+        self.episodes = self.length = 0
+        self._return = 0.0
+
+    def open(self, path: Path) -> None:
+        self._monitor = MonitorFile(path, self._env_name, self._info_keywords, self._monitor_bytes)
+
+    def begin_episode(self) -> None:
+        self.length, self._return = 0, 0.0
+
+    def add(self, step: Step) -> None:
+        self.length += 1
+        self._return += step.reward
+        self._action_sums += step.action ** np.arange(3)[:, None]
+        for key in self._info_keywords:
+            value = np.asarray(step.info.get(key))
+            if value.dtype.kind in "biuf":
+                logger.logkv_mean(f"info/{key}", float(value.mean()))
+        if step.ends_episode:
+            self._end_episode(step)
+
+    def take_action_sums(self) -> np.ndarray:
+        """The sums since the last call."""
+        sums, self._action_sums = self._action_sums, np.zeros_like(self._action_sums)
+        return sums
+
+    def close(self) -> None:
+        if self._monitor is not None:
+            self._monitor.close()
+
+    def state_dict(self) -> State:
+        if self._monitor is not None:
+            self._monitor_bytes = self._monitor.size()
+        return super().state_dict()
+
+    def _end_episode(self, last: Step) -> None:
+        self.episodes += 1
+        logger.logkv_mean("train/return", self._return)
+        logger.logkv_mean("train/length", self.length)
+        if last.success is not None:
+            logger.logkv_mean("train/success_rate", last.success)
+        if self._monitor is not None:
+            extras = {key: last.info[key] for key in self._info_keywords if key in last.info}
+            last.info["episode"] = self._monitor.write(self._return, self.length, extras)

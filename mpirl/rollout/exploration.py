@@ -1,0 +1,44 @@
+"""How training actions are chosen. Row i of `obs` belongs to the worker with stream i."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.nets.actor_critic import Actor, GaussianActor
+
+Streams = Sequence[np.random.Generator]
+Exploration = Callable[[Any, Tensor, Streams], np.ndarray]  # (actor, obs, streams) -> actions
+
+
+def standard_normal(streams: Streams, rows_each: int, size: int) -> np.ndarray:
+    return np.concatenate([rng.standard_normal((rows_each, size), np.float32) for rng in streams])
+
+
+def uniform_actions(streams: Streams, size: int) -> np.ndarray:
+    return np.stack([rng.uniform(-1, 1, size) for rng in streams])
+
+
+@dataclass(frozen=True)
+class GaussianNoise:
+    """Adds noise of deviation `noise_eps`; with probability `random_eps`, acts uniformly."""
+
+    noise_eps: float
+    random_eps: float = 0.0
+
+    def __call__(self, actor: Actor, obs: Tensor, streams: Streams) -> np.ndarray:
+        actions = actor(obs).cpu().numpy()
+        actions += self.noise_eps * standard_normal(streams, 1, actions.shape[1])
+        for action, rng in zip(actions, streams, strict=True):
+            if rng.random() < self.random_eps:
+                action[:] = rng.uniform(-1, 1, len(action))
+        return actions.clip(-1, 1)
+
+
+def sample_policy(actor: GaussianActor, obs: Tensor, streams: Streams) -> np.ndarray:
+    """Explore with the policy's own randomness."""
+    noise = torch.from_numpy(standard_normal(streams, 1, actor.sizes[-1])).to(obs.device)
+    return actor.sample(obs, noise)[0].cpu().numpy()

@@ -1,0 +1,19 @@
+"""Random streams. Each depends on the seed and on its purpose, never on the rank."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    SHARED = 0
+    WORKER = 1
+    TEST = 2
+
+
+def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *numbers)))
+
+
+def episode_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))  # some simulators take no more than a C int

@@ -1,0 +1,84 @@
+"""A worker: an environment, a memory and a random stream."""
+
+from array import array
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from mpirl.envs.stepping import FlatEnv, Step
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.streams import episode_seed
+from mpirl.state import State, Stateful, capture
+
+MAX_REPLAYED_STEPS = 100_000
+
+
+class Memory(Protocol):
+    def add(self, step: Step) -> None: ...
+
+    def end_episode(self) -> None: ...
+
+
+M = TypeVar("M", bound=Memory)
+
+
+class Worker(Stateful, Generic[M]):
+    """Simulators cannot be pickled, so an episode in progress is saved as its seed and actions."""
+
+    saved = ("rng", "memory", "log", "_episode_seed")
+
+    def __init__(
+        self, index: int, env: FlatEnv, memory: M, rng: np.random.Generator, log: EpisodeLog
+    ) -> None:
+        self.index, self.env, self.memory, self.rng, self.log = index, env, memory, rng, log
+        self._episode_seed: int | None = None
+        self._actions = array("f")
+
+    def start(self, folder: Path) -> bool:
+        """Begin the first episode, or rebuild a saved one. False if that had to be given up."""
+        self.log.open(folder / f"{self.index}.0.monitor.csv")
+        saved_seed = self._episode_seed
+        if saved_seed is not None and self._rebuild_episode(saved_seed):
+            return True
+        self._begin_episode()
+        return saved_seed is None
+
+    def step(self, action: np.ndarray) -> None:
+        action = action.astype(np.float32)
+        step = self.env.step(action)
+        self.memory.add(step)
+        self.log.add(step)
+        if self.log.length <= MAX_REPLAYED_STEPS:
+            self._actions.frombytes(action.tobytes())
+        if step.ends_episode:
+            self._begin_episode()
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {
+            "actions": capture(np.array(self._actions, dtype=np.float32)),
+            "obs": capture(self.env.obs),
+            "steps": self.env.steps,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._actions = array("f", state["actions"].numpy().tobytes())
+        self.env.obs, self.env.steps = state["obs"].numpy().copy(), state["steps"]
+
+    def _begin_episode(self) -> None:
+        self.memory.end_episode()
+        self._episode_seed = episode_seed(self.rng)
+        del self._actions[:]
+        self.log.begin_episode()
+        self.env.reset(self._episode_seed)
+
+    def _rebuild_episode(self, seed: int) -> bool:
+        if self.log.length > MAX_REPLAYED_STEPS:
+            return False
+        expected, steps = self.env.obs, self.env.steps
+        self.env.reset(seed)
+        actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
+        ended = any(self.env.step(action).ends_episode for action in actions)
+        self.env.steps = steps
+        return not ended and np.array_equal(self.env.obs, expected)

@@ -1,0 +1,214 @@
+"""Small environments with the oddities that users' own ones have."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from mpirl.mpi.world import launcher_rank
+
+
+class Target(gymnasium.Env):
+    """The best action is the target that the observation shows. Each step draws a new one.
+
+    A step pays minus the distance to it, in units where the bounds are -1 and 1: on average -0.5
+    for an untrained policy, and 0 for the best.
+    """
+
+    LEVELS = np.linspace(-0.8, 0.8, 4)
+
+    def __init__(self, observations="box", offset=0.0, low=(-1,), high=(1,), length=10):
+        self.kind, self.offset, self.length = observations, offset, length
+        self.action_space = spaces.Box(np.float32(low), np.float32(high))
+        self.reused = np.zeros(1)
+        number = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+        self.observation_space = {
+            "box": number,
+            "reused": number,
+            "image": spaces.Box(0, 255, (2, 3, 1), np.uint8),
+            "discrete": spaces.Discrete(4, start=-1),
+            "nested": spaces.Dict(
+                a=spaces.Tuple((spaces.MultiDiscrete([2, 2]), spaces.MultiBinary(2))), b=number
+            ),
+        }[observations]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.draw(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        low, high = self.action_space.low, self.action_space.high
+        unit = 2 * (action - low) / (high - low) - 1
+        error = float(np.abs(unit - self.LEVELS[self.level]).mean())
+        self.t += 1
+        return self.draw(), -error, False, self.t == self.length, {"error": error, "label": "x"}
+
+    def draw(self):
+        self.level = level = int(self.np_random.integers(4))
+        self.reused[:] = level + self.offset
+        return {
+            "box": self.reused.copy(),
+            "reused": self.reused,
+            "image": np.full((2, 3, 1), 200 + level, np.uint8),
+            "discrete": level - 1,
+            "nested": {"a": (np.array(divmod(level, 2)), np.zeros(2, np.int8)), "b": np.ones(1)},
+        }[self.kind]
+
+
+class PointGoal(gymnasium.Env):
+    """A point in a square must come within 0.15 of a goal. The reward is -1 or 0."""
+
+    def __init__(self, ends=False, offset=0.0, speed=0.2):
+        self.ends, self.offset, self.speed = ends, offset, speed
+        point = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        self.observation_space = spaces.Dict(
+            observation=point, achieved_goal=point, desired_goal=point
+        )
+        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.goal = self.np_random.uniform(-1, 1, (2, 2))
+        return self.observe(), {}
+
+    def step(self, action):
+        self.position = np.clip(self.position + self.speed * action, -1, 1)
+        obs = self.observe()
+        success = bool(np.linalg.norm(self.position - self.goal) < 0.15)
+        info = {"is_success": success, "effort": float(np.square(action).mean())}
+        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
+        return obs, reward, self.ends and success, False, info
+
+    def observe(self):
+        position, goal = self.position + self.offset, self.goal + self.offset
+        return {"observation": position.copy(), "achieved_goal": position, "desired_goal": goal}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.linalg.norm(achieved - desired, axis=-1) >= 0.15).astype(float)
+
+
+class TellsEnding(PointGoal):
+    def __init__(self):
+        super().__init__(ends=True)
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.linalg.norm(achieved - desired, axis=-1) < 0.15
+
+
+class RewardNeedsInfo(PointGoal):
+    def compute_reward(self, achieved, desired, info):
+        return super().compute_reward(achieved, desired, info) - 0.1 * info["effort"]
+
+
+class WrongOnBatch(PointGoal):
+    """Given a batch, it silently answers with one number."""
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(np.linalg.norm(achieved - desired) >= 0.15)
+
+
+class RaisesOnBatch(PointGoal):
+    def compute_reward(self, achieved, desired, info):
+        return 0.0 if np.linalg.norm(achieved - desired, axis=-1) < 0.15 else -1.0
+
+
+class Counter(gymnasium.Env):
+    """Observes (episode, step), and achieves that as its goal, so a row tells where it is from."""
+
+    def __init__(self, episodes):
+        self.episodes, self.episode = episodes, -1
+        pair = spaces.Box(-np.inf, np.inf, (2,))
+        self.observation_space = spaces.Dict(achieved_goal=pair, desired_goal=pair)
+        self.action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.t = self.episode + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        """`episodes` holds pairs of a length and whether the last step terminates."""
+        self.t += 1
+        length, terminates = self.episodes[self.episode % len(self.episodes)]
+        last = self.t == length
+        return self.observe(), -1.0, last and terminates, last and not terminates, {}
+
+    def observe(self):
+        return {"achieved_goal": np.float32([self.episode, self.t]), "desired_goal": -np.ones(2)}
+
+    def compute_reward(self, achieved, desired, info):
+        return (achieved == desired).all(axis=-1) - 1.0
+
+
+class Faulty(Target):
+    """On one rank, the `at`-th step of an instance goes wrong."""
+
+    def __init__(self, fault, rank=0, at=150, stamp=None):
+        super().__init__()
+        self.fault, self.at, self.stamp = fault, at if launcher_rank() == rank else None, stamp
+        self.steps = 0
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps != self.at:
+            return obs, reward, *rest
+        if self.stamp:
+            with open(self.stamp, "w") as file:
+                file.write(str(time.time()))
+        match self.fault:
+            case "observation":
+                obs = obs * np.nan
+            case "reward":
+                reward = np.inf
+            case "gradient":
+                reward = 1e38
+            case "raise":
+                raise RuntimeError("the simulator broke")
+            case "exit":
+                sys.exit(0)
+            case "segfault":
+                ctypes.string_at(0)
+            case "freeze":
+                time.sleep(1000)
+            case name:
+                os.kill(os.getpid(), getattr(signal, name))
+                os.kill(os.getpid(), getattr(signal, name))
+        return obs, reward, *rest
+
+
+class Unseeded(Target):
+    """It ignores its seed, so an episode cannot be replayed."""
+
+    def __init__(self):
+        super().__init__(length=None)
+
+    def reset(self, *, seed=None, options=None):
+        self.offset = np.random.default_rng().random()
+        return super().reset()
+
+
+def uneven_episodes():
+    return Target(length=(3, 170)[launcher_rank() % 2])
+
+
+def odd_bounds_on_rank_one():
+    return Target(high=(2,) if launcher_rank() == 1 else (1,))
+
+
+def unbounded():
+    return Target(low=(-np.inf,))
+
+
+def nothing():
+    return None
+
+
+for env in (PointGoal, TellsEnding, RewardNeedsInfo, WrongOnBatch, RaisesOnBatch):
+    gymnasium.register(f"{env.__name__}-v0", env, max_episode_steps=20)
