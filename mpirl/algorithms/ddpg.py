@@ -1,0 +1,120 @@
+"""DDPG (Lillicrap et al. 2016), and HER (Andrychowicz et al. 2017): DDPG with hindsight goals."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from annotated_types import Lt
+from torch import Tensor
+
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.goals import has_goals
+from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
+from mpirl.rollout.exploration import GaussianNoise
+from mpirl.settings import NonNegative, OffPolicySettings, PositiveCount, Share, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(OffPolicySettings):
+    """Deep deterministic policy gradient."""
+
+    noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions, within [-1, 1].")
+    random_eps: Share = setting(0.0, "Chance of a uniform action.")
+    action_l2: NonNegative = setting(0.0, "Weight of the mean squared action in the actor's loss.")
+    target_interval: PositiveCount = setting(
+        1, "Updates between moves of the targets. `cycle` moves them once per cycle."
+    )
+    clip_return: bool = setting(True, "If rewards are -1 or 0, keep targets above -1/(1-gamma).")
+    clip_Q_neg: Annotated[float, Lt(0)] | None = setting(
+        None, "Another floor for targets, in the environment's units."
+    )
+    test_with_polyak: bool = setting(False, "Test and save the target actor.")
+
+    def stages(self, job: Job) -> list[Stage]:
+        return [OffPolicyStage(job, DDPGLearner, GaussianNoise(self.noise_eps, self.random_eps))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HER(DDPG):
+    """DDPG with hindsight experience replay, for environments with goals."""
+
+    env = "FetchReach-v4"
+    replay_strategy = "future"
+    layers = 3
+    gamma = 0.98
+    updates_per_step = 0.5
+    tau = 0.05
+    target_interval = 10
+    noise_eps = 0.2
+    random_eps = 0.3
+    action_l2 = 1.0
+    norm_eps = 0.01
+    norm_clip = 5.0
+    n_test_rollouts = 24
+
+    def stages(self, job: Job) -> list[Stage]:
+        job.require_goals()
+        return super().stages(job)
+
+
+def return_bounds(settings: DDPG, sparse: bool) -> tuple[float, float]:
+    """The range of the returns. With `sparse`, all rewards are -1 or 0."""
+    floor = -math.inf
+    if sparse and settings.clip_return and settings.gamma < 1:
+        floor = -1 / (1 - settings.gamma)
+    return settings.clip_Q_neg or floor, 0.0 if sparse else math.inf
+
+
+@torch.no_grad()
+def ddpg_target(
+    actor: Actor, critic: Critics, batch: Batch, gamma: float, bounds: tuple[float, float]
+) -> Tensor:
+    """r + gamma Q'(s', pi'(s')), held within the returns that are possible. Shape [B]."""
+    next_value = critic.first(batch.next_obs, actor(batch.next_obs))
+    low, high = (bound * batch.reward_unit for bound in bounds)
+    return batch.bootstrap(next_value, gamma).clamp(low, high)
+
+
+def ddpg_critic_loss(critic: Critics, batch: Batch, target: Tensor) -> Tensor:
+    return (critic.first(batch.obs, batch.action) - target).square().mean()
+
+
+def ddpg_actor_loss(actor: Actor, critic: Critics, obs: Tensor, action_l2: float) -> Tensor:
+    action = actor(obs)
+    return action_l2 * action.square().mean() - critic.first(obs, action).mean()
+
+
+class DDPGLearner(Learner):
+    def __init__(self, settings: DDPG, kit: Kit) -> None:
+        self.settings = settings
+        self.actor, self.critic = kit.actor(), kit.critics(1)
+        self.target_actor, self.target_critic = target_of(self.actor), target_of(self.critic)
+        self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
+        self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
+        self.bounds = return_bounds(settings, has_goals(kit.job.env) and kit.job.goal_task.sparse)
+
+    def update(self, batch: Batch) -> Metrics:
+        settings = self.settings
+        target = ddpg_target(
+            self.target_actor, self.target_critic, batch, settings.gamma, self.bounds
+        )
+        critic_loss = ddpg_critic_loss(self.critic, batch, target)
+        self.critic_optimizer.minimize(critic_loss)
+
+        actor_loss = ddpg_actor_loss(self.actor, self.critic, batch.obs, settings.action_l2)
+        self.actor_optimizer.minimize(actor_loss)
+
+        if batch.number % settings.target_interval == 0:
+            move_towards(self.target_actor, self.actor, settings.tau)
+            move_towards(self.target_critic, self.critic, settings.tau)
+        return {"loss/critic": critic_loss, "loss/actor": actor_loss}
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.critic.first(obs, action)
+
+    def tested_actor(self) -> Actor:
+        return self.target_actor if self.settings.test_with_polyak else self.actor

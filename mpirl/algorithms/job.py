@@ -1,0 +1,85 @@
+"""What a run offers its stages: ranks, hardware, environments and a stopwatch."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from mpirl.envs.goals import GoalTask, has_goals
+from mpirl.envs.making import env_name, make_env, time_limit
+from mpirl.envs.stepping import FlatEnv
+from mpirl.errors import UsageError
+from mpirl.mpi.world import World
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
+from mpirl.rollout.streams import Purpose, stream
+from mpirl.rollout.worker import M, Worker
+from mpirl.settings import Settings
+
+
+@dataclass
+class Job:
+    settings: Settings
+    world: World
+    env: FlatEnv  # an instance of the training task that belongs to no worker
+    device: torch.device
+    hidden_dtype: torch.dtype
+    cleanup: ExitStack  # closes when the run is over
+    notes: list[str] = field(default_factory=list)  # for the banner
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def __post_init__(self) -> None:
+        self.hosted = self.world.share(self.settings.workers)
+        self.tester = self._make_tester()
+
+    def require_goals(self) -> None:
+        if not has_goals(self.env):
+            raise UsageError(
+                f"{env_name(self.settings.env)} has no goals: hindsight needs observations with "
+                "achieved_goal and desired_goal, and a compute_reward method"
+            )
+
+    @cached_property
+    def goal_task(self) -> GoalTask:
+        self.require_goals()
+        task = GoalTask(self.env)
+        self.notes += task.notes
+        return task
+
+    def make_env(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
+        env = FlatEnv(self.cleanup.enter_context(make_env(self.settings.env, kwargs)), name)
+        if (env.layout, env.actions.describe()) != (self.env.layout, self.env.actions.describe()):
+            raise UsageError(f"the environment of {name} has other spaces than that of training")
+        return env
+
+    def make_workers(self, make_memory: Callable[[], M]) -> list[Worker[M]]:
+        """The workers that this rank hosts."""
+        settings, workers = self.settings, []
+        for index in self.hosted:
+            env = self.make_env(settings.env_kwargs, f"worker {index}")
+            rng = stream(settings.seed, Purpose.WORKER, index)
+            log = EpisodeLog(env_name(settings.env), env.actions.size, settings.info_keywords)
+            self.cleanup.callback(log.close)
+            workers.append(Worker(index, env, make_memory(), rng, log))
+        return workers
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Book the block's time to `activity`, and its time in collectives to `wait`."""
+        started, waited_before = time.perf_counter(), self.world.wait_seconds
+        yield
+        waited = self.world.wait_seconds - waited_before
+        self.seconds[activity] += time.perf_counter() - started - waited
+        self.seconds["wait"] += waited
+
+    def _make_tester(self) -> Tester:
+        settings, env = self.settings, FlatEnv(self.env.env, "a test episode")
+        if settings.eval_env_kwargs:
+            env = self.make_env(settings.env_kwargs | settings.eval_env_kwargs, env.name)
+        max_steps = settings.max_test_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
+        return Tester(env, settings.seed, max_steps)

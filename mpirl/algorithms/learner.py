@@ -1,0 +1,110 @@
+"""What an off-policy algorithm writes: networks from a `Kit`, and an update from a `Batch`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.algorithms.job import Job
+from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
+from mpirl.optim import MpiOptimizer
+from mpirl.rollout.exploration import Streams, standard_normal
+from mpirl.rollout.streams import Purpose, stream
+from mpirl.settings import OffPolicySettings
+from mpirl.state import Stateful
+
+Metrics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The minibatches of a rank's workers, stacked. Observations are normalized."""
+
+    obs: Tensor  # [B, inputs]
+    action: Tensor  # [B, actions], in [-1, 1]
+    reward: Tensor  # [B]
+    next_obs: Tensor  # [B, inputs]
+    terminated: Tensor  # [B], bool; false at a time limit, which does not end the task
+    number: int = 1  # of this update, from 1, equal on all ranks
+    reward_unit: float = 1.0  # what scaling made of a reward of 1
+    streams: Streams = ()
+
+    def noise(self) -> Tensor:
+        """Fresh standard normal noise shaped like `action`, from each row's own worker."""
+        rows, size = self.action.shape
+        noise = standard_normal(self.streams, rows // len(self.streams), size)
+        return torch.from_numpy(noise).to(self.action.device)
+
+    def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
+        """The one-step target r + gamma (1 - terminated) next_value, shape [B]."""
+        if next_value.shape != self.reward.shape:
+            raise ValueError(f"next_value has shape {tuple(next_value.shape)}, not [B]")
+        return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)
+
+
+class Kit:
+    """Makes networks and optimizers that fit the environment, the settings and the ranks."""
+
+    def __init__(self, job: Job, settings: OffPolicySettings, obs_size: int) -> None:
+        self.job, self._settings, self.device = job, settings, job.device
+        self.obs_size, self.action_size = obs_size, job.env.actions.size
+        self._hidden = [settings.hidden] * settings.layers
+        self._rng = stream(settings.seed, Purpose.SHARED)  # so all ranks start from equal weights
+
+    def actor(self) -> Actor:
+        return Actor([self.obs_size, *self._hidden, self.action_size], self._rng).to(self.device)
+
+    def gaussian_actor(self) -> GaussianActor:
+        sizes = [self.obs_size, *self._hidden, self.action_size]
+        return GaussianActor(sizes, self._rng).to(self.device)
+
+    def critics(self, count: int, *, of_actions: bool = True) -> Critics:
+        inputs = self.obs_size + (self.action_size if of_actions else 0)
+        return Critics([inputs, *self._hidden], count, self._rng).to(self.device)
+
+    def optimizer(
+        self, parameters: Iterable[Tensor], lr: float, *, decay: bool = True
+    ) -> MpiOptimizer:
+        return MpiOptimizer(
+            parameters,
+            lr,
+            grad_clip=self._settings.grad_clip,
+            weight=len(self.job.hosted),
+            weight_decay=self._settings.weight_decay if decay else 0.0,
+            comm=self.job.world,
+        )
+
+
+class Learner(Stateful, ABC):
+    """Checkpoints hold each attribute that is a network, an optimizer, an array or a number."""
+
+    actor: Actor
+
+    @abstractmethod
+    def update(self, batch: Batch) -> Metrics:
+        """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor | None:
+        """Q(obs, action), shape [B], which is logged as `test/mean_Q`."""
+        return None
+
+    def tested_actor(self) -> Actor:
+        """The actor that is evaluated and saved."""
+        return self.actor
+
+    def saved_names(self) -> tuple[str, ...]:
+        def is_state(part: Any) -> bool:
+            return hasattr(part, "state_dict") or isinstance(
+                part, Tensor | np.ndarray | int | float
+            )
+
+        return tuple(name for name, part in vars(self).items() if is_state(part))
+
+
+def critic_loss(values: Tensor, target: Tensor) -> Tensor:
+    """Half the mean squared error of each critic, summed. `values` is [critics, B]."""
+    return (values - target).square().sum() / (2 * len(target))

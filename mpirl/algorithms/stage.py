@@ -1,0 +1,78 @@
+"""All that the training loop knows of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mpirl.algorithms.job import Job
+from mpirl.envs.stepping import Step
+from mpirl.nets.policy import Policy
+from mpirl.rollout.evaluation import Scores, outcome
+from mpirl.rollout.worker import Worker
+from mpirl.state import State, Stateful
+
+
+class Stage(Stateful, ABC):
+    """A budget of work, done in cycles.
+
+    `saved` names the state that all ranks share, and each of `workers` holds its own. `done`,
+    `budget` and `epoch_length` count in the stage's own unit, and are equal on all ranks.
+    """
+
+    saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates")
+    policy: Policy
+    workers: Sequence[Worker[Any]] = ()
+    worker_bytes = 0  # the size that a worker's state will reach
+
+    def __init__(self, job: Job, budget: int, epoch_length: int) -> None:
+        self.job, self.budget, self.epoch_length = job, budget, epoch_length
+        self.done = 0
+        self.steps = 0  # of all workers
+        self.updates = 0
+
+    @abstractmethod
+    def cycle(self, limit: int) -> None:
+        """Collect, then learn, raising `done` by at least 1 and at most `limit`. Collective."""
+
+    def evaluate(self) -> Scores:
+        """What is logged under `test/`, equal on all ranks. Collective."""
+        job = self.job
+        episodes = job.settings.n_test_rollouts * job.settings.workers
+        return job.tester.evaluate(self.policy, episodes, job.world, self.score)
+
+    def score(self, episode: list[Step]) -> Scores:
+        return outcome(episode)
+
+    def statistics(self) -> dict[str, float]:
+        """Further values for an epoch's row, equal on all ranks. Collective."""
+        if not self.workers:
+            return {}
+        mine = [(worker.log.episodes, worker.log.take_action_sums()) for worker in self.workers]
+        episodes, sums = zip(*chain(*self.job.world.allgather(mine)), strict=True)
+        values = {"train/episode": sum(episodes)}
+        count, total, squares = sum(sums)
+        if count.all():
+            mean = total / count
+            std = np.sqrt(np.maximum(squares / count - mean**2, 0))
+            values |= {"action/mean": mean.mean(), "action/std": std.mean()}
+        return values
+
+    @abstractmethod
+    def start_from_policy(self, policy: Policy) -> None:
+        """Take the weights of a policy that has the same description as `self.policy`."""
+
+    @abstractmethod
+    def adopt(
+        self,
+        shared: State,
+        inherited: Callable[[int], Iterable[State]],
+        changed: Collection[str],
+    ) -> list[str]:
+        """Take what fits of another run's stage, and return a line on each part that does not.
+
+        `inherited(i)` gives the states of the old workers that fall to worker i, and `changed` the
+        names of the settings that differ.
+        """

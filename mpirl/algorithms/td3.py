@@ -1,0 +1,65 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import Stage
+from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
+from mpirl.rollout.exploration import GaussianNoise
+from mpirl.settings import NonNegative, OffPolicySettings, PositiveCount, Share, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3(OffPolicySettings):
+    """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds."""
+
+    noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions.")
+    random_eps: Share = setting(0.0, "Chance of a uniform action.")
+    target_noise: NonNegative = setting(0.2, "Deviation of the noise on the target's action.")
+    noise_clip: NonNegative = setting(0.5, "Clip on that noise.")
+    policy_delay: PositiveCount = setting(2, "Critic updates for each of the actor and targets.")
+
+    def stages(self, job: Job) -> list[Stage]:
+        return [OffPolicyStage(job, TD3Learner, GaussianNoise(self.noise_eps, self.random_eps))]
+
+
+@torch.no_grad()
+def td3_target(actor: Actor, critics: Critics, batch: Batch, settings: TD3) -> Tensor:
+    """The smoothed, clipped double-Q target, shape [B]."""
+    noise = (settings.target_noise * batch.noise()).clamp(-settings.noise_clip, settings.noise_clip)
+    next_action = (actor(batch.next_obs) + noise).clamp(-1.0, 1.0)
+    return batch.bootstrap(critics(batch.next_obs, next_action).amin(dim=0), settings.gamma)
+
+
+def td3_actor_loss(actor: Actor, critics: Critics, obs: Tensor) -> Tensor:
+    return -critics.first(obs, actor(obs)).mean()
+
+
+class TD3Learner(Learner):
+    def __init__(self, settings: TD3, kit: Kit) -> None:
+        self.settings = settings
+        self.actor, self.critics = kit.actor(), kit.critics(2)
+        self.target_actor, self.target_critics = target_of(self.actor), target_of(self.critics)
+        self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
+        self.critic_optimizer = kit.optimizer(self.critics.parameters(), settings.critic_lr)
+
+    def update(self, batch: Batch) -> Metrics:
+        target = td3_target(self.target_actor, self.target_critics, batch, self.settings)
+        losses = {"loss/critic": critic_loss(self.critics(batch.obs, batch.action), target)}
+        self.critic_optimizer.minimize(losses["loss/critic"])
+
+        # The number is equal on all ranks, so they enter the actor's reduction together.
+        if batch.number % self.settings.policy_delay == 0:
+            losses["loss/actor"] = td3_actor_loss(self.actor, self.critics, batch.obs)
+            self.actor_optimizer.minimize(losses["loss/actor"])
+            move_towards(self.target_actor, self.actor, self.settings.tau)
+            move_towards(self.target_critics, self.critics, self.settings.tau)
+        return losses
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.critics.first(obs, action)
