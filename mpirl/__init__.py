@@ -1,1 +1,36 @@
 """Reinforcement learning on CPU cores and batch queues, data-parallel over MPI."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mpirl.errors import UsageError
+
+if TYPE_CHECKING:
+    from mpirl import extend, logger, mpi, optim, testing
+    from mpirl.mpi.launching import launch
+    from mpirl.nets.policy import load_policy
+    from mpirl.training.session import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "UsageError",
+    "extend",
+    "launch",
+    "load_policy",
+    "logger",
+    "mpi",
+    "optim",
+    "testing",
+    "train",
+]
+
+_FUNCTIONS = {"launch": "mpi.launching", "load_policy": "nets.policy", "train": "training.session"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` and the logger do not wait for torch."""
+    if name in _FUNCTIONS:
+        return getattr(import_module(f"mpirl.{_FUNCTIONS[name]}"), name)
+    if name in __all__:
+        return import_module(f"mpirl.{name}")
+    raise AttributeError(f"module 'mpirl' has no attribute {name!r}")

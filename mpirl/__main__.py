@@ -1,0 +1,38 @@
+"""`mpirl COMMAND [arguments]`. Without a command, it trains."""
+
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from mpirl.errors import UsageError
+from mpirl.mpi import signals
+from mpirl.mpi.faults import run_main
+
+COMMANDS = {
+    "train": "train a policy; the default, and the same as python -m mpirl.run",
+}
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    run_main(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments in (["-h"], ["--help"]):
+        listed = "".join(f"  {name:8}{summary}\n" for name, summary in COMMANDS.items())
+        print(f"usage: mpirl [COMMAND] [--help] ...\n\n{listed}", end="")
+        return 0
+    if arguments == ["--version"]:
+        print(import_module("mpirl").__version__)
+        return 0
+    named = bool(arguments) and not arguments[0].startswith("-")
+    command, *rest = arguments if named else ["train", *arguments]
+    if command not in COMMANDS:
+        raise UsageError(f"unknown command {command}; use {', '.join(COMMANDS)}")
+    if command == "train":
+        signals.install()  # before the slow imports, during which a queue's warning may come
+    return import_module(f"mpirl.commands.{command}").main(rest)  # type: ignore[no-any-return]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""What a run says of itself before it starts."""
+
+from dataclasses import fields
+
+import torch
+from tqdm import tqdm
+
+from mpirl.envs.making import env_name
+from mpirl.training.checkpoints import KEPT
+from mpirl.training.config_files import totals
+from mpirl.training.loop import Loop
+
+
+def _bytes(state: object) -> int:
+    if isinstance(state, dict):
+        return sum(map(_bytes, state.values()))
+    return state.nbytes if isinstance(state, torch.Tensor) else 0
+
+
+def banner(loop: Loop) -> str:
+    job, settings, world = loop.job, loop.settings, loop.world
+    checkpoint = sum(
+        _bytes(stage.state_dict()) + stage.worker_bytes * settings.workers for stage in loop.stages
+    )
+    disk = tqdm.format_sizeof((KEPT + 1) * checkpoint, "B")  # while a third one is being written
+    precision = "bf16" if job.hidden_dtype == torch.bfloat16 else "fp32"
+    whole_job = totals(settings)
+    lines = [
+        f"mpirl: {settings.alg} on {env_name(settings.env)}, "
+        f"preset {settings.preset}, seed {settings.seed}",
+        f"  ranks {world.size}, workers {settings.workers}, threads per rank "
+        f"{torch.get_num_threads()}, {job.device.type}, {precision}, MPI: {world.library}",
+        f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
+        f"  {'':18}{'per worker':>12}{'total':>12}",
+        *(
+            f"  {setting.name:18}{getattr(settings, setting.name):>12.10g}{whole_job[total]:>12.10g}"
+            for setting in fields(settings)
+            if (total := setting.metadata.get("total"))
+        ),
+        *(f"  note: {note}" for note in dict.fromkeys(job.notes)),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,119 @@
+"""Checkpoints on disk: a numbered folder with one file for the learner and one per worker."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpirl.errors import TrainingError, UsageError
+from mpirl.mpi.faults import shared
+from mpirl.mpi.watchdog import patience
+from mpirl.mpi.world import World
+from mpirl.nets.stored import DamagedFileError, FileFormat
+from mpirl.state import State
+
+CHECKPOINT_FILE = FileFormat("mpirl checkpoint file", version=1)
+KEPT = 2
+_LEARNER = "learner.pt"
+
+
+def _worker_file(index: int) -> str:
+    return f"worker-{index}.pt"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    learner: State
+    workers: dict[int, State]  # those that this rank asked for
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, world: World) -> None:
+        self.folder, self._world = run_folder / "checkpoints", world
+        self._damaged: list[Path] = []
+        self.notes: list[str] = []
+
+    def save(self, learner: State, workers: Mapping[int, State]) -> None:
+        """The checkpoint gets its name only once every rank's files are on disk. Collective."""
+        world = self._world
+        number = 1 + max((int(path.name) for path in self._listed()), default=0)
+        # A new name each time, so that no host has cached what an earlier job left under it.
+        name = world.broadcast_object(f"unfinished-{os.urandom(4).hex()}")
+        unfinished = self.folder / name
+        files = {_worker_file(index): state for index, state in workers.items()}
+        if world.rank == 0:
+            self._remove(self.folder.glob("unfinished-*"))
+            files[_LEARNER] = learner
+        world.barrier()
+        try:
+            unfinished.mkdir(parents=True, exist_ok=True)
+            for file_name, state in files.items():
+                with patience():
+                    CHECKPOINT_FILE.write(unfinished / file_name, {"state": state})
+        except OSError as error:
+            self._remove([unfinished])
+            raise TrainingError(
+                f"cannot save a checkpoint in {self.folder}: {error.strerror}; "
+                "the one before is whole"
+            ) from error
+        world.barrier()
+        if world.rank == 0:
+            self._publish(unfinished, self.folder / f"{number:06d}")
+        world.barrier()
+
+    def newest(self, workers: Iterable[int]) -> Checkpoint | None:
+        """The newest checkpoint that is whole on all ranks; None if none was made. Collective."""
+        world, workers = self._world, list(workers)
+        for path in reversed(self._listed()):
+            checkpoint, damage, refusal = None, None, None
+            try:
+                states = {index: self._read(path / _worker_file(index)) for index in workers}
+                checkpoint = Checkpoint(path, self._read(path / _LEARNER), states)
+            except DamagedFileError as error:
+                damage = str(error)
+            except UsageError as error:
+                refusal = str(error)
+            refusals, damages = zip(*world.allgather((refusal, damage)), strict=True)
+            if any(refusals):
+                raise shared(UsageError(next(filter(None, refusals))))
+            if not any(damages):
+                return checkpoint
+            self._damaged.append(path)
+            self.notes.append(f"skipped a damaged checkpoint: {next(filter(None, damages))}")
+        if self._damaged:
+            raise shared(UsageError(f"no checkpoint in {self.folder} is whole; {self.notes[0]}"))
+        return None
+
+    def _listed(self) -> list[Path]:
+        """Oldest first, as rank 0 sees them. Collective."""
+        found = (path for path in self.folder.glob("*") if path.name.isdecimal())
+        return self._world.broadcast_object(sorted(found, key=lambda path: int(path.name)))
+
+    def _read(self, path: Path) -> State:
+        with patience():
+            return CHECKPOINT_FILE.read(path)["state"]  # type: ignore[no-any-return]
+
+    def _publish(self, unfinished: Path, final: Path) -> None:
+        _sync_folder(unfinished)
+        unfinished.rename(final)
+        _sync_folder(self.folder)
+        numbered = {int(p.name): p for p in self.folder.glob("*") if p.name.isdecimal()}
+        whole = [path for _, path in sorted(numbered.items()) if path not in self._damaged]
+        # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
+        outdated = [path for path in numbered.values() if path not in whole[-KEPT:]]
+        self._remove([path.rename(path.with_name(f"unfinished-{path.name}")) for path in outdated])
+
+    def _remove(self, paths: Iterable[Path]) -> None:
+        with patience():
+            for path in paths:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

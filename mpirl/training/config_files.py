@@ -1,0 +1,114 @@
+"""Files of settings: a user's TOML or JSON, a run's params.json, and the presets."""
+
+import importlib.metadata
+import json
+import platform
+import shlex
+import sys
+import tomllib
+from collections import Counter
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from mpirl.envs.making import env_name
+from mpirl.errors import UsageError
+from mpirl.files import replacing
+from mpirl.mpi.world import World
+from mpirl.settings import Settings
+from mpirl.training.spellings import totalled
+
+PARAMS = "params.json"
+PARAMS_VERSION = 1
+RECORD_KEYS = ("format_version", "totals", "ranks", "command", "versions")  # beside the settings
+NOT_SAVED = "<not saved: "
+MAX_CONFIG_BYTES = 16 * 2**20
+PRESETS = Path(__file__).parents[1] / "presets"
+_PACKAGES = ("mpirl", "torch", "numpy", "mpi4py", "gymnasium", "gymnasium-robotics", "mujoco")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file, a JSON file by its suffix, or the params.json of a run folder."""
+    if path.is_dir():
+        path /= PARAMS
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+        if path.suffix.lower() == ".json":
+            options = json.loads(data, object_pairs_hook=_without_repeats)
+        else:
+            options = tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"cannot read {path}: save it as UTF-8 text") from error
+    except (ValueError, RecursionError) as error:
+        kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
+        raise UsageError(f"cannot read {path} as {kind}: {error}") from error
+    if not isinstance(options, dict):
+        raise UsageError(f"{path} must hold an object of settings")
+    version = options.get("format_version", PARAMS_VERSION)
+    if version != PARAMS_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, but this release reads "
+            f"up to version {PARAMS_VERSION}: upgrade mpirl"
+        )
+    return options
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} appears {count} times")
+    return dict(pairs)
+
+
+def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
+    """The name and options of the named preset, or else of the one whose `envs` list `env`."""
+    files = {file.stem: file for file in PRESETS.glob("*.toml")}
+    presets = read_config(files[alg]) if alg in files else {}
+    env = env.rpartition(":")[2]
+    if name is None:
+        name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
+    if name.lower() == "none":
+        return "none", {}
+    if name not in presets:
+        raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
+    options = presets[name]
+    options.pop("envs", None)
+    return name, options | options.pop("on", {}).get(env, {})
+
+
+def plain(settings: Settings) -> dict[str, Any]:
+    """The settings as they will read back from params.json."""
+
+    def as_json(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return str(value) if isinstance(value, Path) else f"{NOT_SAVED}{type(value).__name__}>"
+
+    values = vars(settings) | {"env": env_name(settings.env)}
+    return json.loads(json.dumps(values, default=as_json, skipkeys=True))  # type: ignore[no-any-return]
+
+
+def totals(settings: Settings) -> dict[str, float]:
+    return {
+        total: totalled(setting.name, getattr(settings, setting.name), settings.workers)
+        for setting in fields(settings)
+        if (total := setting.metadata.get("total"))
+    }
+
+
+def write_params(folder: Path, settings: Settings, world: World) -> None:
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    record = {
+        "format_version": PARAMS_VERSION,
+        "totals": totals(settings),
+        "ranks": world.size,
+        "command": shlex.join(sys.orig_argv),
+        "versions": versions | {"python": platform.python_version(), "mpi": world.library},
+    }
+    with replacing(folder / PARAMS) as file:
+        file.write(json.dumps(plain(settings) | record, indent=2).encode() + b"\n")

@@ -1,0 +1,31 @@
+"""baselines' `--play`: watch the policy after training."""
+
+import os
+import sys
+from dataclasses import replace
+
+import gymnasium
+
+from mpirl.algorithms.job import Job
+from mpirl.errors import UsageError
+from mpirl.mpi import signals
+from mpirl.nets.policy import Policy
+from mpirl.rollout.evaluation import outcome
+
+
+def play(job: Job, policy: Policy) -> None:
+    settings, tester = job.settings, job.tester
+    has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+    if has_screen and "human" in tester.env.env.metadata.get("render_modes", ()):
+        kwargs = settings.env_kwargs | settings.eval_env_kwargs | {"render_mode": "human"}
+        tester = replace(tester, env=job.make_env(kwargs, "a played episode"))
+    else:
+        print("playing without a window: there is no display, or the environment cannot draw")
+    for number in range(settings.play_episodes):
+        if signals.received():
+            return
+        try:
+            episode = tester.episode(policy, number)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"cannot play: {error}") from error
+        print(f"episode_rew={outcome(episode)['return']}", flush=True)

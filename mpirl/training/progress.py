@@ -1,0 +1,44 @@
+"""A progress bar with the time left, when somebody is watching."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+from tqdm import tqdm
+
+from mpirl.algorithms.stage import Stage
+from mpirl.mpi.world import World
+
+_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun")
+_SHOWN = ("test/success_rate", "test/return")
+
+
+def on_a_terminal() -> bool:
+    """A launcher gives its ranks pipes or terminals of its own, so its output decides."""
+    for parent in psutil.Process().parents():
+        if parent.name().startswith(_LAUNCHERS):
+            return os.path.realpath(f"/proc/{parent.pid}/fd/1").startswith(("/dev/pts", "/dev/tty"))
+    return sys.stdout.isatty()
+
+
+@contextmanager
+def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function to call with the latest row."""
+    with tqdm(
+        total=stage.budget,
+        initial=stage.done,
+        disable=world.rank > 0 or not on_a_terminal(),
+        file=sys.stdout,  # with the tables, since a launcher reorders two streams
+        ncols=80,
+        smoothing=0.05,
+        bar_format="{percentage:3.0f}% |{bar}| {elapsed}, {remaining} left{postfix}",
+    ) as bar:
+
+        def show(row: Mapping[str, Any]) -> None:
+            bar.set_postfix({key: row[key] for key in _SHOWN if key in row}, refresh=False)
+            bar.update(stage.done - bar.n)
+
+        yield show

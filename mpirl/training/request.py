@@ -1,0 +1,162 @@
+"""Merges defaults < a preset < an earlier run < a config file < flags into the run's settings."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
+from pathlib import Path
+from typing import Any
+
+from mpirl.algorithms import find_algorithm
+from mpirl.envs.making import env_name
+from mpirl.errors import UsageError
+from mpirl.settings import Settings
+from mpirl.training.config_files import NOT_SAVED, PARAMS, RECORD_KEYS, find_preset, read_config
+from mpirl.training.options import Given, Layer, check_options, check_value
+from mpirl.training.spellings import SHARED_BY_NUM_ENV, Context, spellings_of, totalled
+
+_PATHS = ("config", "log_path", "init_from", "load_path", "save_path")
+# What a params.json says of one launch, or of one run, and does not pass on to the next.
+_OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
+_OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
+
+
+def _path(name: str, value: Any) -> Path:
+    if not (text := check_value(name, value, str)):
+        raise UsageError(f"{name} is empty")
+    return Path(os.path.expanduser(text))
+
+
+class Request:
+    """What the user asked for. `request[name]` is a setting's final value, per worker."""
+
+    def __init__(self, flags: Mapping[str, Any], ranks: int) -> None:
+        self.ranks, self.notes = ranks, list[str]()
+        self._time_limit: int | None = None
+        self._values: dict[str, Any] = {}
+
+        config_path = flags.get("config")
+        config = {} if config_path is None else read_config(_path("config", config_path))
+        if "format_version" in config:
+            config = _without(config, _OF_ONE_RUN)
+        asked = config | flags
+        earlier_path, earlier = _earlier_run(asked)
+
+        alg = check_value("alg", asked.get("alg", earlier.get("alg", Settings.alg)), str)
+        self.algorithm = find_algorithm(alg)
+        self._spellings = spellings_of(self.algorithm)
+        if earlier.get("alg", alg) != alg:  # whatever the two algorithms share carries over
+            earlier = {k: v for k, v in earlier.items() if k in (*self._spellings, *RECORD_KEYS)}
+        chosen = (
+            self._file_layer(earlier, earlier_path)
+            | self._file_layer(config, config_path)
+            | check_options(flags, self._spellings)
+        )
+        self._given = self._defaults() | chosen
+        preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
+        self._given |= check_options(recipe, self._spellings, f"preset {preset}") | chosen
+        self._values["preset"] = preset
+
+        if self["workers"] < ranks:
+            raise UsageError(
+                f"{ranks} ranks are more than the run's {self['workers']} workers: "
+                "start fewer ranks, or raise --workers in a new run"
+            )
+        for name in ("env_kwargs", "eval_env_kwargs"):
+            if NOT_SAVED in repr(self[name]):
+                raise UsageError(f"{PARAMS} could not hold all of {name}: pass it again")
+
+    def settings(self, time_limit: int | None) -> Settings:
+        self._time_limit = time_limit
+        values = {setting.name: self[setting.name] for setting in fields(self.algorithm)}
+        paths = {name: str(path) for name in _PATHS if (path := self.path(name))}
+        return self.algorithm(**values | paths)
+
+    def path(self, name: str) -> Path | None:
+        """Absolute, since a resume may start in another directory."""
+        return None if self[name] is None else Path(os.path.abspath(_path(name, self[name])))
+
+    @property
+    def time_limit(self) -> int:
+        if self._time_limit is None:
+            raise UsageError(
+                "rollout_batch_size, gamma=1-1/T and the baselines preset need an environment "
+                "with a time limit: give --cycle_steps and --gamma"
+            )
+        return self._time_limit
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            given, workers = self._given[name], self._given["workers"]
+            value = given.spelling.translate(given.value, self)
+            per_rank = given.spelling is self._spellings[name] and name in SHARED_BY_NUM_ENV
+            if per_rank and workers.spelling.name == "num_env":
+                value = self.divide(name, value, workers.value)
+            self._values[name] = check_value(name, value, self._spellings[name].hint)
+        return self._values[name]
+
+    def divide(self, what: str, total: int, parts: int) -> int:
+        each = -(-total // parts)
+        if each * parts != total:
+            self.notes.append(
+                f"{what} is rounded up from {total} to {each * parts} ({parts} equal parts)"
+            )
+        return each
+
+    def _defaults(self) -> Layer:
+        layer = {}
+        for setting in fields(self.algorithm):
+            spelling = self._spellings[setting.metadata.get("total") or setting.name]
+            if setting.default is not MISSING:
+                layer[setting.name] = Given(spelling, setting.default)
+            elif setting.default_factory is not MISSING:
+                layer[setting.name] = Given(spelling, setting.default_factory())
+            else:
+                raise UsageError(f"the algorithm's setting {setting.name} needs a default")
+        return layer | {"workers": Given(self._spellings["workers"], self.ranks)}
+
+    def _file_layer(self, options: dict[str, Any], path: object) -> Layer:
+        """On another number of workers, the recipe of a params.json keeps its totals."""
+        if "format_version" not in options:
+            return check_options(options, self._spellings, str(path))
+        layer = check_options(_without(options, RECORD_KEYS), self._spellings, str(path))
+        for setting in fields(self.algorithm):
+            name, total_name = setting.name, setting.metadata.get("total")
+            if total_name and name in options and "workers" in options:
+                layer[name] = self._rescaled(layer[name], layer["workers"].value, total_name)
+                recorded = options.get("totals")
+                total = totalled(name, layer[name].value, layer["workers"].value)
+                if isinstance(recorded, dict) and recorded.get(total_name, total) != total:
+                    self.notes.append(f"{path}: {name} counts, and totals.{total_name} does not")
+        return layer
+
+    def _rescaled(self, given: Given, workers: int, total_name: str) -> Given:
+        def translate(value: Any, run: Context) -> Any:
+            if run["workers"] == workers:
+                return value
+            total = totalled(given.spelling.name, value, workers)
+            return self._spellings[total_name].translate(total, run)
+
+        return Given(replace(given.spelling, translate=translate), given.value)
+
+
+def _without(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _earlier_run(asked: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:
+    """The params.json of the run that is resumed, or else of the one that is forked."""
+    if check_value("resume", asked.get("resume", False), bool):
+        folder = asked.get("log_path") or os.environ.get("OPENAI_LOGDIR")
+        if not folder:
+            raise UsageError("resume needs log_path, the folder of the run")
+        if os.path.exists(path := _path("log_path", folder) / PARAMS):
+            params = read_config(path)
+            if "format_version" not in params:
+                raise UsageError(f"{path.parent} is no mpirl run, so it cannot be resumed")
+            return path, _without(params, _OF_ONE_LAUNCH)
+    if asked.get("init_from") is not None:
+        path = _path("init_from", asked["init_from"]) / PARAMS
+        # A fork starts with full buffers and a trained actor, so it needs no second warm-up.
+        params = _without(read_config(path), (*_OF_ONE_RUN, "load_path"))
+        return path, params | {"start_steps": 0, "totals": {}}
+    return None, {}

@@ -1,0 +1,143 @@
+"""`mpirl.train`: one launch of a run, from its options to its result."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mpirl import logger
+from mpirl.algorithms.job import Job
+from mpirl.envs.making import make_env, time_limit
+from mpirl.envs.stepping import FlatEnv
+from mpirl.errors import UsageError
+from mpirl.mpi import signals
+from mpirl.mpi.faults import abort_on_error, shared, together
+from mpirl.mpi.primitives import require_same
+from mpirl.mpi.watchdog import Watchdog
+from mpirl.mpi.world import World, get_world
+from mpirl.nets.policy import Policy
+from mpirl.training.banner import banner
+from mpirl.training.config_files import plain, write_params
+from mpirl.training.folder import claimed, require_usable, set_results_aside
+from mpirl.training.hardware import choose_device, choose_hidden_dtype, choose_threads
+from mpirl.training.loop import Callback, Loop, Row
+from mpirl.training.origins import load_first_state
+from mpirl.training.playing import play
+from mpirl.training.request import Request
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` returns, on every rank."""
+
+    path: Path  # the run folder
+    policy: Policy  # the latest one
+    metrics: Row  # the last row of the log
+    finished: bool  # false if a signal, `max_seconds` or the callback stopped it; it can be resumed
+
+
+def train(
+    alg: str | None = None,
+    env: str | Callable[..., Any] | None = None,
+    *,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> Run:
+    """Train, with the command line's flags as keywords. Under MPI, call it on every rank.
+
+    `callback` gets each row of the log, on every rank. If it returns true on any, the run stops.
+    """
+    named = {name: value for name, value in (("alg", alg), ("env", env)) if value is not None}
+    return train_from_options(named | settings, callback, time.monotonic())
+
+
+def train_from_options(options: Mapping[str, Any], callback: Callback | None, began: float) -> Run:
+    with signals.catching(), ExitStack() as cleanup, abort_on_error():
+        world = get_world()
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(choose_threads(world))
+        with together(world):
+            request = Request(options, world.size)
+            logger.check_formats()
+        require_same({name: request[name] for name in ("log_path", "stall_seconds")}, world)
+        folder = request.path("log_path") or Path(logger.default_directory()).absolute()
+        folder = world.broadcast_object(folder)
+        _on_first_rank(world, lambda: cleanup.enter_context(claimed(folder)))
+        with Watchdog(world, folder / "heartbeats", request["stall_seconds"]):
+            job = _make_job(request, folder, world, cleanup)
+            with together(world):
+                loop = Loop(job, job.settings.stages(job), folder, callback, began)
+            _open_run(loop, cleanup)
+            _train(loop)
+        if job.settings.play and loop.finished and world.rank == 0:
+            play(job, loop.stage.policy)
+        return Run(folder, loop.stage.policy, loop.row, loop.finished)
+
+
+def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) -> Job:
+    """Collective."""
+    with together(world):
+        device = choose_device(request["device"], world)
+        made = cleanup.enter_context(make_env(request["env"], request["env_kwargs"]))
+        env = FlatEnv(made, "the start-up check")
+        settings = replace(request.settings(time_limit(made)), log_path=str(folder))
+    spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
+    require_same(plain(settings) | spaces, world)
+    _on_first_rank(world, lambda: require_usable(folder, settings))
+    hidden_dtype = choose_hidden_dtype(settings.precision, device, world)
+    with together(world):
+        return Job(settings, world, env, device, hidden_dtype, cleanup, request.notes)
+
+
+def _on_first_rank(world: World, action: Callable[[], object]) -> None:
+    """Rank 0 acts on the file system, and all ranks share its verdict. Collective."""
+    refusal = None
+    if world.rank == 0:
+        try:
+            action()
+        except UsageError as error:
+            refusal = str(error)
+        except OSError as error:
+            refusal = f"cannot write to {error.filename}: {error.strerror}"
+    if refusal := world.broadcast_object(refusal):
+        raise shared(UsageError(refusal))
+
+
+def _open_run(loop: Loop, cleanup: ExitStack) -> None:
+    """Load the first state, and only then bring the folder's files in line with it. Collective."""
+    world, folder = loop.world, loop.folder
+    logger_state = load_first_state(loop)
+    if world.rank == 0:
+        if logger_state is not None:
+            loop.policies.rewind(loop.stage.policy, loop.epoch)
+        elif aside := set_results_aside(folder):
+            loop.job.notes.append(
+                f"no checkpoint, so the run starts again; see {aside} for its log"
+            )
+        write_params(folder, loop.settings, world)
+    world.barrier()
+    cleanup.enter_context(logger.scoped_configure(folder, comm=world))
+    if logger_state is not None:
+        logger.get_current().load_state_dict(logger_state)
+
+
+def _train(loop: Loop) -> None:
+    settings, speaks = loop.settings, loop.world.rank == 0
+    if speaks:
+        logger.log(banner(loop))
+    stopped_by = None if loop.finished else loop.run()
+    if speaks:
+        if settings.save_path is not None:
+            loop.stage.policy.save(settings.save_path)
+        if stopped_by is None:
+            logger.log(f"finished after {loop.steps} steps; the policies are in {loop.folder}")
+        else:
+            logger.log(
+                f"stopped by {stopped_by} at step {loop.steps}; "
+                f"continue with --log_path={loop.folder} --resume"
+            )
+    loop.world.barrier()
