@@ -33,15 +33,29 @@ _NOTICE_TAG = 1
 _USAGE = "usage"
 
 _world: World | None = None  # both stay None in a job of one rank
-channel: MPI.Intracomm | None = None
+_channel: MPI.Intracomm | None = None
 report_descriptor = 2  # stderr, unless mpirl.launch collects the report in a file
 
 
-def protect(world: World, notices: MPI.Intracomm) -> None:
+def protect(world: World, channel: MPI.Intracomm) -> None:
     """From now on an uncaught exception ends the job, rather than leave the other ranks waiting."""
-    global _world, channel
-    _world, channel = world, notices
+    global _world, _channel
+    _world, _channel = world, channel
     sys.excepthook = _on_uncaught
+
+
+def protect_without_notices() -> None:
+    """The same for a job that only gives us subcommunicators. Every failing rank reports."""
+    if _world is None:
+        sys.excepthook = lambda kind, error, trace: end_job(describe(error))
+
+
+def channel_for_threads(world: World) -> MPI.Intracomm | None:
+    """The communicator for messages about faults, if a second thread may use it."""
+    if world is not _world:
+        return None
+    mpi = sys.modules["mpi4py.MPI"]
+    return _channel if mpi.Query_thread() == mpi.THREAD_MULTIPLE else None
 
 
 def blame(error: E, rank: int, host: str) -> E:
@@ -66,7 +80,7 @@ def together(world: World) -> Iterator[None]:
         error = caught
     except BaseException as caught:
         if world.size > 1:
-            _end_job_unless_all(None, caught)
+            fail(caught)
         raise
     failed = world.allgather(error is not None)
     if error is not None and all(failed):
@@ -102,11 +116,19 @@ def run_main(main: Callable[[], int]) -> NoReturn:
     sys.exit(status)
 
 
+def fail(error: BaseException) -> NoReturn:
+    """End the job now, with one report even if other ranks are failing too."""
+    if _has_peers(error):
+        _end_job_unless_all(None, error)
+    end_job(describe(error))
+
+
 def describe(error: BaseException) -> str:
     """The report of a fault: a traceback if it helps, then the line that users grep for."""
     rank, host = vars(error).get("culprit") or _this_rank()
     if isinstance(error, UsageError | TrainingError):
-        return rank_line(rank, host, str(error))
+        notes = "".join(f"{note}\n" for note in getattr(error, "__notes__", []))
+        return notes + rank_line(rank, host, str(error))
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
     return "".join(traceback.format_exception(error)) + rank_line(rank, host, cause)
 
@@ -147,11 +169,10 @@ def _settle(error: BaseException) -> int:
             if _has_peers(error):
                 _end_job_unless_all(f"exit {error.code}", error)
             return error.code
-    reason = _USAGE if isinstance(error, UsageError) else None
+    if not isinstance(error, UsageError):
+        fail(error)
     if _has_peers(error):
-        _end_job_unless_all(reason, error)
-    elif reason is None:
-        end_job(describe(error))
+        _end_job_unless_all(_USAGE, error)
     if _this_rank()[0] == 0:
         _write(f"mpirl: {_one_line(str(error))}\n")
     elif _world is None:
@@ -162,6 +183,7 @@ def _settle(error: BaseException) -> int:
 def _has_peers(error: BaseException) -> bool:
     """Whether other ranks exist. Joins them if need be, as they may be waiting in MPI_Init."""
     if _world is None and launcher_size() > 1 and "mpi4py.MPI" not in sys.modules:
+        from mpirl.mpi.processes import kill_tree
         from mpirl.mpi.world import get_world
 
         # MPI_Init holds the GIL, for ever if the others have left, so the timer is a process.
@@ -169,28 +191,25 @@ def _has_peers(error: BaseException) -> bool:
         timer = subprocess.Popen(["sh", "-c", script, "sh", describe(error)[-10_000:]])
         with suppress(UsageError):
             get_world()
-        from mpirl.mpi.processes import kill_tree
-
         kill_tree(timer)
     return _world is not None
 
 
 def _end_job_unless_all(reason: str | None, error: BaseException) -> None:
     """Return only if every rank fails about now for this same reason, which None never is."""
-    if _world is None or channel is None:
-        end_job(describe(error))
+    assert _world is not None and _channel is not None
     others = [rank for rank in range(_world.size) if rank != _world.rank]
     # A rank that was beaten to it never reports: the first may have stopped listening by now.
-    late = any(channel.iprobe(tag=_NOTICE_TAG) for _ in range(10 * _world.size))
+    late = any(_channel.iprobe(tag=_NOTICE_TAG) for _ in range(10 * _world.size))
     notices = {_world.rank: (late, reason)}
-    sent = [channel.isend((late, reason), rank, _NOTICE_TAG) for rank in others]
+    sent = [_channel.isend((late, reason), rank, _NOTICE_TAG) for rank in others]
     seconds = 0.3 if reason is None else 30 if "shared" in vars(error) else 3
     deadline = time.monotonic() + seconds
     while len(notices) < _world.size and time.monotonic() < deadline:
         time.sleep(0.005)
         for rank in others:
-            if rank not in notices and channel.iprobe(rank, _NOTICE_TAG):
-                notices[rank] = channel.recv(source=rank, tag=_NOTICE_TAG)
+            if rank not in notices and _channel.iprobe(rank, _NOTICE_TAG):
+                notices[rank] = _channel.recv(source=rank, tag=_NOTICE_TAG)
     if reason and [theirs for _, theirs in notices.values()] == [reason] * _world.size:
         sent[0].waitall(sent)
     elif not late and _world.rank == min(rank for rank in notices if not notices[rank][0]):

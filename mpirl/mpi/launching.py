@@ -67,6 +67,18 @@ def launch(fn: Callable[[], T], ranks: int, *, timeout: float | None = None) -> 
         raise LaunchError(f"the job ended with status {status}\n{report}".strip())
 
 
+@functools.cache
+def why_no_mpi() -> str | None:
+    """What is missing for ``launch`` to work here, if anything."""
+    try:
+        mpirun_command(1)
+    except UsageError as error:
+        return str(error)
+    probe = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
+    result = subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False)
+    return "mpi4py or its MPI library is missing" if result.returncode else None
+
+
 def serve(name: str) -> None:
     """What each launched rank runs."""
     folder = Path(name)

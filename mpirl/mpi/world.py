@@ -168,6 +168,8 @@ def as_world(comm: MPI.Intracomm | World | None) -> World:
     if not isinstance(world, World):
         world = World(comm)
         comm.Set_attr(_world_attribute(), world)
+        if MPI.COMM_WORLD.size > 1:
+            faults.protect_without_notices()
     return world
 
 

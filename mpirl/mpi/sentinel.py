@@ -1,0 +1,82 @@
+"""A small process beside each rank, which speaks for it when no Python thread can.
+
+That is after a segfault, and when native code is frozen with the GIL. The watchdog runs this file
+as a script and writes a line to its stdin at every tick.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CRASH = "Fatal Python error: "
+_LAST_RESORT_SECONDS = 7  # time for another rank's watchdog, which ends a job more cleanly
+
+
+def claim(verdict: Path) -> bool:
+    """Whether this process is the first of its job to report. Atomic on NFS too."""
+    try:
+        verdict.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def read_main_stack(stack_file: Path) -> str:
+    """The main thread's stack from faulthandler's latest dump, which lists that thread last."""
+    with suppress(OSError):
+        return stack_file.read_text(errors="replace").rpartition("\n\n")[2]
+    return ""
+
+
+def watch(pid: int, stack_file: Path, verdict: Path, line: str, tick: float) -> None:
+    """Return when the rank has died, or has been killed for freezing."""
+    rank = psutil.Process(pid)
+    thread, limit, silence, asked = pid, float("inf"), 0.0, False
+    while os.getppid() == pid:
+        start = time.monotonic()
+        if select.select([0], [], [], tick)[0]:
+            if not (message := os.read(0, 1 << 16).split()):
+                return
+            thread, limit, silence, asked = int(message[-2]), float(message[-1]), 0.0, False
+        elif rank.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            silence += min(time.monotonic() - start, 2 * tick)
+        if silence >= limit - tick and not asked:
+            asked = True
+            # Aimed at the watchdog's thread, so as not to interrupt the main thread's system call.
+            os.kill(thread if sys.platform == "linux" else pid, signal.SIGURG)
+        if silence >= limit + _LAST_RESORT_SECONDS:
+            if claim(verdict):
+                cause = f"stalled: frozen in native code for {limit:g} s"
+                os.write(2, f"{read_main_stack(stack_file)}{line}{cause}\n".encode())
+            time.sleep(0.5)  # for the launcher to forward the report
+            for process in (*rank.children(recursive=True), rank):
+                if process.pid != os.getpid():
+                    with suppress(psutil.Error):
+                        process.kill()
+            return
+
+
+def report_crash(stack_file: Path, verdict: Path, line: str) -> None:
+    _, crashed, dump = stack_file.read_text(errors="replace").partition(_CRASH)
+    if crashed and claim(verdict):
+        cause = dump.partition("\n")[0]
+        os.write(2, f"{crashed}{dump.rstrip()}\n{line}{cause}\n".encode())
+
+
+def main(pid: str, stack_file: str, verdict: str, line: str, tick: str) -> None:
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)  # a queue signals every process of a job
+    with suppress(psutil.Error, OSError):
+        watch(int(pid), Path(stack_file), Path(verdict), line, float(tick))
+    with suppress(OSError):
+        report_crash(Path(stack_file), Path(verdict), line)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
