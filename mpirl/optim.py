@@ -50,8 +50,8 @@ class MpiOptimizer(Stateful):
             raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
         self.lr = lr
         self._grad_clip, self._weight = grad_clip, weight
-        self._adam = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
-        self._adam["weight_decay"] = weight_decay
+        self._adam: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
+        self._adam |= {"weight_decay": weight_decay, "amsgrad": False, "maximize": False}
         self._world = as_world(comm)
         self._share: float | None = None  # of the total weight; found by the first step
 
@@ -60,8 +60,8 @@ class MpiOptimizer(Stateful):
             torch.zeros_like(self._flat) for _ in range(3)
         )
         self._steps = 0
-        for parameter, view in zip(self._parameters, self._views(self._flat), strict=True):
-            parameter.data = view
+        self._flat_views = self._views(self._flat)
+        self._bind_parameters()
         self._gradient_views = self._views(self._gradient)
         self._gather([p.grad for p in self._parameters])
 
@@ -82,6 +82,12 @@ class MpiOptimizer(Stateful):
         pieces = flat.split([p.numel() for p in self._parameters])
         return [piece.view(p.shape) for piece, p in zip(pieces, self._parameters, strict=True)]
 
+    def _bind_parameters(self) -> None:
+        """Make each a view of the flat tensor: again, if another optimizer has taken it since."""
+        for parameter, view in zip(self._parameters, self._flat_views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
+
     def _gather(self, gradients: Iterable[Tensor | None]) -> None:
         """Bring gradients into the flat vector, unless `backward` wrote them there already."""
         triples = zip(self._parameters, self._gradient_views, gradients, strict=True)
@@ -93,6 +99,7 @@ class MpiOptimizer(Stateful):
             parameter.grad = view
 
     def _step(self) -> None:
+        self._bind_parameters()
         if self._steps % SYNC_CHECK_INTERVAL == 0:
             check_synced(self._flat, self._world, what=f"weights at optimizer step {self._steps}")
         scale = self._clip_factor() * self._weight_share()
@@ -105,11 +112,9 @@ class MpiOptimizer(Stateful):
                 self._gradient.copy_(on_host)
         self._steps += 1
         # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
-        torch._fused_adam_(
-            [self._flat], [self._gradient], [self._mean], [self._mean_square], [],
-            [torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)],
-            lr=self.lr, amsgrad=False, maximize=False, **self._adam,  # type: ignore[arg-type]
-        )  # fmt: skip
+        steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)
+        vectors = [self._flat], [self._gradient], [self._mean], [self._mean_square]
+        torch._fused_adam_(*vectors, [], [steps], lr=self.lr, **self._adam)
 
     def _clip_factor(self) -> float:
         norm = math.sqrt(self._gradient.dot(self._gradient).item())

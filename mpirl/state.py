@@ -1,6 +1,7 @@
 """State is declared once, by name, and saved as tensors and plain data, which load without code."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -49,7 +50,7 @@ def restore(value: Any, stored: Any) -> Any:
     elif isinstance(value, torch.Tensor):
         value.detach().copy_(stored)
     else:
-        return stored
+        return deepcopy(stored)  # lets go of the file that tensors in it are mapped from
     return value
 
 

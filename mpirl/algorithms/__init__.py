@@ -1,7 +1,7 @@
 """The algorithms, by name. Each is imported only when it is asked for."""
 
-from difflib import get_close_matches
 from importlib import import_module
+from typing import Any
 
 from mpirl.errors import UsageError, one_line
 from mpirl.settings import Settings
@@ -15,19 +15,24 @@ ALGORITHMS = {
 }
 
 
-def find_algorithm(name: str) -> type[Settings]:
-    """The settings dataclass of a built-in name or of `module:Class`."""
-    module, colon, class_name = ALGORITHMS.get(name, name).partition(":")
-    if not colon:
-        close = get_close_matches(name.lower(), ALGORITHMS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(ALGORITHMS)}"
-        raise UsageError(f"unknown algorithm {name}; {hint}")
-    try:
-        algorithm = getattr(import_module(module), class_name)
-    except Exception as error:
-        raise UsageError(f"cannot load the algorithm {name}: {one_line(error)}") from error
+def find_algorithm(source: object) -> tuple[str, type[Settings]]:
+    """The name and the settings dataclass of a built-in name, of `module:Class` or of a class."""
+    if isinstance(source, type):
+        name, algorithm = f"{source.__module__}:{source.__qualname__}", source
+    else:
+        name, algorithm = str(source), _load(str(source))
     if not (isinstance(algorithm, type) and issubclass(algorithm, Settings)):
         raise UsageError(f"{name} is no algorithm: derive it from mpirl.extend.OffPolicySettings")
     if "__dataclass_fields__" not in vars(algorithm):
         raise UsageError(f"the algorithm {name} needs @dataclass(frozen=True, kw_only=True)")
-    return algorithm
+    return name, algorithm
+
+
+def _load(name: str) -> Any:
+    module, colon, class_name = ALGORITHMS.get(name, name).partition(":")
+    if not colon:
+        raise UsageError(f"unknown algorithm {name}; use {', '.join(ALGORITHMS)} or module:Class")
+    try:
+        return getattr(import_module(module), class_name)
+    except Exception as error:
+        raise UsageError(f"cannot load the algorithm {name}: {one_line(error)}") from error

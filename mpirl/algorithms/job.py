@@ -53,6 +53,8 @@ class Job:
 
     def make_env(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
         env = FlatEnv(self.cleanup.enter_context(make_env(self.settings.env, kwargs)), name)
+        if env.env.unwrapped is self.env.env.unwrapped:
+            raise UsageError("env must make a new environment at each call, one for each worker")
         if (env.layout, env.actions.describe()) != (self.env.layout, self.env.actions.describe()):
             raise UsageError(f"the environment of {name} has other spaces than that of training")
         return env

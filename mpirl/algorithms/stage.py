@@ -52,8 +52,8 @@ class Stage(Stateful, ABC):
             return {}
         mine = [(worker.log.episodes, worker.log.take_action_sums()) for worker in self.workers]
         episodes, sums = zip(*chain(*self.job.world.allgather(mine)), strict=True)
-        values = {"train/episode": sum(episodes)}
-        count, total, squares = sum(sums)
+        values: dict[str, float] = {"train/episode": sum(episodes)}
+        count, total, squares = np.sum(sums, axis=0)
         if count.all():
             mean = total / count
             std = np.sqrt(np.maximum(squares / count - mean**2, 0))

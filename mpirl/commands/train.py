@@ -58,7 +58,7 @@ def describe_settings(alg: Any) -> str:
 
     usage = _USAGE.format(algorithms=", ".join(ALGORITHMS))
     if isinstance(alg, str):
-        algorithm = find_algorithm(alg)
+        _, algorithm = find_algorithm(alg)
         title = f"Settings of {alg}. {algorithm.__doc__}"
     else:
         algorithm = OffPolicySettings

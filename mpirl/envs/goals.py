@@ -35,7 +35,7 @@ class _WatchedInfo(dict[str, Any]):
 
 def _method(env: FlatEnv, name: str) -> GoalFunction | None:
     try:
-        return env.env.get_wrapper_attr(name)  # type: ignore[no-any-return]
+        return env.env.get_wrapper_attr(name)
     except AttributeError:
         return None
 

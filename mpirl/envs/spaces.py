@@ -1,4 +1,4 @@
-"""Observations as flat float32 vectors, and actions in [-1, 1]. Both describe themselves as data."""
+"""Observations as flat float32 vectors, and actions in [-1, 1]. Each describes itself as data."""
 
 import math
 from dataclasses import asdict, dataclass

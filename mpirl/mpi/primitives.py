@@ -159,7 +159,7 @@ def _digest(value: Any) -> bytes:
         digest.update(b"".join(sorted(map(_digest, items))))
     elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
         digest.update(b"".join(map(_digest, value)))
-    elif type(value).__repr__ is object.__repr__:  # the default repr holds an address
+    elif repr(value) == object.__repr__(value):  # the default repr holds an address
         digest.update(_digest((type(value).__name__, getattr(value, "__dict__", {}))))
     elif hasattr(value, "__qualname__"):  # so does a function's
         digest.update(value.__qualname__.encode())

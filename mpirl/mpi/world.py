@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import time
+import warnings
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
@@ -129,7 +130,10 @@ def get_world() -> World:
     """All the ranks of this job. The first call starts MPI, and is collective."""
     copies = launcher_size()
     try:
-        from mpi4py import MPI
+        with warnings.catch_warnings():
+            # Every lone copy would warn; the error below says it once, with the cure.
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # mpi4py's RuntimeError: no library to load
         if copies == 1:
             return World(None)

@@ -27,8 +27,8 @@ class RunningMoments(nn.Module):
 
     def add(self, rows: np.ndarray, world: World) -> None:
         """Merge in each rank's new rows (Chan et al. 1979). Collective."""
-        mean, std, count = mpi_moments(rows.astype(np.float64), comm=world)
-        mean, std = (torch.as_tensor(x, device=self.mean.device) for x in (mean, std))
+        *moments, count = mpi_moments(rows, comm=world)
+        mean, std = (torch.as_tensor(x, device=self.mean.device) for x in moments)
         self.count += count
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift

@@ -36,9 +36,6 @@ class Policy:
         rows = torch.from_numpy(obs.reshape(-1, obs.shape[-1])).to(self.normalizer.shift.device)
         return self.actor(self.normalizer(rows)).cpu().numpy().reshape(*obs.shape[:-1], -1)
 
-    def reset(self) -> None:
-        """Call before each episode. Only a policy with a memory acts on it."""
-
     def describe(self) -> dict[str, Any]:
         return {
             "observations": self.normalizer.layout.describe(),

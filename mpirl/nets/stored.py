@@ -1,6 +1,5 @@
 """Versioned files of tensors and plain data. Reading one runs no code."""
 
-import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +35,7 @@ class FileFormat:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except FileNotFoundError as error:
             raise DamagedFileError(f"the {self.name} {path} does not exist") from error
-        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        except Exception as error:  # damage surfaces as nearly any kind of exception
             raise DamagedFileError(f"{path} is truncated, damaged or no {self.name}") from error
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise DamagedFileError(f"{path} is no {self.name}")

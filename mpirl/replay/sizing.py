@@ -24,7 +24,7 @@ def node_memory(
         for level in (group, *group.parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 limits.append(int((root / controllers / level / file).read_text()))
-    return min(limits)  # type: ignore[no-any-return]
+    return min(limits)
 
 
 def require_memory(worker_bytes: int, workers: int, world: World) -> None:

@@ -27,7 +27,6 @@ class Tester:
     max_steps: int
 
     def episode(self, policy: Policy, number: int) -> list[Step]:
-        policy.reset()
         self.env.steps = 0
         self.env.reset(episode_seed(stream(self.seed, Purpose.TEST, number)))
         steps = [self.env.step(policy.act(self.env.obs))]

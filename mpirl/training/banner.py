@@ -25,18 +25,16 @@ def banner(loop: Loop) -> str:
     disk = tqdm.format_sizeof((KEPT + 1) * checkpoint, "B")  # while a third one is being written
     precision = "bf16" if job.hidden_dtype == torch.bfloat16 else "fp32"
     whole_job = totals(settings)
+    algorithm = f"{settings.alg} on {env_name(settings.env)}"
+    layout = f"ranks {world.size}, workers {settings.workers}, threads {torch.get_num_threads()}"
     lines = [
-        f"mpirl: {settings.alg} on {env_name(settings.env)}, "
-        f"preset {settings.preset}, seed {settings.seed}",
-        f"  ranks {world.size}, workers {settings.workers}, threads per rank "
-        f"{torch.get_num_threads()}, {job.device.type}, {precision}, MPI: {world.library}",
+        f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
+        f"  {layout}, {job.device.type}, {precision}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
         f"  {'':18}{'per worker':>12}{'total':>12}",
-        *(
-            f"  {setting.name:18}{getattr(settings, setting.name):>12.10g}{whole_job[total]:>12.10g}"
-            for setting in fields(settings)
-            if (total := setting.metadata.get("total"))
-        ),
-        *(f"  note: {note}" for note in dict.fromkeys(job.notes)),
     ]
-    return "\n".join(lines)
+    for setting in fields(settings):
+        if total := setting.metadata.get("total"):
+            each = getattr(settings, setting.name)
+            lines.append(f"  {setting.name:18}{each:>12.10g}{whole_job[total]:>12.10g}")
+    return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(job.notes))])

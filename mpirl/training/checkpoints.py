@@ -93,7 +93,7 @@ class Checkpoints:
 
     def _read(self, path: Path) -> State:
         with patience():
-            return CHECKPOINT_FILE.read(path)["state"]  # type: ignore[no-any-return]
+            return CHECKPOINT_FILE.read(path)["state"]
 
     def _publish(self, unfinished: Path, final: Path) -> None:
         _sync_folder(unfinished)

@@ -90,7 +90,7 @@ def plain(settings: Settings) -> dict[str, Any]:
         return str(value) if isinstance(value, Path) else f"{NOT_SAVED}{type(value).__name__}>"
 
     values = vars(settings) | {"env": env_name(settings.env)}
-    return json.loads(json.dumps(values, default=as_json, skipkeys=True))  # type: ignore[no-any-return]
+    return json.loads(json.dumps(values, default=as_json, skipkeys=True))
 
 
 def totals(settings: Settings) -> dict[str, float]:

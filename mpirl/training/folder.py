@@ -27,6 +27,13 @@ def _results(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if _RESULTS.fullmatch(path.name)]
 
 
+def _is_used(folder: Path) -> bool:
+    """A script may have pointed the logger here already: text and empty files are no run."""
+    rows = [path for path in _results(folder) if path.suffix != ".txt" and path.is_file()]
+    started = (folder / PARAMS).exists() or (folder / "checkpoints").exists()
+    return started or any(path.stat().st_size for path in rows)
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Make and lock the folder. One made for a run that is then refused goes again."""
@@ -64,7 +71,7 @@ def require_usable(folder: Path, settings: Settings) -> None:
             raise UsageError(
                 f"a resume cannot change {listed}: fork the run with --init_from={folder}"
             )
-    elif (folder / PARAMS).exists() or (folder / "checkpoints").exists() or _results(folder):
+    elif _is_used(folder):
         cure = "it has no params.json to resume" if settings.resume else "add --resume"
         raise UsageError(f"{folder} already holds a run: {cure}, or choose another --log_path")
 
@@ -72,7 +79,7 @@ def require_usable(folder: Path, settings: Settings) -> None:
 def set_results_aside(folder: Path) -> Path | None:
     """Clear the way for a run that has no checkpoint and starts again. Nothing is deleted."""
     results = _results(folder)
-    if not results:
+    if not results or not (folder / PARAMS).exists():
         return None
     candidates = (folder / f"abandoned-{number}" for number in itertools.count(1))
     aside = next(path for path in candidates if not path.exists())

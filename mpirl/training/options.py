@@ -61,6 +61,8 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         return checked
     if value is True or not problems:
         raise UsageError(f"{name} needs a value, and not true or false")
+    if name == "env":
+        problems = ["should be an id, or a function that makes a new environment for each worker"]
     if get_origin(hint) is dict:
         problems = ["""should be a JSON object, such as '{"key": 1}'"""]
     raise UsageError(f"{name}={value} is not valid: it {problems[-1]}")

@@ -23,7 +23,7 @@ def load_first_state(loop: Loop) -> State | None:
         if loop.stage.done > loop.stage.budget:
             raise shared(UsageError(f"the run has taken {loop.steps} steps, more than this budget"))
         notes += [*loop.checkpoints.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
-        return checkpoint.learner["logger"]  # type: ignore[no-any-return]
+        return checkpoint.learner["logger"]
     if settings.init_from is not None:
         notes += _fork(loop, Path(settings.init_from))
     with together(loop.world):

@@ -38,18 +38,17 @@ class Request:
         config = {} if config_path is None else read_config(_path("config", config_path))
         if "format_version" in config:
             config = _without(config, _OF_ONE_RUN)
-        asked = config | flags
+        asked = {**config, **flags}
         earlier_path, earlier = _earlier_run(asked)
 
-        alg = check_value("alg", asked.get("alg", earlier.get("alg", Settings.alg)), str)
-        self.algorithm = find_algorithm(alg)
+        alg, self.algorithm = find_algorithm(asked.get("alg", earlier.get("alg", Settings.alg)))
         self._spellings = spellings_of(self.algorithm)
         if earlier.get("alg", alg) != alg:  # whatever the two algorithms share carries over
             earlier = {k: v for k, v in earlier.items() if k in (*self._spellings, *RECORD_KEYS)}
         chosen = (
             self._file_layer(earlier, earlier_path)
             | self._file_layer(config, config_path)
-            | check_options(flags, self._spellings)
+            | check_options({**flags, "alg": alg}, self._spellings)
         )
         self._given = self._defaults() | chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
@@ -68,8 +67,8 @@ class Request:
     def settings(self, time_limit: int | None) -> Settings:
         self._time_limit = time_limit
         values = {setting.name: self[setting.name] for setting in fields(self.algorithm)}
-        paths = {name: str(path) for name in _PATHS if (path := self.path(name))}
-        return self.algorithm(**values | paths)
+        values.update({name: str(path) for name in _PATHS if (path := self.path(name))})
+        return self.algorithm(**values)
 
     def path(self, name: str) -> Path | None:
         """Absolute, since a resume may start in another directory."""

@@ -41,7 +41,7 @@ class Run:
 
 
 def train(
-    alg: str | None = None,
+    alg: str | type | None = None,
     env: str | Callable[..., Any] | None = None,
     *,
     callback: Callback | None = None,
@@ -51,7 +51,9 @@ def train(
 
     `callback` gets each row of the log, on every rank. If it returns true on any, the run stops.
     """
-    named = {name: value for name, value in (("alg", alg), ("env", env)) if value is not None}
+    named: dict[str, Any] = {
+        name: value for name, value in (("alg", alg), ("env", env)) if value is not None
+    }
     return train_from_options(named | settings, callback, time.monotonic())
 
 

@@ -45,18 +45,18 @@ def totalled(name: str, value: float, workers: int) -> float:
 def _total(name: str, total_name: str, hint: Any) -> Spelling:
     def share(total: Any, run: Context) -> float:
         if name == RATE:
-            return total * run["workers"]  # type: ignore[no-any-return]
+            return total * run["workers"]
         return run.divide(total_name, total, run["workers"])
 
     return Spelling(total_name, (name,), hint, share)
 
 
 def _per_cycle(updates: int, run: Context) -> float:
-    return updates / run["cycle_steps"]  # type: ignore[no-any-return]
+    return updates / run["cycle_steps"]
 
 
 def _cycles(count: int, run: Context) -> int:
-    return count * run["cycle_steps"]  # type: ignore[no-any-return]
+    return count * run["cycle_steps"]
 
 
 _RENAMED = {

@@ -57,7 +57,7 @@ def jobs(request, mpirun, tmp_path_factory):
 
 def own_lines(stderr):
     """Without Open MPI's launcher's boxed remarks on a non-zero status, which only it controls."""
-    return re.sub(r"(?ms)^-{60,}$.*?^-{60,}\n", "", stderr).splitlines()
+    return re.sub(r"(?ms)^-{60,}$.*?^-{60,}\n\x00?", "", stderr).splitlines()
 
 
 def assert_blames(result, rank, cause):
