@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import toy_envs
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpirl import logger
+from mpirl.envs.goals import GoalTask
+from mpirl.envs.making import make_env
+from mpirl.envs.stepping import FlatEnv
+from mpirl.replay.buffer import ReplayBuffer
+from mpirl.replay.replay import Replay
+from mpirl.replay.samplers import HindsightSampler
+from mpirl.replay.sizing import node_memory
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.worker import Worker
+
+EPISODES = st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, max_size=5)
+ALWAYS = 1e12  # as replay_k
+
+
+def filled(make, steps, capacity, strategy="future", k=ALWAYS):
+    """A replay that a real worker has filled with random actions."""
+    env, rng = FlatEnv(make(), "test"), np.random.default_rng(0)
+    sampler = HindsightSampler(GoalTask(FlatEnv(make(), "probe")), strategy, k)
+    replay = Replay(
+        ReplayBuffer(capacity, sampler.widths(env.layout.size, env.actions.size)), sampler
+    )
+    worker = Worker(0, env, replay, rng, EpisodeLog("test", env.actions.size, ()))
+    worker._begin_episode()
+    with logger.scoped_configure(".", []):
+        for _ in range(steps):
+            worker.step(rng.uniform(-1, 1, env.actions.size))
+    return replay
+
+
+def stored(replay):
+    return replay.buffer.take(np.arange(replay.buffer.oldest, replay.buffer.added))
+
+
+@given(
+    EPISODES,
+    st.integers(1, 90),
+    st.integers(1, 40),
+    st.sampled_from(["future", "final", "episode"]),
+)
+def test_a_goal_comes_from_the_right_part_of_the_same_episode(episodes, steps, capacity, strategy):
+    replay = filled(lambda: toy_envs.Counter(episodes), steps, capacity, strategy)
+    outcomes = {tuple(row) for row in stored(replay)["next_obs"][:, :2]}
+    rows = replay.sample(300, np.random.default_rng(1))
+    for (episode, t, *goal), next_obs, (reward,) in zip(
+        rows["obs"], rows["next_obs"], rows["reward"], strict=True
+    ):
+        assert tuple(goal) in outcomes
+        assert goal[0] == episode
+        assert list(next_obs) == [episode, t + 1, *goal]
+        assert reward == (0 if goal[1] == t + 1 else -1)
+        if strategy != "episode":
+            assert goal[1] > t
+        if strategy == "final":
+            assert (episode, goal[1] + 1) not in outcomes
+
+
+@given(EPISODES, st.integers(1, 90), st.integers(1, 40))
+def test_time_limits_bootstrap_and_keep_the_true_last_observation(episodes, steps, capacity):
+    rows = stored(filled(lambda: toy_envs.Counter(episodes), steps, capacity))
+    everything = [
+        (number, t, terminates and t + 1 == length)
+        for number, (length, terminates) in enumerate(episodes * steps)
+        for t in range(length)
+    ]
+    expected = everything[:steps][-capacity:]
+    assert rows["obs"][:, :2].tolist() == [[number, t] for number, t, _ in expected]
+    assert rows["next_obs"][:, :2].tolist() == [[number, t + 1] for number, t, _ in expected]
+    assert rows["terminated"][:, 0].tolist() == [ended for *_, ended in expected]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "goals"), [("future", [3, 4, 5]), ("episode", [1, 2, 3, 4, 5])]
+)
+def test_k_of_k_plus_one_goals_are_replaced_evenly(strategy, goals):
+    replay = filled(lambda: toy_envs.Counter([(5, False)]), 10, 10, strategy, k=4)
+    rows = replay.sampler.read(replay.buffer, np.full(20_000, 2), np.random.default_rng(0))
+    values, counts = np.unique(rows["obs"][:, 3], return_counts=True)
+    assert values.tolist() == [-1, *goals]
+    np.testing.assert_allclose(counts / 20_000, [0.2] + [0.8 / len(goals)] * len(goals), atol=0.015)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "ends"),
+    [
+        ("TellsEnding-v0", {}, True),
+        ("PointGoal-v0", {"ends": True}, True),
+        ("PointGoal-v0", {}, False),
+    ],
+)
+def test_termination_follows_the_new_goal(env_id, kwargs, ends):
+    replay = filled(lambda: make_env(env_id, kwargs), 800, 800, "episode")
+    assert stored(replay)["terminated"].any() == ends
+    rows = replay.sample(5000, np.random.default_rng(0))
+    assert 0 < (rows["reward"] == 0).mean() < 1
+    np.testing.assert_array_equal(rows["terminated"], (rows["reward"] == 0) & ends)
+
+
+def test_a_failure_ends_the_episode_whatever_the_goal():
+    replay = filled(lambda: toy_envs.Counter([(4, True)]), 12, 12, "episode")
+    rows = replay.sample(200, np.random.default_rng(0))
+    np.testing.assert_array_equal(rows["terminated"][:, 0], rows["next_obs"][:, 1] == 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cost", "row_by_row"),
+    [("RewardNeedsInfo", 0.1, False), ("WrongOnBatch", 0, True), ("RaisesOnBatch", 0, True)],
+)
+def test_odd_reward_functions_give_right_rewards(name, cost, row_by_row):
+    replay = filled(lambda: make_env(f"{name}-v0", {}), 100, 100)
+    rows = replay.sample(500, np.random.default_rng(0))
+    missed = np.linalg.norm(rows["next_obs"][:, 2:4] - rows["next_obs"][:, 4:], axis=1) >= 0.15
+    expected = -1.0 * missed - cost * np.square(rows["action"]).mean(axis=1)
+    np.testing.assert_allclose(rows["reward"][:, 0], expected, atol=1e-6)
+    assert any("row by row" in note for note in replay.sampler.task.notes) == row_by_row
+
+
+@pytest.mark.parametrize(
+    ("env_id", "wrong"), [("FetchPush-v4", False), ("HandManipulatePen-v1", True)]
+)
+def test_the_stock_pen_is_found_to_be_wrong_on_a_batch(env_id, wrong):
+    task = GoalTask(FlatEnv(make_env(env_id, {}), "probe"))
+    assert task.sparse
+    assert any("compute_reward is wrong on a batch" in note for note in task.notes) == wrong
+
+
+@given(EPISODES, st.integers(1, 60), st.integers(1, 30), st.integers(1, 70))
+def test_absorbing_keeps_the_newest_rows_and_their_episodes_apart(episodes, steps, old, new):
+    source = filled(lambda: toy_envs.Counter(episodes), steps, old)
+    target = Replay(ReplayBuffer(new, source.buffer.widths), source.sampler)
+    for _ in range(2):
+        target.buffer.absorb(source.buffer.state_dict())
+    twice = np.tile(stored(source)["obs"], (2, 1))
+    np.testing.assert_array_equal(stored(target)["obs"], twice[-new:])
+    obs = target.sample(200, np.random.default_rng(0))["obs"]
+    assert ((obs[:, 2] == obs[:, 0]) & (obs[:, 3] > obs[:, 1])).all()
+
+
+def test_a_cgroup_above_the_job_limits_the_memory(tmp_path):
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/memory.max").write_text("5000\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    assert node_memory(tmp_path / "cgroup", tmp_path) == 5000
