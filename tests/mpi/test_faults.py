@@ -56,8 +56,10 @@ def jobs(request, mpirun, tmp_path_factory):
 
 
 def own_lines(stderr):
-    """Without Open MPI's launcher's boxed remarks on a non-zero status, which only it controls."""
-    return re.sub(r"(?ms)^-{60,}$.*?^-{60,}\n\x00?", "", stderr).splitlines()
+    """Without what Open MPI's launcher adds on a non-zero status, which only it controls."""
+    return re.sub(
+        r"(?ms)^-{60,}$.*?^-{60,}\n\x00?|^\S+ PMIX ERROR[^\n]*\n", "", stderr
+    ).splitlines()
 
 
 def assert_blames(result, rank, cause):
