@@ -147,8 +147,12 @@ def end_job(report: str) -> NoReturn:
             time.sleep(0.3)  # the launcher drops output that it has not forwarded yet
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own message would bury ours
             mpi.COMM_WORLD.Abort(1)
+            # MPICH's Abort returns. Exiting now would race with the launcher's clean-up, and if we
+            # outlive the wait, that clean-up has failed.
+            time.sleep(1.5)
+            _kill_neighbours()
     finally:
-        os._exit(1)  # MPICH's Abort may return
+        os._exit(1)
 
 
 def _on_uncaught(
@@ -232,6 +236,14 @@ def _kill_children() -> None:
     kill_descendants(os.getpid())
     for pid, created in _world.local_processes if _world else []:
         kill_descendants(pid, created)
+
+
+def _kill_neighbours() -> None:
+    from mpirl.mpi.processes import kill_process
+
+    for pid, created in _world.local_processes if _world else []:
+        if pid != os.getpid():
+            kill_process(pid, created)
 
 
 def _this_rank() -> tuple[int, str]:

@@ -19,6 +19,12 @@ def kill_descendants(pid: int, created: float | None = None) -> None:
             _kill(parent.children(recursive=True))
 
 
+def kill_process(pid: int, created: float) -> None:
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).create_time() == created:
+            process.kill()
+
+
 def kill_tree(child: subprocess.Popen[Any]) -> None:
     """Kill a child of ours, if it still runs, with all its descendants, and wait for them to go."""
     if child.poll() is None:
