@@ -1,0 +1,132 @@
+"""Check MPI, the hardware and rendering, and say how to cure what is wrong.
+
+Run it alone, or as you would train: `mpirun -np 8 mpirl doctor`, `srun mpirl doctor`.
+It exits with status 1 if a finding says FAIL. A note is no obstacle to training.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from mpirl.commands import findings
+from mpirl.commands.findings import MARK, Finding, hardware_findings
+from mpirl.commands.parser import Parser
+from mpirl.errors import UsageError
+from mpirl.mpi.launcher import child_environment, launcher_rank, launcher_size, mpirun_command
+from mpirl.mpi.library import find_library
+from mpirl.mpi.processes import kill_tree
+from mpirl.mpi.world import World
+
+PROBE_SECONDS = 120
+_RANK = [sys.executable, "-m", findings.__name__]
+_INSTALL = "load your site's MPI, or pip install 'mpirl[mpich]'"
+_RENDER = """
+import mujoco
+model = mujoco.MjModel.from_xml_string("<mujoco/>")
+with mujoco.Renderer(model, 8, 8) as renderer:
+    renderer.render()
+"""
+
+
+def main(arguments: list[str]) -> int:
+    Parser("doctor", __doc__).parse_args(arguments)
+    if launcher_rank() > 0:
+        _probe([*_RANK, "hardware"], os.environ)
+        return 0  # whatever happened, or the launcher would end the first rank before it reports
+    failed = False
+    for finding in _examine():
+        print(f"{finding.level:5}{finding.topic:11}{finding.text}", flush=True)
+        if finding.cure:
+            print(f"{'':16}cure: {finding.cure}", flush=True)
+        failed |= finding.level == "FAIL"
+    return int(failed)
+
+
+def _examine() -> Iterator[Finding]:
+    library, launched = find_library(), launcher_size() > 1
+    found: list[Finding] = []
+    if library is None:
+        text = "none loads, so only a single process can train"
+        yield Finding("library", text, _INSTALL, "FAIL")
+    else:
+        yield Finding("library", library)
+        found = _join_job(library) if launched else _try_launchers(library)
+    yield from found
+    if not any(finding.topic == "cores" for finding in found):
+        yield from hardware_findings(World(None))
+    yield _rendering()
+
+
+def _join_job(library: str) -> list[Finding]:
+    """The child inherits the launcher's variables and socket, and so becomes the rank."""
+    srun = f"srun --mpi={'pmix' if library.startswith('Open MPI') else 'pmi2'}"
+    cure = f"start the job with the mpirun that belongs to {library}, or with {srun}"
+    return _run_ranks("this launcher", [*_RANK, "hardware"], os.environ, library, cure)
+
+
+def _try_launchers(library: str) -> list[Finding]:
+    """The launcher that mpirl picks, and the one that typing `mpirun` gives, if that is another."""
+    try:
+        ours, *options = mpirun_command(2)
+    except UsageError:
+        return [Finding("launcher", "found no mpirun", f"use srun, {_INSTALL}", "note")]
+    environment, typed = child_environment(), shutil.which("mpirun")
+    cure = f"put the mpirun that belongs to {library} first on PATH"
+    found = _run_ranks(ours, [ours, *options, *_RANK], environment, library, cure)
+    if typed and not os.path.samefile(os.path.dirname(typed), os.path.dirname(ours)):
+        if found[0].level == "ok":
+            cure = f"put {os.path.dirname(ours)} first on PATH"
+        found.insert(1, _run_ranks(typed, [typed, *options, *_RANK], environment, library, cure)[0])
+    return found
+
+
+def _run_ranks(
+    launcher: str, command: list[str], environment: Mapping[str, str], library: str, cure: str
+) -> list[Finding]:
+    """The verdict on the launcher, and then what its ranks found."""
+    status, lines = _probe(command, environment)
+    if report := next((line for line in lines if line.startswith(MARK)), None):
+        measured = [Finding(*fields) for fields in json.loads(report.removeprefix(MARK))]
+        return [Finding("launcher", f"{launcher} matches the library"), *measured]
+    # mpirl's own line says most. Otherwise, MPI's first words do.
+    said = [line for line in lines if line.startswith("mpirl: ")] or lines or [f"status {status}"]
+    cause = said[0].removeprefix("mpirl: ").partition(", because")[0]
+    cause = f"no answer in {PROBE_SECONDS} s" if status is None else cause
+    return [Finding("launcher", f"{launcher} cannot run {library}: {cause}", cure, "FAIL")]
+
+
+def _rendering() -> Finding:
+    def works(**variables: str) -> bool:
+        return _probe([sys.executable, "-c", _RENDER], child_environment() | variables)[0] == 0
+
+    if works():
+        return Finding("rendering", "MuJoCo draws a frame")
+    cure = next(
+        (f"export MUJOCO_GL={name}" for name in ("egl", "osmesa") if works(MUJOCO_GL=name)),
+        "install OSMesa (Debian: libosmesa6), and export MUJOCO_GL=osmesa",
+    )
+    return Finding("rendering", "MuJoCo cannot draw; training does not need it", cure, "note")
+
+
+def _probe(command: list[str], environment: Mapping[str, str]) -> tuple[int | None, list[str]]:
+    """The exit status, None after a hang, and the lines of output that hold any words."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            close_fds=False,
+        )
+        status = None
+        with suppress(subprocess.TimeoutExpired):
+            status = child.wait(PROBE_SECONDS)
+        kill_tree(child)
+        output.seek(0)
+        return status, [line.strip() for line in output if any(map(str.isalpha, line))]
