@@ -10,6 +10,8 @@ from mpirl.mpi.faults import run_main
 
 COMMANDS = {
     "train": "train a policy; the default, and the same as python -m mpirl.run",
+    "submit": "submit a Slurm job that requeues itself until its run is complete",
+    "doctor": "check MPI, the hardware and rendering, with a cure for each fault",
 }
 
 
@@ -31,7 +33,7 @@ def _dispatch(arguments: list[str]) -> int:
         raise UsageError(f"unknown command {command}; use {', '.join(COMMANDS)}")
     if command == "train":
         signals.install()  # before the slow imports, during which a queue's warning may come
-    return import_module(f"mpirl.commands.{command}").main(rest)  # type: ignore[no-any-return]
+    return import_module(f"mpirl.commands.{command}").main(rest)
 
 
 if __name__ == "__main__":

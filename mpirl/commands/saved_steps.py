@@ -1,0 +1,17 @@
+"""Prints how far a run's newest whole checkpoint is. Slurm scripts run it to detect progress."""
+
+import sys
+from pathlib import Path
+
+from mpirl.mpi.world import World
+from mpirl.training.checkpoints import Checkpoints
+
+
+def saved_steps(folder: Path) -> int:
+    """In the units of the stages' budgets, so that a stage which only updates advances too."""
+    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    return sum(stage["done"] for stage in checkpoint.learner["stages"]) if checkpoint else 0
+
+
+if __name__ == "__main__":
+    print(saved_steps(Path(sys.argv[1])))

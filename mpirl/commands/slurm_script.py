@@ -1,0 +1,118 @@
+"""The text of a Slurm job that requeues itself until its run is complete."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from mpirl.errors import UsageError
+from mpirl.mpi.launcher import mpirun_command
+from mpirl.mpi.library import find_library
+
+SCRIPT, LOG = "job.sh", "slurm.log"
+WARNING_SECONDS = 120
+IDLE_RESTARTS = 3
+
+_TEMPLATE = """\
+#!/bin/bash
+{directives}
+
+python={python}
+folder={folder}
+flags=({flags})
+cd {directory} || exit 2
+
+# In the background, because bash runs a trap only between commands, or during `wait`.
+trap 'kill -USR1 "$launcher" 2>/dev/null' USR1 TERM
+{launch} \\
+    "$python" -m mpirl.run "${{flags[@]}}" --log_path="$folder" --resume &
+launcher=$!
+while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
+wait "$launcher"
+status=$?
+
+stop() {{
+    echo "mpirl: not requeued: $1"
+    exit "$status"
+}}
+((status == 0)) && exit 0
+((status == 2)) && stop "the flags or the set-up are wrong"
+
+# Each restart must get further than any before it. A new checkpoint alone proves nothing.
+best=-1 idle=0
+((SLURM_RESTART_COUNT > 0)) && read -r best idle <"$folder/restarts"
+steps=$("$python" -m mpirl.commands.saved_steps "$folder") || steps=0
+if ((steps > best)); then best=$steps idle=0; else ((++idle)); fi
+echo "$best $idle" >"$folder/restarts" || stop "cannot write to the run folder"
+((idle < {idle_restarts})) || stop "$idle restarts made no progress"
+
+# The ranks stop alike for scancel and for the time limit. Only Slurm knows which it was.
+state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format="%T %r")
+[[ $state == RUNNING* || $state == *TimeLimit ]] || stop "Slurm ended the job ($state)"
+echo "mpirl: requeueing after exit status $status"
+scontrol requeue "$SLURM_JOB_ID"
+exit "$status"
+"""
+
+
+def slurm_script(
+    folder: Path, ranks: int, launcher: str | None, options: list[str], flags: list[str]
+) -> str:
+    """`options` are for sbatch, and override ours. `flags` are for training."""
+    ours = [
+        f"--job-name={folder.name}",
+        f"--ntasks={ranks}",
+        f"--output={_literal_pattern(str(folder / LOG))}",
+        "--open-mode=append",
+        "--requeue",
+        f"--signal=B:USR1@{WARNING_SECONDS}",
+    ]
+    return _TEMPLATE.format(
+        directives="\n".join(map(_directive, ours + options)),
+        python=_words([sys.executable]),
+        folder=_words([str(folder)]),
+        flags=_words(flags),
+        directory=_words([os.getcwd()]),
+        launch=_launch(launcher, ranks),
+        idle_restarts=IDLE_RESTARTS,
+    )
+
+
+def _launch(launcher: str | None, ranks: int) -> str:
+    library = find_library()
+    if library is None and ranks > 1:
+        raise UsageError("found no MPI library: load your site's, or pip install 'mpirl[mpich]'")
+    is_open_mpi = library is not None and library.startswith("Open MPI")
+    # srun can start Open MPI only through a PMIx plugin, which many sites lack.
+    if launcher == "mpirun" or (launcher is None and is_open_mpi):
+        return _words([mpirun_command(ranks)[0], "--bind-to", "none", "-n", str(ranks)])
+    # Without --wait, srun lets the other ranks wait for a dead one until the time limit.
+    return (
+        f'srun --mpi="${{SLURM_MPI_TYPE:-{"pmix" if is_open_mpi else "pmi2"}}}" --wait=10 '
+        '--cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
+    )
+
+
+def _words(texts: Iterable[str]) -> str:
+    """Quoted for bash, on one line: sbatch would read a line that begins like a directive."""
+    return " ".join(
+        shlex.quote(text)
+        if text.isprintable()
+        else "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
+        for text in texts
+    )
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines itself. It knows quotes and backslashes, and expands nothing."""
+    if not option.isprintable():
+        raise UsageError(f"Slurm cannot take a line break or control character, as in {option!r}")
+    if shlex.quote(option) != option:
+        option = '"' + option.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"#SBATCH {option}"
+
+
+def _literal_pattern(path: str) -> str:
+    """Slurm expands %j and the like in a file name, unless the name holds a backslash."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")

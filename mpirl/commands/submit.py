@@ -1,0 +1,108 @@
+"""Submit a run to Slurm, as a job that requeues itself until the run is complete."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from mpirl.commands.parser import Parser
+from mpirl.commands.slurm_script import IDLE_RESTARTS, LOG, SCRIPT, WARNING_SECONDS, slurm_script
+from mpirl.commands.train import parse_flags
+from mpirl.errors import UsageError
+
+_USAGE = "mpirl submit -np N --time=LIMIT --log_path=RUN [options] [training flags]"
+_DESCRIPTION = f"""\
+{__doc__}
+
+  mpirl submit -np 8 --time=4:00:00 --log_path=runs/a --alg=sac --env=Hopper-v5
+
+Writes RUN/{SCRIPT}, whose output goes to RUN/{LOG}. The job saves {WARNING_SECONDS} s before its
+time limit and goes back into the queue, as it does after a crash. It gives up after
+{IDLE_RESTARTS} restarts without progress, a usage error or scancel. Add --resume to continue a run.
+`mpirl train --help` lists the training flags."""
+_PASSED_ON = {
+    "time": "limit of one stay on the nodes, as MINUTES, H:MM:SS or DAYS-HOURS",
+    "partition": "Slurm partition",
+    "account": "Slurm account",
+    "mem": "memory per node, such as 16G",
+}
+
+
+def main(arguments: list[str]) -> int:
+    asked, flags = _parser().parse_known_args(arguments)
+    if asked.np < 1:
+        raise UsageError(f"-np needs a number of ranks, 1 or more, not {asked.np}")
+    if not all(option.startswith("-") for option in asked.sbatch):
+        raise UsageError("--sbatch takes one option with its dashes, as in --sbatch=--nodes=2")
+    if not (asked.dry_run or shutil.which("sbatch")):
+        raise UsageError("found no sbatch: submit from a Slurm login node, or try --dry_run")
+    folder = _check_run(flags, asked.np)
+    named = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(asked, name))]
+    script = slurm_script(folder, asked.np, asked.launcher, named + asked.sbatch, flags)
+    if asked.dry_run:
+        print(script, end="")
+    else:
+        _submit(script, folder)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("submit", _DESCRIPTION, _USAGE)
+    add = parser.add_argument
+    add("-np", type=int, required=True, metavar="N", help="number of ranks")
+    for name, text in _PASSED_ON.items():
+        add(f"--{name}", required=name == "time", help=text)
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="any other option of sbatch, as in --sbatch=--nodes=2; may be repeated",
+    )
+    add(
+        "--launcher",
+        choices=("srun", "mpirun"),
+        help="what starts the ranks; by default mpirun for Open MPI, and otherwise srun",
+    )
+    add("--dry_run", "--dry-run", action="store_true", help="print the script, and write nothing")
+    return parser
+
+
+def _check_run(flags: list[str], ranks: int) -> Path:
+    """Refuse now what the job would refuse after hours in the queue. Returns the run folder."""
+    from mpirl.envs.making import make_env, time_limit  # here, so that help need not load torch
+    from mpirl.training.config_files import PARAMS
+    from mpirl.training.folder import require_usable
+    from mpirl.training.request import Request
+
+    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+    request = Request(parse_flags(flags), ranks)
+    folder = request.path("log_path")
+    if folder is None:
+        raise UsageError("submit needs --log_path, a run folder that the compute nodes can reach")
+    # The job itself always resumes, so it would not refuse a used folder.
+    if not request["resume"] and any(os.path.exists(folder / name) for name in (SCRIPT, PARAMS)):
+        raise UsageError(f"{folder} already holds a run: add --resume, or choose another folder")
+    if ":" not in request["env"]:  # a user's own simulator may not run on a login node
+        with make_env(request["env"], request["env_kwargs"]) as env:
+            settings = request.settings(time_limit(env))
+        if os.path.isdir(folder):
+            require_usable(folder, replace(settings, log_path=str(folder), save_path=None))
+    return folder
+
+
+def _submit(script: str, folder: Path) -> None:
+    """The script is stored only once Slurm takes it, so that a refusal leaves the folder unused."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / LOG).touch()  # Slurm fails a job without a word if it cannot open this
+    except OSError as error:
+        raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
+    sbatch = subprocess.run(["sbatch"], input=script, capture_output=True, text=True)
+    if sbatch.returncode != 0:
+        raise UsageError(f"Slurm refused the job: {' '.join(sbatch.stderr.split())}")
+    (folder / SCRIPT).write_text(script)
+    print(sbatch.stderr, end="", file=sys.stderr)
+    print(f"{sbatch.stdout.strip()}; its output goes to {folder / LOG}")
