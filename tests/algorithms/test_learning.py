@@ -1,0 +1,123 @@
+"""Each threshold is one that the untrained policy of the same run fails."""
+
+from pathlib import Path
+
+import pytest
+from runs import rows, score
+
+import mpirl
+from mpirl.algorithms import ALGORITHMS
+from mpirl.envs.making import make_env
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = {"hidden": 32, "total_batch_size": 64, "total_start_steps": 200, "precision": "fp32"}
+RETURN, SUCCESS = 0, 1
+
+
+def assert_learns(folder, env, measure, threshold, episodes=30):
+    before, after = (
+        score(mpirl.load_policy(folder / name), env, episodes)[measure]
+        for name in ("policy_0.pt", "policy_latest.pt")
+    )
+    assert before < threshold <= after
+
+
+def train(folder, alg, env, steps, **settings):
+    options = {"total_timesteps": steps, "total_epoch_steps": steps, "total_test_rollouts": 0}
+    mpirl.train(alg, env, log_path=folder, policy_save_interval=1, **options, **settings)
+
+
+@pytest.mark.parametrize("alg", ALGORITHMS)
+def test_each_algorithm_learns_to_reach_goals(alg, tmp_path):
+    train(
+        tmp_path,
+        alg,
+        "toy_envs:PointGoal-v0",
+        2200,
+        hindsight=True,
+        updates_per_step=1,
+        gamma=0.9,
+        tau=0.05,
+        lr=3e-3,
+        **SMALL,
+    )
+    assert_learns(tmp_path, make_env("toy_envs:PointGoal-v0", {}), SUCCESS, 0.8)
+
+
+def test_the_example_algorithm_learns(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    assert len((EXAMPLES / "redq.py").read_text().splitlines()) < 80
+    train(tmp_path, "redq:REDQ", "toy_envs:Target", 1000, critics=3, **SMALL)
+    assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
+
+
+ODD_TARGETS = {
+    "far from zero, with uneven bounds": {"offset": 1e4, "low": [0, -100], "high": [0.1, -20]},
+    "a reused array": {"observations": "reused"},
+    "an image": {"observations": "image"},
+    "discrete": {"observations": "discrete"},
+    "nested": {"observations": "nested"},
+}
+ODD_GOALS = {
+    "ends on success, far from zero": ("toy_envs:PointGoal-v0", {"ends": True, "offset": 1000}),
+    "tells its ending": ("toy_envs:TellsEnding-v0", {}),
+    "needs info": ("toy_envs:RewardNeedsInfo-v0", {}),
+    "wrong on a batch": ("toy_envs:WrongOnBatch-v0", {}),
+}
+DEFAULTS = pytest.mark.parametrize("alg", ["sac", "sac_v", "td3"])
+
+
+@pytest.mark.slow
+@DEFAULTS
+@pytest.mark.parametrize("oddity", ODD_TARGETS)
+def test_default_settings_learn_from_odd_observations(alg, oddity, tmp_path):
+    train(tmp_path, alg, "toy_envs:Target", 1400, env_kwargs=ODD_TARGETS[oddity])
+    assert_learns(tmp_path, make_env("toy_envs:Target", ODD_TARGETS[oddity]), RETURN, -2)
+
+
+@pytest.mark.slow
+@DEFAULTS
+def test_default_settings_learn_in_one_episode_longer_than_the_buffer(alg, tmp_path):
+    train(tmp_path, alg, "toy_envs:Target", 1400, env_kwargs={"length": None}, buffer_size=500)
+    assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
+
+
+@pytest.mark.slow
+@DEFAULTS
+def test_default_settings_learn_an_old_gym_environment(alg, tmp_path):
+    train(tmp_path, alg, "old_gym_envs:FourTuple-v0", 1400)
+    assert_learns(tmp_path, make_env("old_gym_envs:FourTuple-v0", {}), RETURN, -2)
+
+
+@pytest.mark.slow
+@DEFAULTS
+@pytest.mark.parametrize("oddity", ODD_GOALS)
+def test_default_settings_learn_odd_goal_tasks(alg, oddity, tmp_path):
+    env, kwargs = ODD_GOALS[oddity]
+    train(tmp_path, alg, env, 2200, env_kwargs=kwargs, hindsight=True)
+    assert_learns(tmp_path, make_env(env, kwargs), SUCCESS, 0.8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alg", ["ddpg", "sac", "sac_v", "td3"])
+def test_the_preset_swings_the_pendulum_up(alg, tmp_path):
+    train(tmp_path, alg, "Pendulum-v1", 10_000)
+    assert_learns(tmp_path, make_env("Pendulum-v1", {}), RETURN, -200, episodes=100)
+
+
+@pytest.mark.slow
+def test_the_main_job_solves_fetch_reach_on_8_ranks(tmp_path, mpirun):
+    flags = f"--log_path={tmp_path}", "--policy_save_interval=100"
+    assert mpirun(8, "-m", "mpirl.run", *flags, timeout=600).returncode == 0
+    assert_learns(tmp_path, make_env("FetchReach-v4", {}), SUCCESS, 0.95)
+
+
+@pytest.mark.slow
+def test_four_workers_solve_fetch_reach_on_4_then_1_then_2_ranks(tmp_path, mpirun):
+    for ranks, steps in ((4, 1000), (1, 2000), (2, 4000)):
+        flags = f"--total_timesteps={steps}", "--workers=4", "--policy_save_interval=100"
+        command = "-m", "mpirl.run", f"--log_path={tmp_path}", "--resume", *flags
+        assert mpirun(ranks, *command, timeout=600).returncode == 0
+    assert [row["total/steps"] for row in rows(tmp_path)] == [0, 1000, 2000, 3000, 4000]
+    assert "not exact" not in (tmp_path / "log.txt").read_text()
+    assert_learns(tmp_path, make_env("FetchReach-v4", {}), SUCCESS, 0.95)

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import assert_same_run, params, tiny
+
+import mpirl
+from mpirl import UsageError
+from mpirl.algorithms import ALGORITHMS
+from mpirl.commands.train import parse_flags
+from mpirl.training.config_files import PRESETS, read_config, totals
+from mpirl.training.request import Request
+
+
+def resolve(flags="", ranks=1, time_limit=50, **options):
+    return Request(parse_flags(flags.split()) | options, ranks).settings(time_limit)
+
+
+def test_no_flags_mean_her_on_fetch_reach_with_a_worker_per_rank():
+    settings = resolve(ranks=8)
+    assert (settings.alg, settings.env, settings.preset) == ("her", "FetchReach-v4", "reach")
+    assert (settings.workers, settings.batch_size, settings.updates_per_step) == (8, 32, 4)
+
+
+@given(st.integers(1, 40))
+def test_a_preset_is_one_recipe_on_any_number_of_workers(workers):
+    request = Request({"workers": workers}, 1)
+    alone, spread = totals(resolve()), totals(request.settings(50))
+    assert spread.pop("total_updates_per_step") == pytest.approx(alone["total_updates_per_step"])
+    for name, total in spread.items():
+        assert alone[name] <= total < alone[name] + workers
+        said = any(note.startswith(f"{name} is rounded up") for note in request.notes)
+        assert said == (total != alone[name])
+
+
+def test_flags_beat_a_file_which_beats_the_preset(tmp_path):
+    file = tmp_path / "a.toml"
+    file.write_text("num_hidden = 5\nlayers = 4\ntotal_timesteps = 1e3\n")
+    settings = resolve(f"--config {file} --layers=1 --num-timesteps 1e2 --resume=false", ranks=2)
+    assert (settings.hidden, settings.layers, settings.num_timesteps) == (5, 1, 100)
+    assert settings.start_steps == 200  # from the preset
+
+
+def test_values_are_read_as_literals_or_stay_text():
+    settings = resolve(
+        "--env_kwargs={'a':True,'b':'x=y'} --eval_env_kwargs {\"a\":null} --grad_clip=None "
+        "--clip_Q_neg -1e2 --info_keywords=a,b --relative_goals --log_path=1e3"
+    )
+    assert (settings.env_kwargs, settings.eval_env_kwargs) == ({"a": True, "b": "x=y"}, {"a": None})
+    assert (settings.grad_clip, settings.clip_Q_neg, settings.relative_goals) == (None, -100, True)
+    assert settings.info_keywords == ("a", "b")
+    assert settings.log_path.endswith("/1e3")
+
+
+def test_the_baselines_preset_is_its_recipe_per_worker():
+    settings = resolve("--preset baselines --env FetchPush-v4", ranks=19)
+    assert (settings.batch_size, settings.buffer_size, settings.n_test_rollouts) == (256, 10**6, 10)
+    assert (settings.cycle_steps, settings.updates_per_step, settings.epoch_steps) == (
+        50,
+        0.8,
+        2500,
+    )
+    assert (settings.gamma, settings.tau, settings.target_interval) == (0.98, 0.05, 40)
+    assert resolve("--preset baselines").epoch_steps == 500
+    longer = resolve("--preset baselines --n_batches=20", time_limit=100)
+    assert (longer.gamma, longer.updates_per_step, longer.target_interval) == (0.99, 0.2, 20)
+
+
+def test_num_env_workers_share_their_ranks_budget_and_batch():
+    settings = resolve("--preset=baselines --num_env=2 --num_timesteps=5000", ranks=19)
+    assert (settings.workers, settings.num_timesteps, settings.batch_size) == (38, 2500, 128)
+
+
+def test_baselines_names_are_translated():
+    settings = resolve(
+        "--network=mlp --num_hidden=7 --num_layers=1 --max_u=1 --bc_loss=0 "
+        "--override_params={'Q_lr':0.1,'pi_lr':0.2,'polyak':0.9}"
+    )
+    assert (settings.hidden, settings.layers) == (7, 1)
+    assert (settings.critic_lr, settings.actor_lr, settings.tau) == (0.1, 0.2, 0.1)
+
+
+@pytest.mark.parametrize("alg", ALGORITHMS)
+def test_every_preset_resolves(alg):
+    for name, preset in read_config(PRESETS / f"{alg}.toml").items():
+        assert resolve(alg=alg, preset=name).preset == name
+        for env in preset.get("envs", ()):
+            assert resolve(alg=alg, env=env).preset == name
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batchsize=3", "did you mean batch_size"),
+        ("--gamma=1.5", "gamma=1.5 is not valid: it should be less than or equal to 1"),
+        ("--gamma=nan", "gamma=nan is not valid"),
+        ("--batch_size=2.5", "valid integer"),
+        ("--batch_size", "batch_size needs a value"),
+        ("--hidden=1e9", "less than or equal to 8192"),
+        ("--lr=lambda:1", "lr=lambda:1 is not valid"),
+        ("--replay_strategy=past", "'future', 'final', 'episode' or 'none'"),
+        ("--env_kwargs={a:1}", "JSON object"),
+        ("--tau=0.1 --polyak=0.9", "tau and polyak both set tau"),
+        ("--num_timesteps=1 --total_timesteps=1", "both set num_timesteps"),
+        ("--hidden=2 --override_params={'hidden':3}", "both set hidden"),
+        ("--network=cnn", "the only network is mlp"),
+        ("--alg=td3 --alpha=1", "unknown setting alpha"),
+        ("--alg=ppo2", "unknown algorithm ppo2; use her"),
+        ("--alg=json:loads", "is no algorithm"),
+        ("--preset=best", "it has reach, baselines, none"),
+        ("--workers=1", "2 ranks are more than the run's 1 workers"),
+        ("--resume", "resume needs log_path"),
+        ("sac", "unexpected argument sac"),
+    ],
+)
+def test_bad_flags_are_refused_by_cause(flags, message):
+    with pytest.raises(UsageError, match=message):
+        resolve(flags, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", b'\xef\xbb\xbf# mine\r\nalg = "sac"\r\n\r\nbatch-size = "1e2"\r\n'),
+        ("a.txt", b"alg='sac'\nbatch_size=1_00"),
+        ("a.JSON", b'\xef\xbb\xbf{"alg": "sac", "batch_size": 100.0}'),
+        ("a.json", '{"alg": "sac", "batch_size": 100}'.encode("utf-16")),
+    ],
+)
+def test_files_as_people_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    settings = resolve(config=tmp_path / name)
+    assert (settings.alg, settings.batch_size) == ("sac", 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", b"hidden = 3\nalg = sac\n", "a.toml as TOML: .*line 2"),
+        ("a.toml", "hidden = 3".encode("utf-16"), "save it as UTF-8"),
+        ("a.toml", b"gama = 0.5", "a.toml: unknown setting gama; did you mean gamma"),
+        ("a.json", b'{"hidden": 3,}', "a.json as JSON: .*line 1"),
+        ("a.json", b'{"hidden": 3, "hidden": 4}', "hidden appears 2 times"),
+        ("a.json", b"[]", "must hold an object"),
+        ("a.json", b'{"format_version": 2}', "format version 2"),
+    ],
+)
+def test_malformed_files_are_refused_by_cause(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        resolve(config=tmp_path / name)
+
+
+def test_a_params_json_repeats_its_run_and_keeps_its_totals_on_other_workers(tmp_path):
+    first = tiny(tmp_path / "first", workers=3, eval_env_kwargs={"speed": 0.5}).path
+    assert_same_run(
+        mpirl.train(config=first / "params.json", log_path=tmp_path / "again").path, first
+    )
+    assert totals(resolve(config=first, workers=2)) == params(first)["totals"]
+
+
+def test_an_edited_total_in_params_json_is_not_ignored_silently(tmp_path):
+    edited = params(tiny(tmp_path).path)
+    edited["totals"]["total_batch_size"] = 99
+    (tmp_path / "edited.json").write_text(json.dumps(edited))
+    (note,) = Request({"config": tmp_path / "edited.json"}, 1).notes
+    assert "batch_size counts, and totals.total_batch_size does not" in note
