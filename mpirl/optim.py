@@ -106,15 +106,22 @@ class MpiOptimizer(Stateful):
         if scale != 1:
             self._gradient.mul_(scale)
         if self._world.size > 1:
-            on_host = self._gradient.cpu()  # the tensor itself, unless it lives on a GPU
-            self._world.allreduce(on_host.numpy())
-            if on_host is not self._gradient:
-                self._gradient.copy_(on_host)
+            self._sum_gradients()
         self._steps += 1
         # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
         steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)
         vectors = [self._flat], [self._gradient], [self._mean], [self._mean_square]
         torch._fused_adam_(*vectors, [], [steps], lr=self.lr, **self._adam)
+
+    def _sum_gradients(self) -> None:
+        gradient, world = self._gradient, self._world
+        if gradient.is_cpu:
+            world.allreduce(gradient.numpy())
+        elif gradient.is_cuda and world.cuda_aware:
+            torch.cuda.synchronize(gradient.device)  # MPI knows nothing of torch's streams
+            world.sum_on_device(gradient)
+        else:
+            gradient.copy_(torch.from_numpy(world.allreduce(gradient.cpu().numpy())))
 
     def _clip_factor(self) -> float:
         norm = math.sqrt(self._gradient.dot(self._gradient).item())

@@ -7,6 +7,7 @@ from torch import nn
 from mpirl import logger
 from mpirl.errors import TrainingError
 from mpirl.mpi import sync_from_root
+from mpirl.mpi.world import get_world
 from mpirl.optim import MpiOptimizer
 
 
@@ -92,6 +93,12 @@ def test_known_answers_on_two_ranks(comm, tmp_path):
         row = comm.bcast(logger.dumpkvs())
     assert weight.grad.tolist() == pytest.approx([0.3, -0.35])
     assert row == pytest.approx({"gradnorm": 5.5, "gradclipfrac": 0.5})
+
+    # The call for GPU memory takes any tensor.
+    world, tensor = get_world(), torch.full((3,), comm.rank + 1.0)
+    world.sum_on_device(tensor)
+    assert tensor.tolist() == [3, 3, 3]
+    assert torch.cuda.is_available() or not world.cuda_aware
 
 
 @pytest.mark.mpi(ranks=3, timeout=90)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import pickle
 import socket
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
@@ -30,9 +33,9 @@ T = TypeVar("T")
 class World:
     """A group of ranks. Creating one is collective, and so is every method but ``share``.
 
-    Every collective is nonblocking, whatever the number of cores. MPI's blocking calls spin, which
-    starves ranks that share a core; and they may add in another order, so that choosing by the
-    machine would make a run's bits depend on it.
+    Collectives on host memory are nonblocking, whatever the number of cores. MPI's blocking calls
+    spin, which starves ranks that share a core; and they may add in another order, so that choosing
+    by the machine would make a run's bits depend on it.
     """
 
     def __init__(self, comm: MPI.Intracomm | None) -> None:
@@ -69,6 +72,22 @@ class World:
         if self.comm is not None and self.size > 1:
             self._finish(self.comm.Iallreduce(self._in_place, array, self._operations[op]))
         return array
+
+    @functools.cached_property
+    def cuda_aware(self) -> bool:
+        """Whether every rank's MPI library reads GPU memory."""
+        if self.comm is None:
+            return False
+        from mpi4py import MPI
+
+        query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+        return all(self.allgather(bool(query and query())))
+
+    def sum_on_device(self, tensor: Any) -> None:
+        """Sum a tensor where it lies. It blocks: Open MPI's Iallreduce takes no GPU memory."""
+        assert self.comm is not None
+        with self._waiting():
+            self.comm.Allreduce(self._in_place, tensor)
 
     def broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         """Overwrite a contiguous array with rank 0's."""
@@ -111,15 +130,19 @@ class World:
         return range(start, start + each + (self.rank < remainder))
 
     def _finish(self, request: MPI.Request) -> None:
-        start = time.perf_counter()
         # Yielding is quickest, but over a long wait it takes time from the ranks we wait for.
-        sleep_after = start + (0.002 if self.oversubscribed else 0.02)
-        progress.waiting = True
-        while not request.Test():
-            if time.perf_counter() < sleep_after:
-                os.sched_yield()
-            else:
-                time.sleep(0.0002)
+        sleep_after = time.perf_counter() + (0.002 if self.oversubscribed else 0.02)
+        with self._waiting():
+            while not request.Test():
+                if time.perf_counter() < sleep_after:
+                    os.sched_yield()
+                else:
+                    time.sleep(0.0002)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start, progress.waiting = time.perf_counter(), True
+        yield
         progress.waiting = False
         progress.beat()
         self.wait_seconds += time.perf_counter() - start
