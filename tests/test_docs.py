@@ -1,0 +1,89 @@
+"""The commands that the docs show are run as written, but on a small budget and at most 2 ranks."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from mpirl.mpi.launcher import child_environment
+from mpirl.training.request import Request
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def shortened(command):
+    if command.startswith("pip install"):
+        return f"{command} --quiet --no-deps --target=installed"
+    if command == "bin/test":
+        return f"{command} tests/envs/test_spaces.py"
+    command = re.sub(r"-np \d+", "-np 2", command)
+    command = re.sub(r"_timesteps=(?!0)\S+", "_timesteps=120", command)
+    budget = "" if "_timesteps" in command else " --total_timesteps=100"
+    return f"{command}{budget} --n_test_rollouts=1 --play_episodes=1"
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a command in a copy of the source, which is also the home directory."""
+    for name in ("README.md", "LICENSE", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "mpirl", tmp_path / "mpirl")
+    (tmp_path / "bin").symlink_to(ROOT / "bin")
+    env = child_environment() | {"HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    env.pop("DISPLAY", None)
+
+    def run(command):
+        result = subprocess.run(
+            ["timeout", "400", "bash", "-c", command],
+            cwd=tmp_path,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, f"{command}\n{result.stdout}\n{result.stderr}"
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/from-baselines.md", "docs/resuming.md"])
+def test_commands_run(page, shell):
+    commands = "".join(blocks(page, "sh")).splitlines()
+    assert commands
+    for command in commands:
+        shell(shortened(command))
+        if command.startswith("pip install"):  # the installed copy is whole, presets included
+            train = shortened("python -m mpirl.run --alg=sac")
+            assert "preset pendulum" in shell(f"cd installed && {train}")
+
+
+@pytest.mark.slow
+def test_the_readmes_python_runs(shell, tmp_path):
+    (tmp_path / "example.py").write_text(*blocks("README.md", "python"))
+    assert re.fullmatch(r"\[.+\]", shell("python example.py").splitlines()[-1])
+
+
+def test_the_example_config_is_valid(tmp_path):
+    (tmp_path / "a.toml").write_text(*blocks("docs/training.md", "toml"))
+    assert Request({"config": tmp_path / "a.toml"}, 2)["num_timesteps"] == 5000
+
+
+@pytest.mark.parametrize("module", ["", ".extend", ".logger", ".mpi", ".optim", ".testing"])
+def test_every_public_name_exists_and_is_documented(module):
+    documented = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/logging.md").read_text()
+    package = import_module(f"mpirl{module}")
+    for name in package.__all__:
+        assert hasattr(package, name)
+        assert re.search(rf"`[^`\n]*\b{name}\b", documented), name
