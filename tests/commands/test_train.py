@@ -16,6 +16,7 @@ from mpirl.mpi.launcher import child_environment
 
 def faulty(folder, fault, **settings):
     kwargs = {"fault": fault, "rank": 1, "at": 50, "stamp": str(folder / "stamp")}
+    settings["total_test_rollouts"] = 0  # or the test environment would reach the fault first
     return tiny_command(folder, alg="td3", env="toy_envs:Faulty", env_kwargs=kwargs, **settings)
 
 
@@ -68,9 +69,9 @@ def test_a_fault_on_one_rank_ends_the_job(fault, cause, tracebacks, tmp_path, mp
 
 @pytest.mark.parametrize("what", ["observation", "reward", "gradient"])
 def test_what_is_not_finite_is_named_and_never_saved(what, tmp_path):
-    kwargs = {"fault": what, "at": 50}
+    settings = {"env_kwargs": {"fault": what, "at": 50}, "total_test_rollouts": 0}
     with pytest.raises(TrainingError, match=rf"^the {what} is NaN or infinite .*step \d+"):
-        tiny(tmp_path, "td3", env="toy_envs:Faulty", env_kwargs=kwargs, checkpoint_seconds=1e-9)
+        tiny(tmp_path, "td3", env="toy_envs:Faulty", checkpoint_seconds=1e-9, **settings)
     assert abs(mpirl.load_policy(tmp_path / "policy_latest.pt")([1.0])) <= 1
 
 
