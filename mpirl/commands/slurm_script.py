@@ -23,7 +23,7 @@ folder={folder}
 flags=({flags})
 cd {directory} || exit 2
 
-# In the background, because bash runs a trap only between commands, or during `wait`.
+# The launcher runs in the background, since bash would put off this trap until it ended.
 trap 'kill -USR1 "$launcher" 2>/dev/null' USR1 TERM
 {launch} \\
     "$python" -m mpirl.run "${{flags[@]}}" --log_path="$folder" --resume &
@@ -54,10 +54,17 @@ echo "mpirl: requeueing after exit status $status"
 scontrol requeue "$SLURM_JOB_ID"
 exit "$status"
 """
+_SRUN = """\
+# MPICH names shared memory after the job and step, and trips over what a killed launch left there.
+# These empty steps give each launch another step number.
+for ((step = 0; step < SLURM_RESTART_COUNT; step++)); do srun --nodes=1 --ntasks=1 true; done
+# Without --wait, srun lets the other ranks wait for a dead one until the time limit.
+srun --mpi="${{SLURM_MPI_TYPE:-{protocol}}}" --wait=10 -c "${{SLURM_CPUS_PER_TASK:-1}}"\
+"""
 
 
 def slurm_script(
-    folder: Path, ranks: int, launcher: str | None, options: list[str], flags: list[str]
+    folder: Path, ranks: int, launcher: str, options: list[str], flags: list[str]
 ) -> str:
     """`options` are for sbatch, and override ours. `flags` are for training."""
     ours = [
@@ -79,19 +86,13 @@ def slurm_script(
     )
 
 
-def _launch(launcher: str | None, ranks: int) -> str:
-    library = find_library()
-    if library is None and ranks > 1:
+def _launch(launcher: str, ranks: int) -> str:
+    library = find_library() or ""
+    if not library and ranks > 1:
         raise UsageError("found no MPI library: load your site's, or pip install 'mpirl[mpich]'")
-    is_open_mpi = library is not None and library.startswith("Open MPI")
-    # srun can start Open MPI only through a PMIx plugin, which many sites lack.
-    if launcher == "mpirun" or (launcher is None and is_open_mpi):
+    if launcher == "mpirun":
         return _words([mpirun_command(ranks)[0], "--bind-to", "none", "-n", str(ranks)])
-    # Without --wait, srun lets the other ranks wait for a dead one until the time limit.
-    return (
-        f'srun --mpi="${{SLURM_MPI_TYPE:-{"pmix" if is_open_mpi else "pmi2"}}}" --wait=10 '
-        '--cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
-    )
+    return _SRUN.format(protocol="pmix" if library.startswith("Open MPI") else "pmi2")
 
 
 def _words(texts: Iterable[str]) -> str:

@@ -64,7 +64,8 @@ def _parser() -> Parser:
     add(
         "--launcher",
         choices=("srun", "mpirun"),
-        help="what starts the ranks; by default mpirun for Open MPI, and otherwise srun",
+        default="mpirun",
+        help="what starts the ranks; by default mpirun, which needs no Slurm plugin",
     )
     add("--dry_run", "--dry-run", action="store_true", help="print the script, and write nothing")
     return parser

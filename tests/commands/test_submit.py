@@ -17,7 +17,7 @@ JOB = ["-np", "2", "--time=10", "--log_path=run", "--alg=td3", "--env=Pendulum-v
 AWKWARD = "a 'b' \"c\" $(touch made) `touch made` $HOME {x} * ; # %j"
 STAND_INS = {
     "sbatch": 'cat >submitted; echo "Submitted batch job 7"',
-    "srun": r"""printf '%s\0' "$@" >arguments; exit "$STATUS" """,
+    "mpiexec": r"""printf '%s\0' "$@" >arguments; exit "$STATUS" """,
     "python": 'echo "$STEPS"',
     "squeue": 'echo "$STATE"',
     "scontrol": 'echo "$*" >requeued',
@@ -103,14 +103,13 @@ def test_arguments_reach_training_as_text(tmp_path):
 @pytest.mark.parametrize(
     ("library", "flags", "expected"),
     [
-        ("MPICH 5.0", [], 'srun --mpi="${SLURM_MPI_TYPE:-pmi2}"'),
-        ("MPICH 5.0", ["--launcher=mpirun"], "/mpiexec --bind-to none -n 2"),
+        ("MPICH 5.0", ["--launcher=srun"], 'srun --mpi="${SLURM_MPI_TYPE:-pmi2}"'),
+        ("MPICH 5.0", [], "/mpiexec --bind-to none -n 2"),
         ("Open MPI 4.1", [], "/mpiexec --bind-to none -n 2"),
         ("Open MPI 4.1", ["--launcher=srun"], 'srun --mpi="${SLURM_MPI_TYPE:-pmix}"'),
     ],
 )
-def test_the_launcher_fits_the_library(dry_run, stand_in, monkeypatch, library, flags, expected):
-    stand_in("mpiexec", "")
+def test_the_launcher_fits_the_library(dry_run, monkeypatch, library, flags, expected):
     monkeypatch.setattr(slurm_script, "find_library", lambda: library)
     assert expected in dry_run(*flags)
 
@@ -141,7 +140,7 @@ def test_gives_up_after_three_restarts_in_a_row_without_progress():
 
 def test_the_warning_reaches_the_launcher_whose_status_counts(tmp_path, stand_in):
     saving = "trap 'sleep 0.2; exit 75' USR1; touch ready; for _ in {1..300}; do sleep 0.1; done"
-    stand_in("srun", saving)
+    stand_in("mpiexec", saving)
     submit.main(JOB)
     job = start()
     while not (tmp_path / "ready").exists() and job.poll() is None:
