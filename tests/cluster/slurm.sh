@@ -1,0 +1,127 @@
+#!/usr/bin/env bash
+# On a real Slurm of one node, jobs of `mpirl submit` reach their time limit, requeue themselves and
+# end with the bits of an unbroken run: with srun and mpirun, on MPICH and Open MPI.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "${BASH_SOURCE[0]}")/prelude.sh"
+need munged munge
+need slurmctld slurmctld
+need slurmd slurmd
+need sbatch slurm-client
+need mpirun.openmpi openmpi-bin
+compgen -G "/usr/lib/*/pmix2/lib/libpmix.so" >/dev/null || skip "srun needs Debian's libpmix-dev"
+
+# The daemons listen on every address, so they get a namespace that has only loopback.
+cluster=mpirl-slurm-$$
+add_namespace "$cluster"
+ip -n "$cluster" address add 127.0.0.2/8 dev lo # getaddrinfo wants an address besides 127.0.0.1
+export OMPI_MCA_oob_tcp_if_include=lo              # or Open MPI finds no network
+inside() { timeout 900 ip netns exec "$cluster" "$@"; }
+
+await() { # DESCRIPTION COMMAND...
+    local deadline=$((SECONDS + 300))
+    until "${@:2}"; do
+        ((SECONDS < deadline)) || fail "gave up waiting for $1" "$scratch"/*.log "$runs"/*/slurm.log
+        sleep 1
+    done
+}
+
+start_slurm() {
+    mkdir "$scratch/state" "$scratch/spool"
+    echo CgroupPlugin=cgroup/v1 >"$scratch/cgroup.conf"
+    export SLURM_CONF=$scratch/slurm.conf
+    cat >"$SLURM_CONF" <<CONF
+ClusterName=test
+SlurmctldHost=$(hostname -s)(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket=$scratch/munge.socket
+StateSaveLocation=$scratch/state
+SlurmdSpoolDir=$scratch/spool
+SlurmctldPidFile=$scratch/slurmctld.pid
+SlurmdPidFile=$scratch/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+MessageTimeout=60
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=16
+PartitionName=all Nodes=ALL Default=YES State=UP
+CONF
+    mungekey --create --keyfile="$scratch/munge.key"
+    daemon munged --foreground --force --key-file="$scratch/munge.key" \
+        --socket="$scratch/munge.socket" --pid-file="$scratch/munge.pid" \
+        --seed-file="$scratch/munge.seed"
+    await munged test -S "$scratch/munge.socket"
+    daemon slurmctld -D
+    # Killed MPICH ranks leave shared memory behind, under job numbers that every run here reuses.
+    daemon sh -c 'mount -t tmpfs tmpfs /dev/shm && exec slurmd -D'
+    await "an idle node" node_is_idle
+}
+daemon() { setsid --fork ip netns exec "$cluster" "$@" >>"$scratch/daemons.log" 2>&1; }
+node_is_idle() { [[ $(inside sinfo --noheader --format=%T) == idle ]]; }
+state() { inside squeue --noheader --states=all --jobs="${jobs[$1]}" --format=%T; }
+has_ended() { [[ $(state "$1") =~ COMPLETED|FAILED|CANCELLED|TIMEOUT ]]; }
+has_logged() { [[ -s $runs/$1/progress.csv ]]; }
+has_stopped() { [[ $(state "$1") == PENDING ]] || has_ended "$1"; }
+is_training() { has_logged "$1" || { [[ -s $runs/$1/slurm.log ]] && has_stopped "$1"; }; }
+
+submit() { # NAME PYTHON [FLAG...]
+    local answer
+    answer=$(inside "$2" -m mpirl submit -np 2 --time=20 --log_path="$runs/$1" "${flags[@]}" "${@:3}")
+    [[ $answer =~ job\ ([0-9]+) ]] || fail "submit said: $answer"
+    jobs[$1]=${BASH_REMATCH[1]}
+}
+
+cd "$root/tests/cluster"
+runs="$scratch/it's \"100%j\" \$(false) #1" # must stay text, for bash and for sbatch
+flags=(--alg=td3 --env=slow_pendulum:make --hidden=32 --batch_size=16 --num_timesteps=400
+    --start_steps=2 --cycle_steps=2 --epoch_steps=100 --n_test_rollouts=1)
+requeued=(mpich-srun 'mpich\mpirun' open_mpi-srun open_mpi-mpirun)
+declare -A jobs
+
+start_slurm
+make_open_mpi_python
+submit mpich-srun python --launcher=srun
+submit 'mpich\mpirun' python
+submit open_mpi-srun "$scratch/open_mpi/bin/python" --launcher=srun
+submit open_mpi-mpirun "$scratch/open_mpi/bin/python"
+submit cancelled python
+submit killed python --launcher=srun
+
+# With 60 to 120 s left, Slurm sends its warning at its next check, within 30 s.
+for name in "${requeued[@]}"; do
+    await "$name to train" is_training "$name"
+    has_logged "$name" || fail "$name did not start" "$runs/$name/slurm.log"
+    elapsed=$(inside squeue --noheader --jobs="${jobs[$name]}" --format=%M)
+    inside scontrol update JobId="${jobs[$name]}" TimeLimit=$((${elapsed%:*} + 2))
+done
+await "the job to cancel" has_logged cancelled
+inside scancel "${jobs[cancelled]}"
+await "the job to kill" has_logged killed
+inside scancel --signal=KILL "${jobs[killed]}.0" # its ranks, and not its script
+inside mpirun -np 2 python -m mpirl.run "${flags[@]}" --log_path="$scratch/unbroken" >/dev/null
+
+for name in killed "${requeued[@]}"; do
+    await "$name to stop" has_stopped "$name"
+    [[ $(state "$name") == PENDING ]] || fail "$name was not requeued" "$runs/$name/slurm.log"
+    inside scontrol update JobId="${jobs[$name]}" TimeLimit=20 StartTime=now # not in 2 minutes
+done
+for name in "${requeued[@]}"; do
+    log=$runs/$name/slurm.log
+    await "$name to end" has_ended "$name"
+    [[ $(state "$name") == COMPLETED ]] || fail "$name is $(state "$name")" "$log"
+    grep -q "ranks 2, .* MPI: $([[ $name == mpich* ]] && echo MPICH || echo Open MPI)" "$log" ||
+        fail "$name ran on other ranks or another MPI" "$log"
+    grep -q "requeueing after exit status 75" "$log" || fail "$name did not save" "$log"
+    ! grep -q "DUE TO TIME LIMIT" "$log" || fail "$name missed the warning" "$log"
+    resumed=$(grep -o 'step [1-9][0-9]*' <(grep "resumed from" "$log")) ||
+        fail "$name did not resume in mid-run" "$log"
+    echo "$name: warned, requeued, resumed at $resumed, completed"
+done
+await "the killed job to end" has_ended killed
+[[ $(state killed) == COMPLETED ]] || fail "the killed job is $(state killed)" "$runs/killed/slurm.log"
+python compare_runs.py "$scratch/unbroken" "$runs/killed" "${requeued[@]/#/$runs/}"
+
+await "the cancelled job to stop" has_stopped cancelled
+[[ $(state cancelled) == CANCELLED ]] || fail "scancel did not hold" "$runs/cancelled/slurm.log"
+grep "not requeued" "$runs/cancelled/slurm.log" || fail "no reason given" "$runs/cancelled/slurm.log"
+echo "PASSED slurm.sh: the requeued jobs have the unbroken run's bits"
