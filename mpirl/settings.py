@@ -18,13 +18,28 @@ NonNegative = Annotated[float, Ge(0)]
 Strategy = Literal["future", "final", "episode", "none"]
 
 
-def setting(default: T, help: str, *, total: str | None = None, free: bool = False) -> T:
+@dataclass(frozen=True)
+class Condition:
+    """When a setting has an effect. Otherwise, to change it is refused."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+def setting(
+    default: T,
+    help: str,
+    *,
+    total: str | None = None,
+    free: bool = False,
+    only_with: Condition | None = None,
+) -> T:
     """Declare a field of a settings dataclass.
 
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
     that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
     """
-    metadata = {"help": help, "total": total, "free": free}
+    metadata = {"help": help, "total": total, "free": free, "only_with": only_with}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
@@ -107,6 +122,10 @@ class Settings:
         raise NotImplementedError
 
 
+_NORMALIZING = Condition("normalize_observations", lambda s: s.normalize_observations)
+_HINDSIGHT = Condition("hindsight", lambda s: s.replay_strategy != "none")
+
+
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(Settings):
     """Settings of the algorithms that learn from a replay buffer."""
@@ -137,11 +156,15 @@ class OffPolicySettings(Settings):
     reward_scale: Positive = setting(1.0, "Multiplies the rewards in updates, not in the log.")
     normalize_rewards: bool = setting(False, "Divide rewards by their running root mean square.")
     normalize_observations: bool = setting(True, "Standardize inputs by running statistics.")
-    norm_eps: Positive = setting(1e-4, "Floor on the standard deviation of an input.")
-    norm_clip: Positive = setting(10.0, "Clip on standardized inputs.")
+    norm_eps: Positive = setting(
+        1e-4, "Floor on the standard deviation of an input.", only_with=_NORMALIZING
+    )
+    norm_clip: Positive = setting(10.0, "Clip on standardized inputs.", only_with=_NORMALIZING)
     clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
 
     replay_strategy: Strategy = setting("none", "Where in the episode hindsight goals come from.")
-    replay_k: NonNegative = setting(4.0, "Relabel a sample with probability k/(k+1).")
+    replay_k: NonNegative = setting(
+        4.0, "Relabel a sample with probability k/(k+1).", only_with=_HINDSIGHT
+    )
     relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
     observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")

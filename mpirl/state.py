@@ -26,6 +26,18 @@ class Stateful:
             setattr(self, name, restore(getattr(self, name), state[name]))
 
 
+def is_state(value: Any) -> bool:
+    """Whether `capture` knows it as something that may change, unlike settings or text."""
+    return isinstance(value, int | float | np.number) or _has_parts(value)
+
+
+def _has_parts(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_parts, value.values() if isinstance(value, dict) else value))
+    arrays = torch.Tensor | np.ndarray | np.random.Generator
+    return hasattr(value, "state_dict") or isinstance(value, arrays)
+
+
 def capture(value: Any) -> Any:
     """The storable form of `value`. It shares memory with it: a buffer is never copied."""
     if hasattr(value, "state_dict"):
@@ -36,7 +48,11 @@ def capture(value: Any) -> Any:
         return torch.from_numpy(value)
     if isinstance(value, torch.Tensor):
         return value.detach()
-    return value
+    if isinstance(value, dict):
+        return {key: capture(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [capture(part) for part in value]
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def restore(value: Any, stored: Any) -> Any:
@@ -49,6 +65,10 @@ def restore(value: Any, stored: Any) -> Any:
         return stored.numpy().copy()
     elif isinstance(value, torch.Tensor):
         value.detach().copy_(stored)
+    elif isinstance(value, dict) and _has_parts(value):
+        return {key: restore(value[key], part) for key, part in stored.items()}
+    elif _has_parts(value):
+        return type(value)(restore(*pair) for pair in zip(value, stored, strict=True))
     else:
         return deepcopy(stored)  # lets go of the file that tensors in it are mapped from
     return value
@@ -62,7 +82,7 @@ def adopt_if_fits(owner: object, names: Iterable[str], state: State) -> list[str
     misfits = []
     for name in names:
         part = getattr(owner, name)
-        if isinstance(part, int | float):
+        if not _has_parts(part):
             continue
         if name in state and _shapes(state[name]) == _shapes(capture(part)):
             setattr(owner, name, restore(part, state[name]))
@@ -74,4 +94,6 @@ def adopt_if_fits(owner: object, names: Iterable[str], state: State) -> list[str
 def _shapes(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _shapes(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [*map(_shapes, state)]
     return getattr(state, "shape", None)

@@ -35,5 +35,11 @@ class FiveTuple(FourTuple):
         return obs, reward, done, False, info
 
 
+class Fined(gym.RewardWrapper):
+    def reward(self, reward):
+        return -7.0
+
+
+gym.register("Fined-v0", entry_point=lambda: Fined(FiveTuple()), max_episode_steps=10)
 for env in (FourTuple, FiveTuple):
     gym.register(f"{env.__name__}-v0", entry_point=env, max_episode_steps=10)

@@ -83,8 +83,11 @@ class PointGoal(gymnasium.Env):
         obs = self.observe()
         success = bool(np.linalg.norm(self.position - self.goal) < 0.15)
         info = {"is_success": success, "effort": float(np.square(action).mean())}
-        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
+        reward = self.pay(obs["achieved_goal"], obs["desired_goal"], info)
         return obs, reward, self.ends and success, False, info
+
+    def pay(self, achieved, desired, info):
+        return self.compute_reward(achieved, desired, info)
 
     def observe(self):
         position, goal = self.position + self.offset, self.goal + self.offset
@@ -117,6 +120,40 @@ class WrongOnBatch(PointGoal):
 class RaisesOnBatch(PointGoal):
     def compute_reward(self, achieved, desired, info):
         return 0.0 if np.linalg.norm(achieved - desired, axis=-1) < 0.15 else -1.0
+
+
+class OnlyBatches(PointGoal):
+    """As Stable-Baselines3 calls it: rows of goals, and a list of infos."""
+
+    def pay(self, achieved, desired, info):
+        return self.compute_reward(achieved[None], desired[None], [info])[0]
+
+    def compute_reward(self, achieved, desired, infos):
+        missed = np.linalg.norm(achieved - desired, axis=1) >= 0.15
+        return -1.0 * missed - 0.1 * np.array([info["effort"] for info in infos])
+
+
+class IndexesByInfo(PointGoal):
+    def pay(self, achieved, desired, info):
+        info["task"] = 1
+        return self.compute_reward(achieved, desired, info)
+
+    def compute_reward(self, achieved, desired, info):
+        radius = np.array([9, 0.15])[info["task"]]
+        return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) >= radius)
+
+
+class OptionalInfo(WrongOnBatch):
+    """Half of its steps report the effort under another key."""
+
+    def pay(self, achieved, desired, info):
+        if self.np_random.random() < 0.5:
+            info["strain"] = info.pop("effort")
+        return self.compute_reward(achieved, desired, info)
+
+    def compute_reward(self, achieved, desired, info):
+        effort = info.get("effort", 0) + info.get("strain", 0)
+        return super().compute_reward(achieved, desired, info) - 0.1 * effort
 
 
 class Counter(gymnasium.Env):
@@ -206,9 +243,17 @@ def unbounded():
     return Target(low=(-np.inf,))
 
 
+def normalized_rewards():
+    return gymnasium.wrappers.NormalizeReward(Target())
+
+
+def shifted_rewards():
+    return gymnasium.wrappers.TransformReward(PointGoal(), lambda reward: reward + 2)
+
+
 def nothing():
     return None
 
 
-for env in (PointGoal, TellsEnding, RewardNeedsInfo, WrongOnBatch, RaisesOnBatch):
+for env in (PointGoal, *PointGoal.__subclasses__(), OptionalInfo):
     gymnasium.register(f"{env.__name__}-v0", env, max_episode_steps=20)

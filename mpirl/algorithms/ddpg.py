@@ -12,7 +12,6 @@ from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.goals import has_goals
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
 from mpirl.settings import NonNegative, OffPolicySettings, PositiveCount, Share, setting
@@ -70,13 +69,11 @@ def return_bounds(settings: DDPG, sparse: bool) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def ddpg_target(
-    actor: Actor, critic: Critics, batch: Batch, gamma: float, bounds: tuple[float, float]
-) -> Tensor:
+def ddpg_target(actor: Actor, critic: Critics, batch: Batch, settings: DDPG) -> Tensor:
     """r + gamma Q'(s', pi'(s')), held within the returns that are possible. Shape [B]."""
     next_value = critic.first(batch.next_obs, actor(batch.next_obs))
-    low, high = (bound * batch.reward_unit for bound in bounds)
-    return batch.bootstrap(next_value, gamma).clamp(low, high)
+    low, high = (bound * batch.reward_unit for bound in return_bounds(settings, batch.sparse))
+    return batch.bootstrap(next_value, settings.gamma).clamp(low, high)
 
 
 def ddpg_critic_loss(critic: Critics, batch: Batch, target: Tensor) -> Tensor:
@@ -95,13 +92,10 @@ class DDPGLearner(Learner):
         self.target_actor, self.target_critic = target_of(self.actor), target_of(self.critic)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
-        self.bounds = return_bounds(settings, has_goals(kit.job.env) and kit.job.goal_task.sparse)
 
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
-        target = ddpg_target(
-            self.target_actor, self.target_critic, batch, settings.gamma, self.bounds
-        )
+        target = ddpg_target(self.target_actor, self.target_critic, batch, settings)
         critic_loss = ddpg_critic_loss(self.critic, batch, target)
         self.critic_optimizer.minimize(critic_loss)
 

@@ -84,4 +84,6 @@ class Job:
         if settings.eval_env_kwargs:
             env = self.make_env(settings.env_kwargs | settings.eval_env_kwargs, env.name)
         max_steps = settings.max_test_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
+        if not (settings.max_test_steps or time_limit(env.env)):
+            self.notes.append(f"no time limit, so test episodes end at max_test_steps={max_steps}")
         return Tester(env, settings.seed, max_steps)

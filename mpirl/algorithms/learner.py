@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from mpirl.optim import MpiOptimizer
 from mpirl.rollout.exploration import Streams, standard_normal
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.settings import OffPolicySettings
-from mpirl.state import Stateful
+from mpirl.state import Stateful, is_state
 
 Metrics = dict[str, Tensor]
 
@@ -31,6 +29,7 @@ class Batch:
     terminated: Tensor  # [B], bool; false at a time limit, which does not end the task
     number: int = 1  # of this update, from 1, equal on all ranks
     reward_unit: float = 1.0  # what scaling made of a reward of 1
+    sparse: bool = False  # whether every reward so far, on any rank, was -1 or 0
     streams: Streams = ()
 
     def noise(self) -> Tensor:
@@ -50,7 +49,7 @@ class Kit:
     """Makes networks and optimizers that fit the environment, the settings and the ranks."""
 
     def __init__(self, job: Job, settings: OffPolicySettings, obs_size: int) -> None:
-        self.job, self._settings, self.device = job, settings, job.device
+        self._job, self._settings, self.device = job, settings, job.device
         self.obs_size, self.action_size = obs_size, job.env.actions.size
         self._hidden = [settings.hidden] * settings.layers
         self._rng = stream(settings.seed, Purpose.SHARED)  # so all ranks start from equal weights
@@ -73,14 +72,14 @@ class Kit:
             parameters,
             lr,
             grad_clip=self._settings.grad_clip,
-            weight=len(self.job.hosted),
+            weight=len(self._job.hosted),
             weight_decay=self._settings.weight_decay if decay else 0.0,
-            comm=self.job.world,
+            comm=self._job.world,
         )
 
 
 class Learner(Stateful, ABC):
-    """Checkpoints hold each attribute that is a network, an optimizer, an array or a number."""
+    """Checkpoints hold each attribute that is a number, an array, or networks and optimizers."""
 
     actor: Actor
 
@@ -97,11 +96,6 @@ class Learner(Stateful, ABC):
         return self.actor
 
     def saved_names(self) -> tuple[str, ...]:
-        def is_state(part: Any) -> bool:
-            return hasattr(part, "state_dict") or isinstance(
-                part, Tensor | np.ndarray | int | float
-            )
-
         return tuple(name for name, part in vars(self).items() if is_state(part))
 
 

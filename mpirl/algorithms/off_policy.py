@@ -36,7 +36,7 @@ VALUES_SAMPLED_AT_ONCE = 2**19  # of observations, over all workers; keeps batch
 class OffPolicyStage(Stage):
     """Its unit is one step of every worker. `make_learner` is called with (settings, kit)."""
 
-    saved = (*Stage.saved, "learner", "normalizer", "reward_moments")
+    saved = (*Stage.saved, "learner", "normalizer", "reward_moments", "sparse")
     workers: list[Worker[Replay]]
 
     def __init__(
@@ -46,8 +46,14 @@ class OffPolicyStage(Stage):
         assert isinstance(settings, OffPolicySettings)
         super().__init__(job, settings.num_timesteps, settings.epoch_steps)
         self.settings, self.exploration = settings, exploration
-        if settings.relative_goals and not job.env.layout.goal_size:
-            raise UsageError("relative_goals needs an environment with goals")
+        if (
+            settings.relative_goals or not settings.observe_achieved_goal
+        ) and not job.env.layout.goal_size:
+            raise UsageError(
+                "relative_goals and observe_achieved_goal need an environment with goals"
+            )
+        if 0 < self.budget <= settings.start_steps:
+            job.notes.append("the budget ends within start_steps, so nothing will be learned")
 
         widths = self._make_sampler().widths(job.env.layout.size, job.env.actions.size)
         row_bytes = ReplayBuffer.row_bytes(widths)
@@ -60,6 +66,7 @@ class OffPolicyStage(Stage):
 
         self.normalizer = Normalizer(job.env.layout, InputRules.of(settings)).to(job.device)
         self.reward_moments = RunningMoments(1)
+        self.sparse = True  # until a reward is neither -1 nor 0
         self.learner = make_learner(settings, Kit(job, settings, self.normalizer.size))
         self.policy = Policy(self.normalizer, self.learner.tested_actor(), job.env.actions)
 
@@ -100,7 +107,7 @@ class OffPolicyStage(Stage):
         changed: Collection[str],
     ) -> list[str]:
         notes = []
-        if "relative_goals" in changed:
+        if "relative_goals" in changed or "normalize_observations" in changed:
             notes.append("not kept, since their inputs changed: the networks and the normalizer")
         else:
             misfits = adopt_if_fits(self.learner, self.learner.saved_names(), shared["learner"])
@@ -109,6 +116,7 @@ class OffPolicyStage(Stage):
                 notes.append(f"not kept, since the shapes differ: {', '.join(misfits)}")
         if "env" in changed or "env_kwargs" in changed:
             return [*notes, "not kept, since the environment changed: the buffers"]
+        self.sparse = shared["sparse"]
         for worker in self.workers:
             buffer, offered = worker.memory.buffer, 0
             for state in inherited(worker.index):
@@ -147,9 +155,12 @@ class OffPolicyStage(Stage):
         """Collective."""
         latest = [worker.memory.latest(count, worker.rng) for worker in self.workers]
         self.normalizer.add(np.concatenate([rows["obs"] for rows in latest]), self.job.world)
+        rewards = np.concatenate([rows["reward"] for rows in latest])
         if self.settings.normalize_rewards:
-            rewards = np.concatenate([rows["reward"] for rows in latest])
             self.reward_moments.add(rewards, self.job.world)
+        if self.sparse:
+            mine = np.array([((rewards == 0) | (rewards == -1)).all()], dtype=np.int8)
+            self.sparse = bool(self.job.world.allreduce(mine, "min").item())
 
     def _learn(self, updates: int) -> None:
         """Collective."""
@@ -168,7 +179,9 @@ class OffPolicyStage(Stage):
         settings, size = self.settings, self.settings.batch_size
         values_per_update = size * settings.workers * self.job.env.layout.size
         most = max(1, VALUES_SAMPLED_AT_ONCE // values_per_update)
-        unit = settings.reward_scale / self.reward_moments.root_mean_square()
+        unit = settings.reward_scale
+        if settings.normalize_rewards:
+            unit /= self.reward_moments.root_mean_square()
         for first in range(0, count, most):
             updates = min(most, count - first)
             drawn = [worker.memory.sample(updates * size, worker.rng) for worker in self.workers]
@@ -185,4 +198,4 @@ class OffPolicyStage(Stage):
                 strict=True,
             ):
                 self.updates += 1
-                yield Batch(*parts, number=self.updates, reward_unit=unit, streams=self.streams)
+                yield Batch(*parts, self.updates, unit, self.sparse, self.streams)

@@ -12,7 +12,9 @@ from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Critics, GaussianActor, move_towards, target_of
 from mpirl.rollout.exploration import sample_policy
-from mpirl.settings import NonNegative, OffPolicySettings, Positive, setting
+from mpirl.settings import Condition, NonNegative, OffPolicySettings, Positive, setting
+
+_LEARNED = Condition("alpha=none, a learned temperature", lambda s: s.alpha is None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +22,14 @@ class SAC(OffPolicySettings):
     """Soft actor-critic, with twin critics."""
 
     alpha: NonNegative | None = setting(None, "A fixed temperature. With `none`, it is learned.")
-    initial_alpha: Positive = setting(1.0, "Where a learned temperature starts.")
-    alpha_lr: Positive = setting(1e-3, "The temperature's learning rate.")
+    initial_alpha: Positive = setting(
+        1.0, "Where a learned temperature starts.", only_with=_LEARNED
+    )
+    alpha_lr: Positive = setting(1e-3, "The temperature's learning rate.", only_with=_LEARNED)
     target_entropy: float | None = setting(
-        None, "The entropy that it aims for. Unless given: minus the number of actions."
+        None,
+        "The entropy that it aims for. Unless given: minus the number of actions.",
+        only_with=_LEARNED,
     )
 
     def stages(self, job: Job) -> list[Stage]:

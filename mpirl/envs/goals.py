@@ -1,39 +1,24 @@
-"""The reward and the ending of a goal environment, for goals that it never had."""
+"""The reward and the ending of a goal environment, for goals that it never had.
 
-import copy
-from collections.abc import Callable
+Users write these functions for single goals, for batches or for both, and some are silently wrong
+on a batch. A short random rollout at the start shows how each must be called.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from mpirl.envs.info_fields import Info, InfoFields, WatchedInfo
 from mpirl.envs.stepping import FlatEnv, Step
 from mpirl.errors import TrainingError, UsageError, one_line
 
-GoalFunction = Callable[[Any, Any, dict[str, Any]], Any]
 PROBE_STEPS = 19  # prime, so that a batch's length is unlikely to equal a goal's
 PROBE_EPISODE_STEPS = 7
 
 
-class _WatchedInfo(dict[str, Any]):
-    """An `info` that notes the keys asked of it."""
-
-    def __init__(self, info: dict[str, Any], asked: set[str]) -> None:
-        super().__init__(info)
-        self._asked = asked
-
-    def __getitem__(self, key: str) -> Any:
-        self._asked.add(key)
-        return super().__getitem__(key)
-
-    def __contains__(self, key: Any) -> bool:
-        self._asked.add(key)
-        return super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-
-def _method(env: FlatEnv, name: str) -> GoalFunction | None:
+def _method(env: FlatEnv, name: str) -> Callable[..., Any] | None:
     try:
         return env.env.get_wrapper_attr(name)
     except AttributeError:
@@ -50,24 +35,68 @@ def _random_steps(env: FlatEnv, rng: np.random.Generator) -> list[Step]:
         if number % PROBE_EPISODE_STEPS == 0 or steps[-1].ends_episode:
             env.reset(number)
         step = env.step(rng.uniform(-1, 1, env.actions.size))
-        steps.append(step._replace(info=copy.deepcopy(step.info)))
+        # Copied, since the environment may reuse the dict and its arrays.
+        info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in step.info.items()}
+        steps.append(step._replace(info=info))
     return steps
 
 
-class GoalTask:
-    """Calls `compute_reward` and `compute_terminated` on rows of flat goals.
+class _GoalFunction:
+    """`compute_reward` or `compute_terminated`, called in the way that it understands."""
 
-    A short random rollout shows which fields of `info` they read, and whether they give the same
-    answers on a batch as row by row.
-    """
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self._function = name, function
+        self._needs_batches = False  # with a list of infos, as Stable-Baselines3 calls it
+        self.takes_batches = False
+
+    def try_rows(self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Info]) -> None:
+        try:
+            self._by_row(achieved, desired, infos)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            self._needs_batches = True
+            with suppress(Exception):
+                self._by_row(achieved, desired, infos)
+                return
+            raise UsageError(f"the environment's {self.name} fails: {one_line(error)}") from error
+
+    def try_batch(self, fields: InfoFields, *rows: np.ndarray) -> None:
+        complete = ~np.isnan(rows[-1]).any(axis=1)  # only these are ever passed as a batch
+        rows = tuple(part[complete] for part in rows)
+        expected = self(fields, *rows)
+        self.takes_batches, agrees = True, False
+        with suppress(Exception):  # whatever the reason, it cannot take a batch
+            agrees = np.allclose(self(fields, *rows), expected, rtol=1e-4, atol=1e-6)
+        self.takes_batches = agrees and bool(complete.any())
+
+    def __call__(
+        self, fields: InfoFields, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray
+    ) -> np.ndarray:
+        try:
+            if not self.takes_batches or np.isnan(info).any():
+                answers = self._by_row(achieved, desired, [*map(fields.decode, info)])
+            elif self._needs_batches:
+                answers = self._function(achieved, desired, np.array([*map(fields.decode, info)]))
+            else:
+                answers = self._function(achieved, desired, fields.decode(info))
+        except KeyError as error:
+            error.add_note("Hindsight stores only the fields of info that the first steps report.")
+            raise
+        return np.broadcast_to(np.ravel(answers), len(achieved)).astype(np.float32)
+
+    def _by_row(self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Info]) -> Any:
+        rows = zip(achieved, desired, infos, strict=True)
+        if self._needs_batches:
+            rows = zip(achieved[:, None], desired[:, None], np.array(infos)[:, None], strict=True)
+        return [np.asarray(self._function(*row)).item() for row in rows]
+
+
+class GoalTask:
+    """Rewards and endings for rows of flat goals and of `info_fields`."""
 
     def __init__(self, env: FlatEnv) -> None:
         self.layout = layout = env.layout
-        self.notes: list[str] = []
-        names = ("compute_reward", "compute_terminated")
-        self._functions = {name: found for name in names if (found := _method(env, name))}
-        self._batched: set[str] = set()
-
         rng = np.random.default_rng(0)
         steps = _random_steps(env, rng)
         seen = np.stack([step.next_obs for step in steps])
@@ -75,15 +104,32 @@ class GoalTask:
         # Each step meets its own goal, the one that it achieved, and one achieved elsewhere.
         achieved = np.tile(reached, (3, 1))
         desired = np.concatenate([seen[:, layout.desired], reached, rng.permutation(reached)])
-        self._info_fields = self._find_info_fields(achieved, desired, steps * 3)
-        self.info_size = sum(blank.size for blank in self._info_fields.values())
-        info = np.stack([self.encode_info(step.info) for step in steps * 3])
+        goals, infos = self._as_goals(achieved, desired), [step.info for step in steps] * 3
 
-        rewards = self.reward(achieved, desired, info)
-        for name in self._functions:
-            self._try_batch(name, achieved, desired, info)
-        self.sparse = set(rewards.tolist()) <= {-1.0, 0.0}
-        if not np.allclose(rewards[: len(steps)], [step.reward for step in steps], atol=1e-3):
+        asked: set[str] = set()
+        self._functions: dict[str, _GoalFunction] = {}
+        for name in ("compute_reward", "compute_terminated"):
+            if method := _method(env, name):
+                function = _GoalFunction(name, method)
+                with suppress(NotImplementedError):
+                    function.try_rows(goals[0], goals[1], [WatchedInfo(i, asked) for i in infos])
+                    self._functions[name] = function
+        if "compute_reward" not in self._functions:
+            raise UsageError("the environment's compute_reward is not implemented")
+        self.info_fields = InfoFields(asked, infos)
+        info = np.stack([*map(self.info_fields.encode, infos)])
+
+        self.notes: list[str] = []
+        for name, function in self._functions.items():
+            function.try_batch(self.info_fields, *goals, info)
+            if not function.takes_batches:
+                self.notes.append(
+                    f"{name} is wrong on a batch, so it is called row by row (slower)"
+                )
+        own, *others = self.reward(achieved, desired, info).reshape(3, -1)
+        if (others == own).all():
+            self.notes.append("compute_reward seems to ignore its goals, so hindsight cannot help")
+        elif not np.allclose(own, [step.reward for step in steps], atol=1e-3):
             self.notes.append("step's reward differs from compute_reward, which hindsight uses")
 
     @property
@@ -91,82 +137,18 @@ class GoalTask:
         return "compute_terminated" in self._functions
 
     def reward(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        rewards = self._call("compute_reward", achieved, desired, info)
+        function = self._functions["compute_reward"]
+        rewards = function(self.info_fields, *self._as_goals(achieved, desired), info)
         if not np.isfinite(rewards).all():
             raise TrainingError("the reward that compute_reward gave is NaN or infinite")
         return rewards
 
     def terminated(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        return self._call("compute_terminated", achieved, desired, info) > 0
+        function = self._functions["compute_terminated"]
+        return function(self.info_fields, *self._as_goals(achieved, desired), info) > 0
 
-    def encode_info(self, info: dict[str, Any]) -> np.ndarray:
-        """The fields that the functions read, as one vector. NaN stands for a missing field."""
-        parts = [
-            np.ravel(info[key]) if key in info else np.full(blank.size, np.nan)
-            for key, blank in self._info_fields.items()
-        ]
-        return np.concatenate([np.zeros(0), *parts], dtype=np.float32)
-
-    def _decode_info(self, info: np.ndarray) -> dict[str, Any]:
-        fields, start = {}, 0
-        for key, blank in self._info_fields.items():
-            values = info[..., start : start + blank.size].reshape(info.shape[:-1] + blank.shape)
-            start += blank.size
-            if not np.isnan(values).any():
-                fields[key] = values.astype(blank.dtype)[()]
-        return fields
-
-    def _decode_goals(self, goals: np.ndarray) -> np.ndarray:
+    def _as_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In the shape and type of the environment's space."""
         leaf = self.layout.leaves[-1]
-        return goals.reshape(-1, *leaf.shape).astype(leaf.dtype)
-
-    def _call(
-        self, name: str, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray
-    ) -> np.ndarray:
-        function = self._functions[name]
-        achieved, desired = self._decode_goals(achieved), self._decode_goals(desired)
-        if name in self._batched and not np.isnan(info).any():
-            answers = function(achieved, desired, self._decode_info(info))
-        else:
-            rows = zip(achieved, desired, map(self._decode_info, info), strict=True)
-            answers = [np.asarray(function(*row)).item() for row in rows]
-        return np.broadcast_to(np.ravel(answers), len(achieved)).astype(np.float32)
-
-    def _find_info_fields(
-        self, achieved: np.ndarray, desired: np.ndarray, steps: list[Step]
-    ) -> dict[str, np.ndarray]:
-        """A blank of the right shape and type for each field that must be stored."""
-        asked: set[str] = set()
-        goals = self._decode_goals(achieved), self._decode_goals(desired)
-        for name, function in list(self._functions.items()):
-            try:
-                for *pair, step in zip(*goals, steps, strict=True):
-                    function(pair[0], pair[1], _WatchedInfo(step.info, asked))
-            except Exception as error:
-                if name == "compute_terminated" and isinstance(error, NotImplementedError):
-                    del self._functions[name]
-                    continue
-                raise UsageError(f"the environment's {name} fails: {one_line(error)}") from error
-        seen = {
-            key: np.asarray(v) for step in steps for key, v in step.info.items() if key in asked
-        }
-        for key, value in seen.items():
-            if value.dtype.kind not in "biuf":
-                raise UsageError(f"hindsight needs info[{key!r}], which must hold numbers")
-        # Integers widen, since a field that starts as 0 may well go on as 0.5.
-        return {
-            key: np.zeros(value.shape, dtype=bool if value.dtype == bool else float)
-            for key in sorted(asked)
-            for value in [seen.get(key, np.zeros(()))]
-        }
-
-    def _try_batch(self, name: str, *rows: np.ndarray) -> None:
-        expected = self._call(name, *rows)
-        self._batched.add(name)
-        try:
-            agrees = np.allclose(self._call(name, *rows), expected, rtol=1e-4, atol=1e-6)
-        except Exception:  # whatever the reason, it cannot take a batch
-            agrees = False
-        if not agrees:
-            self._batched.remove(name)
-            self.notes.append(f"{name} is wrong on a batch, so it is called row by row (slower)")
+        shape = (len(achieved), *leaf.shape)
+        return achieved.reshape(shape).astype(leaf.dtype), desired.reshape(shape).astype(leaf.dtype)

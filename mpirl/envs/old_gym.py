@@ -22,9 +22,12 @@ def knows(env_id: str) -> bool:
 
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
-    # gym's own wrappers assume the API of its release, which an older environment may not have.
     made = sys.modules["gym"].make(env_id, **kwargs)
-    env, limit = adapt(made.unwrapped), made.spec.max_episode_steps
+    limit = made.spec.max_episode_steps
+    # These assume the API of their own release of gym, which the environment may not have.
+    while type(made).__name__ in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker"):
+        made = made.env
+    env = adapt(made)
     return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 
 

@@ -29,8 +29,10 @@ class Step(NamedTuple):
     @property
     def success(self) -> float | None:
         """None where the environment does not report it."""
-        reported = self.info.get("is_success", self.info.get("success"))
-        return None if reported is None else np.asarray(reported, dtype=float).item()
+        reported = np.asarray(self.info.get("is_success", self.info.get("success")))
+        return (
+            float(reported.item()) if reported.size == 1 and reported.dtype.kind in "biuf" else None
+        )
 
 
 class FlatEnv:
@@ -58,14 +60,21 @@ class FlatEnv:
         self.steps += 1
         obs = self.obs
         self._observe(observation)
-        reward = np.asarray(raw_reward, dtype=float).item()
+        try:
+            reward = np.asarray(raw_reward, dtype=float).item()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the reward must be one number, not {raw_reward!r}") from error
         if not math.isfinite(reward):
             raise self._not_finite("reward")
-        return Step(obs, action, reward, self.obs, bool(terminated), bool(truncated), info)
+        return Step(obs, action, reward, self.obs, bool(terminated), bool(truncated), info or {})
 
     def _observe(self, observation: Any) -> None:
         beat()
-        self.obs = self.layout.encode(observation).reshape(self.layout.size)
+        self.obs = self.layout.encode(observation).ravel()
+        if self.obs.size != self.layout.size:
+            raise UsageError(
+                f"an observation has {self.obs.size} values, and its space {self.layout.size}"
+            )
         if not np.isfinite(self.obs).all():
             raise self._not_finite("observation")
 

@@ -2,12 +2,13 @@
 
 import zipfile
 from dataclasses import dataclass
+from errno import EINVAL
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mpirl.errors import UsageError
+from mpirl.errors import UsageError, one_line
 from mpirl.files import replacing
 
 
@@ -31,11 +32,15 @@ class FileFormat:
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except (PermissionError, IsADirectoryError) as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except FileNotFoundError as error:
             raise DamagedFileError(f"the {self.name} {path} does not exist") from error
         except Exception as error:  # damage surfaces as nearly any kind of exception
+            # A fault of the machine may pass. A damaged offset, though, fails as an invalid seek.
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
+                None,
+                EINVAL,
+            ):
+                raise UsageError(f"cannot read {path}: {one_line(error)}") from error
             raise DamagedFileError(f"{path} is truncated, damaged or no {self.name}") from error
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise DamagedFileError(f"{path} is no {self.name}")

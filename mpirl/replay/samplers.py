@@ -48,12 +48,12 @@ class HindsightSampler(UniformSampler):
         self.ends_on_success = False
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
-        extra = {"failed": 1, "info": self.task.info_size}
+        extra = {"failed": 1, "info": self.task.info_fields.size}
         return super().widths(obs_size, action_size) | extra
 
     def columns(self, step: Step) -> dict[str, Any]:
         """`failed` marks a termination that another goal would not have prevented."""
-        info = self.task.encode_info(step.info)
+        info = self.task.info_fields.encode(step.info)
         failed = step.terminated and not self._ended_by_goal(step, info)
         return super().columns(step) | {"failed": failed, "info": info}
 

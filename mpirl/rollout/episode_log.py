@@ -12,7 +12,7 @@ from mpirl.state import State, Stateful
 
 
 class EpisodeLog(Stateful):
-    saved = ("episodes", "length", "_return", "_monitor_bytes", "_action_sums")
+    saved = ("episodes", "length", "episode_return", "_monitor_bytes", "_action_sums")
     _monitor: MonitorFile | None = None
 
     def __init__(self, env_name: str, action_size: int, info_keywords: Sequence[str]) -> None:
@@ -20,17 +20,17 @@ class EpisodeLog(Stateful):
         self._monitor_bytes: int | None = None
         self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
         self.episodes = self.length = 0
-        self._return = 0.0
+        self.episode_return = 0.0
 
     def open(self, path: Path) -> None:
         self._monitor = MonitorFile(path, self._env_name, self._info_keywords, self._monitor_bytes)
 
     def begin_episode(self) -> None:
-        self.length, self._return = 0, 0.0
+        self.length, self.episode_return = 0, 0.0
 
     def add(self, step: Step) -> None:
         self.length += 1
-        self._return += step.reward
+        self.episode_return += step.reward
         self._action_sums += step.action ** np.arange(3)[:, None]
         for key in self._info_keywords:
             value = np.asarray(step.info.get(key))
@@ -55,10 +55,10 @@ class EpisodeLog(Stateful):
 
     def _end_episode(self, last: Step) -> None:
         self.episodes += 1
-        logger.logkv_mean("train/return", self._return)
+        logger.logkv_mean("train/return", self.episode_return)
         logger.logkv_mean("train/length", self.length)
         if last.success is not None:
             logger.logkv_mean("train/success_rate", last.success)
         if self._monitor is not None:
             extras = {key: last.info[key] for key in self._info_keywords if key in last.info}
-            last.info["episode"] = self._monitor.write(self._return, self.length, extras)
+            last.info["episode"] = self._monitor.write(self.episode_return, self.length, extras)

@@ -79,6 +79,12 @@ class Worker(Stateful, Generic[M]):
         expected, steps = self.env.obs, self.env.steps
         self.env.reset(seed)
         actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
-        ended = any(self.env.step(action).ends_episode for action in actions)
+        replayed_return, ended = 0.0, False
+        for step in map(self.env.step, actions):
+            replayed_return += step.reward
+            if ended := step.ends_episode:
+                break
         self.env.steps = steps
-        return not ended and np.array_equal(self.env.obs, expected)
+        # The return gives away wrappers with a memory of their own, such as reward normalizers.
+        same = replayed_return == self.log.episode_return and np.array_equal(self.env.obs, expected)
+        return same and not ended

@@ -20,7 +20,8 @@ from mpirl.training.spellings import totalled
 
 PARAMS = "params.json"
 PARAMS_VERSION = 1
-RECORD_KEYS = ("format_version", "totals", "ranks", "command", "versions")  # beside the settings
+# What params.json holds beside the settings.
+RECORD_KEYS = ("format_version", "totals", "from_num_env", "ranks", "command", "versions")
 NOT_SAVED = "<not saved: "
 MAX_CONFIG_BYTES = 16 * 2**20
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -67,8 +68,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
     """The name and options of the named preset, or else of the one whose `envs` list `env`."""
-    files = {file.stem: file for file in PRESETS.glob("*.toml")}
-    presets = read_config(files[alg]) if alg in files else {}
+    presets: dict[str, Any] = {}
+    for file in sorted(PRESETS.glob("*.toml")):
+        tables = read_config(file)
+        if alg in tables.pop("algorithms"):
+            presets |= tables
     env = env.rpartition(":")[2]
     if name is None:
         name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
@@ -101,11 +105,12 @@ def totals(settings: Settings) -> dict[str, float]:
     }
 
 
-def write_params(folder: Path, settings: Settings, world: World) -> None:
+def write_params(folder: Path, settings: Settings, world: World, num_env: int | None) -> None:
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     record = {
         "format_version": PARAMS_VERSION,
         "totals": totals(settings),
+        "from_num_env": num_env,
         "ranks": world.size,
         "command": shlex.join(sys.orig_argv),
         "versions": versions | {"python": platform.python_version(), "mpi": world.library},

@@ -114,14 +114,10 @@ class PolicyFiles(Stateful):
         for name in names:
             self._write(name, snapshot)
 
-    def rewind(self, policy: Policy, next_epoch: int) -> None:
-        """Bring the files in line with the state, which a checkpoint holds."""
+    def write_current(self, policy: Policy) -> None:
+        """Bring the latest and the best in line with a checkpoint, just saved or just loaded."""
         self._write(LATEST_POLICY, policy.snapshot())
         self._write(BEST_POLICY, self._best)
-        for path in self._folder.glob("policy_*.pt") if self._is_writer else ():
-            epoch = path.stem.removeprefix("policy_")
-            if epoch.isdecimal() and int(epoch) >= next_epoch:
-                path.unlink()
 
     def _write(self, name: str, snapshot: dict[str, Any]) -> None:
         if self._is_writer:

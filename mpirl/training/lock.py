@@ -18,7 +18,7 @@ from pathlib import Path
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import end_job, rank_line
 
-LOCK_FILE = "lock"
+LOCK_FILE = "mpirl.lock"
 RENEW_SECONDS = 1.0
 WATCH_SECONDS = 15.0
 

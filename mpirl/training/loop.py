@@ -19,6 +19,7 @@ from mpirl.training.progress import progress_bar
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
+BY_CALLBACK = "the callback"
 TIMED = ("env", "learn", "test", "save", "wait")
 
 
@@ -55,18 +56,20 @@ class Loop(Stateful):
 
     @property
     def finished(self) -> bool:
-        return self.epoch > 0 and all(stage.done >= stage.budget for stage in self.stages)
+        spent = all(stage.done >= stage.budget for stage in self.stages)
+        return spent and self.row.get("total/steps") == self.steps
 
     def run(self) -> str | None:
         """Train to the end of the budget, or return why the run stopped before. Collective."""
         self._clock = self._saved_at = time.monotonic()
-        reason = self._run_stage(evaluate_first=self.epoch == 0)
+        cut_short = self.stage.done >= self.stage.budget  # by a resume with a smaller budget
+        reason = self._run_stage(evaluate_first=self.epoch == 0 or cut_short)
         while reason is None and not self.finished:
             self.stage_number += 1
             self.policies.forget_best()
             reason = self._run_stage(evaluate_first=True)
         self._save()
-        self.policies.rewind(self.stage.policy, self.epoch)
+        self.policies.write_current(self.stage.policy)
         return None if self.finished else reason
 
     def _run_stage(self, *, evaluate_first: bool) -> str | None:
@@ -103,7 +106,7 @@ class Loop(Stateful):
         stop = {
             "a signal": signals.received() is not None,
             "max_seconds": now - self._launched >= (settings.max_seconds or np.inf),
-            "the callback": self._callback_stops,
+            BY_CALLBACK: self._callback_stops,
         }
         checkpoint = now - self._saved_at >= (settings.checkpoint_seconds or np.inf)
         with self.job.timing("wait"):
@@ -136,6 +139,9 @@ class Loop(Stateful):
             }
         )
         self.row = self.world.broadcast_object(logger.dumpkvs())
+        absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
+        if absent and self.epoch == 1 and self.world.rank == 0:
+            logger.warn(f"info_keywords: so far, info has held no number for {', '.join(absent)}")
         self.epoch += 1
         if self.callback is not None:
             self._callback_stops = bool(self.callback(dict(self.row)))

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, get_origin
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -48,6 +49,8 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         value = os.fspath(value)
     if get_origin(hint) is tuple and isinstance(value, str) and not value.startswith(("[", "(")):
         value = value.replace(",", " ").split()
+    if isinstance(value, str) and value == "None" and NoneType in get_args(hint):
+        return None  # as Python spells it, even where any text would do
     adapter = TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
     problems = []
     for reading in (value, _literal(value)):

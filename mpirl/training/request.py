@@ -9,10 +9,17 @@ from typing import Any
 from mpirl.algorithms import find_algorithm
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
+from mpirl.nets.policy import load_policy
 from mpirl.settings import Settings
 from mpirl.training.config_files import NOT_SAVED, PARAMS, RECORD_KEYS, find_preset, read_config
 from mpirl.training.options import Given, Layer, check_options, check_value
-from mpirl.training.spellings import SHARED_BY_NUM_ENV, Context, spellings_of, totalled
+from mpirl.training.spellings import (
+    IMPLIED_CYCLE,
+    SHARED_BY_NUM_ENV,
+    Context,
+    spellings_of,
+    totalled,
+)
 
 _PATHS = ("config", "log_path", "init_from", "load_path", "save_path")
 # What a params.json says of one launch, or of one run, and does not pass on to the next.
@@ -44,16 +51,24 @@ class Request:
         alg, self.algorithm = find_algorithm(asked.get("alg", earlier.get("alg", Settings.alg)))
         self._spellings = spellings_of(self.algorithm)
         if earlier.get("alg", alg) != alg:  # whatever the two algorithms share carries over
-            earlier = {k: v for k, v in earlier.items() if k in (*self._spellings, *RECORD_KEYS)}
-        chosen = (
-            self._file_layer(earlier, earlier_path)
-            | self._file_layer(config, config_path)
-            | check_options({**flags, "alg": alg}, self._spellings)
-        )
+            known = {*self._spellings, *RECORD_KEYS} - {"preset"}
+            earlier = {name: value for name, value in earlier.items() if name in known}
+        from_config = self._file_layer(config, config_path)
+        from_flags = check_options({**flags, "alg": alg}, self._spellings)
+        self._typed = from_flags if "format_version" in config else from_config | from_flags
+        chosen = self._file_layer(earlier, earlier_path) | from_config | from_flags
+
         self._given = self._defaults() | chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
-        self._given |= check_options(recipe, self._spellings, f"preset {preset}") | chosen
         self._values["preset"] = preset
+        self._given |= check_options(recipe, self._spellings, f"preset {preset}")
+        for given in self._typed.values():
+            self._given |= check_options(
+                IMPLIED_CYCLE.get(given.spelling.name, {}), self._spellings
+            )
+        if not earlier and (policy_path := self.path("load_path")):
+            self._given |= check_options(_settings_of_policy(policy_path), self._spellings)
+        self._given |= chosen
 
         if self["workers"] < ranks:
             raise UsageError(
@@ -68,7 +83,18 @@ class Request:
         self._time_limit = time_limit
         values = {setting.name: self[setting.name] for setting in fields(self.algorithm)}
         values.update({name: str(path) for name in _PATHS if (path := self.path(name))})
-        return self.algorithm(**values)
+        settings = self.algorithm(**values)
+        for setting in fields(settings):
+            name, condition = setting.name, setting.metadata.get("only_with")
+            changed = name in self._typed and values[name] != setting.default
+            if changed and condition and not condition.holds(settings):
+                raise UsageError(f"{name} has an effect only with {condition.text}")
+        return settings
+
+    @property
+    def num_env(self) -> int | None:
+        workers = self._given["workers"]
+        return workers.value if workers.spelling.name == "num_env" else None
 
     def path(self, name: str) -> Path | None:
         """Absolute, since a resume may start in another directory."""
@@ -85,11 +111,11 @@ class Request:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            given, workers = self._given[name], self._given["workers"]
+            given = self._given[name]
             value = given.spelling.translate(given.value, self)
             per_rank = given.spelling is self._spellings[name] and name in SHARED_BY_NUM_ENV
-            if per_rank and workers.spelling.name == "num_env":
-                value = self.divide(name, value, workers.value)
+            if per_rank and self.num_env:
+                value = self.divide(name, value, self.num_env)
             self._values[name] = check_value(name, value, self._spellings[name].hint)
         return self._values[name]
 
@@ -126,6 +152,12 @@ class Request:
                 total = totalled(name, layer[name].value, layer["workers"].value)
                 if isinstance(recorded, dict) and recorded.get(total_name, total) != total:
                     self.notes.append(f"{path}: {name} counts, and totals.{total_name} does not")
+        if options.get("from_num_env") and "workers" in options:  # so flags count as they did
+            workers = layer["workers"].value
+            spelling = replace(self._spellings["num_env"], translate=lambda *_: workers)
+            layer["workers"] = Given(
+                spelling, check_value("from_num_env", options["from_num_env"], int)
+            )
         return layer
 
     def _rescaled(self, given: Given, workers: int, total_name: str) -> Given:
@@ -142,6 +174,12 @@ def _without(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
 
+def _settings_of_policy(path: Path) -> dict[str, Any]:
+    policy = load_policy(path)
+    _, *widths, _ = policy.actor.sizes
+    return {"hidden": widths[0], "layers": len(widths), **policy.normalizer.describe()}
+
+
 def _earlier_run(asked: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:
     """The params.json of the run that is resumed, or else of the one that is forked."""
     if check_value("resume", asked.get("resume", False), bool):
@@ -155,7 +193,8 @@ def _earlier_run(asked: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]
             return path, _without(params, _OF_ONE_LAUNCH)
     if asked.get("init_from") is not None:
         path = _path("init_from", asked["init_from"]) / PARAMS
-        # A fork starts with full buffers and a trained actor, so it needs no second warm-up.
-        params = _without(read_config(path), (*_OF_ONE_RUN, "load_path"))
-        return path, params | {"start_steps": 0, "totals": {}}
+        params = _without(read_config(path), (*_OF_ONE_RUN, "load_path", "totals"))
+        if asked.get("env", params.get("env")) == params.get("env") and "env_kwargs" not in asked:
+            params["start_steps"] = 0  # it keeps the buffers, so it needs no second warm-up
+        return path, params
     return None, {}

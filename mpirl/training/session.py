@@ -24,7 +24,7 @@ from mpirl.training.banner import banner
 from mpirl.training.config_files import plain, write_params
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_device, choose_hidden_dtype, choose_threads
-from mpirl.training.loop import Callback, Loop, Row
+from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
 from mpirl.training.origins import load_first_state
 from mpirl.training.playing import play
 from mpirl.training.request import Request
@@ -73,7 +73,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             job = _make_job(request, folder, world, cleanup)
             with together(world):
                 loop = Loop(job, job.settings.stages(job), folder, callback, began)
-            _open_run(loop, cleanup)
+            _open_run(loop, request, cleanup)
             _train(loop)
         if job.settings.play and loop.finished and world.rank == 0:
             play(job, loop.stage.policy)
@@ -109,18 +109,18 @@ def _on_first_rank(world: World, action: Callable[[], object]) -> None:
         raise shared(UsageError(refusal))
 
 
-def _open_run(loop: Loop, cleanup: ExitStack) -> None:
+def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
     """Load the first state, and only then bring the folder's files in line with it. Collective."""
     world, folder = loop.world, loop.folder
     logger_state = load_first_state(loop)
     if world.rank == 0:
         if logger_state is not None:
-            loop.policies.rewind(loop.stage.policy, loop.epoch)
+            loop.policies.write_current(loop.stage.policy)
         elif aside := set_results_aside(folder):
             loop.job.notes.append(
                 f"no checkpoint, so the run starts again; see {aside} for its log"
             )
-        write_params(folder, loop.settings, world)
+        write_params(folder, loop.settings, world, request.num_env)
     world.barrier()
     cleanup.enter_context(logger.scoped_configure(folder, comm=world))
     if logger_state is not None:
@@ -133,7 +133,7 @@ def _train(loop: Loop) -> None:
         logger.log(banner(loop))
     stopped_by = None if loop.finished else loop.run()
     if speaks:
-        if settings.save_path is not None:
+        if settings.save_path is not None and stopped_by in (None, BY_CALLBACK):
             loop.stage.policy.save(settings.save_path)
         if stopped_by is None:
             logger.log(f"finished after {loop.steps} steps; the policies are in {loop.folder}")

@@ -102,6 +102,13 @@ _TRANSLATED = (
     Spelling("n_cycles", ("epoch_steps",), PositiveCount, _cycles, "Cycles per epoch."),
     Spelling("nb_epoch_cycles", ("epoch_steps",), PositiveCount, _cycles, "Cycles per epoch."),
 )
+# What baselines means by a cycle, where a flag counts in cycles and none says how long they are.
+IMPLIED_CYCLE = {
+    "n_batches": {"rollout_batch_size": 1},
+    "n_cycles": {"rollout_batch_size": 1},
+    "nb_train_steps": {"cycle_steps": 100},
+    "nb_epoch_cycles": {"cycle_steps": 100},
+}
 SHARED_BY_NUM_ENV = ("num_timesteps", "batch_size", "buffer_size")
 
 # Values that are worked out from the rest of the run.
@@ -126,6 +133,7 @@ NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "critic_l2_reg": ((0,), "use --weight_decay, which acts on the actor too"),
     "normalize_returns": ((False,), "use --normalize_rewards"),
     "popart": ((False,), "use --normalize_rewards"),
+    "nb_epochs": ((), "the budget counts steps: use --num_timesteps"),
     "nb_eval_steps": ((), "tests count episodes: use --n_test_rollouts"),
     "nsteps": ((), "it belongs to on-policy algorithms; the nearest setting is --cycle_steps"),
     "save_video_interval": ((0,), _NO_VIDEO),

@@ -64,6 +64,7 @@ ODD_GOALS = {
     "needs info": ("toy_envs:RewardNeedsInfo-v0", {}),
     "wrong on a batch": ("toy_envs:WrongOnBatch-v0", {}),
 }
+SETTLING = {"sac": 800}  # steps for its temperature to come down from 1
 DEFAULTS = pytest.mark.parametrize("alg", ["sac", "sac_v", "td3"])
 
 
@@ -71,7 +72,13 @@ DEFAULTS = pytest.mark.parametrize("alg", ["sac", "sac_v", "td3"])
 @DEFAULTS
 @pytest.mark.parametrize("oddity", ODD_TARGETS)
 def test_default_settings_learn_from_odd_observations(alg, oddity, tmp_path):
-    train(tmp_path, alg, "toy_envs:Target", 1400, env_kwargs=ODD_TARGETS[oddity])
+    train(
+        tmp_path,
+        alg,
+        "toy_envs:Target",
+        1400 + SETTLING.get(alg, 0),
+        env_kwargs=ODD_TARGETS[oddity],
+    )
     assert_learns(tmp_path, make_env("toy_envs:Target", ODD_TARGETS[oddity]), RETURN, -2)
 
 
@@ -94,7 +101,7 @@ def test_default_settings_learn_an_old_gym_environment(alg, tmp_path):
 @pytest.mark.parametrize("oddity", ODD_GOALS)
 def test_default_settings_learn_odd_goal_tasks(alg, oddity, tmp_path):
     env, kwargs = ODD_GOALS[oddity]
-    train(tmp_path, alg, env, 2200, env_kwargs=kwargs, hindsight=True)
+    train(tmp_path, alg, env, 2200 + SETTLING.get(alg, 0), env_kwargs=kwargs, hindsight=True)
     assert_learns(tmp_path, make_env(env, kwargs), SUCCESS, 0.8)
 
 

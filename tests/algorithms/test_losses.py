@@ -50,7 +50,7 @@ class FixedSample(GaussianActor):
 
 
 def test_the_ddpg_target_bootstraps_unless_terminated():
-    target = ddpg.ddpg_target(actor(0.5), critics(1.0, slope=2), BATCH, 0.99, (-math.inf, math.inf))
+    target = ddpg.ddpg_target(actor(0.5), critics(1.0, slope=2), BATCH, ddpg.DDPG())
     assert target.tolist() == pytest.approx([2.98, 1])
 
 
@@ -67,9 +67,10 @@ def test_the_ddpg_target_bootstraps_unless_terminated():
 )
 @pytest.mark.parametrize("unit", [1, 3])
 def test_the_her_target_stays_within_possible_returns(settings, sparse, next_value, expected, unit):
-    bounds = ddpg.return_bounds(ddpg.HER(**settings), sparse)
-    batch = replace(BATCH, reward=-unit * torch.ones(2), reward_unit=unit)
-    target = ddpg.ddpg_target(actor(0), critics(float(next_value * unit)), batch, 0.98, bounds)
+    batch = replace(BATCH, reward=-unit * torch.ones(2), reward_unit=unit, sparse=sparse)
+    target = ddpg.ddpg_target(
+        actor(0), critics(float(next_value * unit)), batch, ddpg.HER(**settings)
+    )
     assert target[0].item() == pytest.approx(expected * unit)
 
 

@@ -42,6 +42,12 @@ def test_a_bad_name_gets_its_cause(name, message):
         make_env(name, {})
 
 
+def test_an_old_gym_id_keeps_its_own_wrappers():
+    env = make_env("old_gym_envs:Fined-v0", {})
+    env.reset(seed=0)
+    assert env.step(env.action_space.sample())[1] == -7
+
+
 def test_train_takes_a_callable_with_arguments(tmp_path):
     tiny(tmp_path, "td3", env=Target, env_kwargs={"length": 72})
     assert [length for _, length in episodes(tmp_path)[0]] == ["72", "72"]

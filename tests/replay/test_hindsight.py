@@ -102,6 +102,13 @@ def test_termination_follows_the_new_goal(env_id, kwargs, ends):
     np.testing.assert_array_equal(rows["terminated"], (rows["reward"] == 0) & ends)
 
 
+def test_a_reward_that_ignores_its_goal_is_pointed_out():
+    env = toy_envs.PointGoal()
+    env.compute_reward = lambda achieved, desired, info: info["is_success"] - 1.0
+    (note,) = GoalTask(FlatEnv(env, "probe")).notes
+    assert "ignore its goals" in note
+
+
 def test_a_failure_ends_the_episode_whatever_the_goal():
     replay = filled(lambda: toy_envs.Counter([(4, True)]), 12, 12, "episode")
     rows = replay.sample(200, np.random.default_rng(0))
@@ -110,7 +117,14 @@ def test_a_failure_ends_the_episode_whatever_the_goal():
 
 @pytest.mark.parametrize(
     ("name", "cost", "row_by_row"),
-    [("RewardNeedsInfo", 0.1, False), ("WrongOnBatch", 0, True), ("RaisesOnBatch", 0, True)],
+    [
+        ("RewardNeedsInfo", 0.1, False),
+        ("OnlyBatches", 0.1, False),
+        ("IndexesByInfo", 0, False),
+        ("OptionalInfo", 0.1, True),
+        ("WrongOnBatch", 0, True),
+        ("RaisesOnBatch", 0, True),
+    ],
 )
 def test_odd_reward_functions_give_right_rewards(name, cost, row_by_row):
     replay = filled(lambda: make_env(f"{name}-v0", {}), 100, 100)
@@ -126,7 +140,6 @@ def test_odd_reward_functions_give_right_rewards(name, cost, row_by_row):
 )
 def test_the_stock_pen_is_found_to_be_wrong_on_a_batch(env_id, wrong):
     task = GoalTask(FlatEnv(make_env(env_id, {}), "probe"))
-    assert task.sparse
     assert any("compute_reward is wrong on a batch" in note for note in task.notes) == wrong
 
 

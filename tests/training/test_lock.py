@@ -22,14 +22,14 @@ def test_a_second_job_is_refused_while_the_first_runs(tmp_path):
 
 def test_the_holder_keeps_renewing(tmp_path):
     with lock.locked(tmp_path):
-        first = (tmp_path / "lock").read_text()
+        first = (tmp_path / "mpirl.lock").read_text()
         time.sleep(0.5)
-        assert (tmp_path / "lock").read_text() != first
+        assert (tmp_path / "mpirl.lock").read_text() != first
 
 
 def test_another_hosts_lock_counts_only_while_it_is_renewed(tmp_path):
     """As on a file system whose flock does not reach other hosts."""
-    path, died = tmp_path / "lock", threading.Event()
+    path, died = tmp_path / "mpirl.lock", threading.Event()
     path.write_text("elsewhere token 0")
 
     def renew():
@@ -53,7 +53,7 @@ def test_a_job_that_lost_its_folder_ends(tmp_path, mpirun):
 import pathlib, time
 from mpirl.training import lock
 with lock.locked(folder := pathlib.Path({str(tmp_path)!r})):
-    (folder / "lock").write_text("elsewhere token 0")
+    (folder / "mpirl.lock").write_text("elsewhere token 0")
     time.sleep(60)
 """
     result = mpirun(None, "-c", code, timeout=30)

@@ -23,7 +23,9 @@ from toy_envs import Target, Unseeded
 import mpirl
 from mpirl import UsageError
 from mpirl.errors import TrainingError
+from mpirl.extend import Learner
 from mpirl.rollout import worker
+from mpirl.training.checkpoints import CHECKPOINT_FILE
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 
@@ -101,7 +103,9 @@ def test_a_damaged_checkpoint_falls_back_aloud_and_rewinds_the_folder(
     assert not resume(stopped, max_seconds=1e-9).finished
     assert "skipped a damaged checkpoint" in capsys.readouterr().out
     assert rows(stopped) == rows(whole)[:2]
-    assert not (stopped / "policy_2.pt").exists()
+    np.testing.assert_array_equal(
+        policy_weights(stopped / "policy_latest.pt"), policy_weights(whole / "policy_1.pt")
+    )
     assert [path.name for path in checkpoints(stopped)] == ["000001", "000003"]
     assert_same_run(resume(stopped).path, whole)
 
@@ -151,16 +155,44 @@ def test_a_save_that_runs_out_of_space_leaves_the_checkpoint_before(tmp_path):
 def test_an_episode_that_cannot_be_rebuilt_begins_anew_aloud(cause, tmp_path, capsys, monkeypatch):
     if cause == "too long":
         monkeypatch.setattr(worker, "MAX_REPLAYED_STEPS", 20)
-    env = (
-        {"env": Unseeded}
-        if cause == "unseeded"
-        else {"env": Target, "env_kwargs": {"length": None}}
-    )
+    env = {
+        "unseeded": {"env": Unseeded},
+        "too long": {"env": Target, "env_kwargs": {"length": None}},
+    }[cause] | {"total_test_rollouts": 0}
     tiny(tmp_path, "td3", total_timesteps=48, **env)
     resume(tmp_path, total_timesteps=60)
     assert "this resume is not exact" in capsys.readouterr().out
     starts = saved(tmp_path, "worker-0.pt")["0"]["memory"]["buffer"]["episodes"][:, 0]
     assert starts.tolist() == [0] * 48 + [48] * 12
+
+
+def test_a_wrapper_that_remembers_earlier_episodes_makes_a_resume_inexact_aloud(tmp_path, capsys):
+    tiny(tmp_path, "td3", env="toy_envs:normalized_rewards", total_timesteps=48)
+    resume(tmp_path, total_timesteps=60)
+    assert "this resume is not exact" in capsys.readouterr().out
+
+
+def test_a_budget_cut_to_the_steps_taken_still_ends_with_a_row(tmp_path):
+    stop = {"env": "toy_envs:Faulty", "env_kwargs": {"fault": "SIGUSR1", "at": 60}}
+    run = tiny(tmp_path, "td3", total_test_rollouts=0, save_path=tmp_path / "final", **stop)
+    assert (run.finished, (tmp_path / "final").exists()) == (False, False)
+    assert resume(tmp_path, total_timesteps=60).metrics["total/steps"] == 60
+    assert (tmp_path / "final").exists()
+
+
+def test_a_learners_numpy_numbers_and_lists_of_networks_are_saved(tmp_path):
+    class Odd(Learner):
+        def __init__(self, fill):
+            self.number, self.text = np.float32(fill), "not state"
+            self.parts = [torch.nn.Linear(1, 1), {"table": np.full(2, fill)}]
+
+        update = None
+
+    first, second = Odd(1), Odd(2)
+    CHECKPOINT_FILE.write(tmp_path / "state", first.state_dict())
+    second.load_state_dict(CHECKPOINT_FILE.read(tmp_path / "state"))
+    assert (second.number, second.parts[1]["table"].tolist()) == (1, [1, 1])
+    assert second.parts[0].weight == first.parts[0].weight
 
 
 def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from runs import assert_same_run, episodes, params, policy_weights, rows, saved, tiny, tiny_command
+from runs import (
+    TINY,
+    assert_same_run,
+    episodes,
+    params,
+    policy_weights,
+    rows,
+    saved,
+    tiny,
+    tiny_command,
+)
 from toy_envs import Target
 
 import mpirl
@@ -32,7 +42,7 @@ def test_a_run_takes_exactly_its_budget_and_evaluates_before_and_after(tmp_path,
             "policy_0.pt",
             "policy_2.pt",
             "checkpoints",
-            "lock",
+            "mpirl.lock",
         ),
     }
     assert (params(tmp_path)["batch_size"], params(tmp_path)["totals"]["total_batch_size"]) == (
@@ -73,7 +83,9 @@ def test_ranks_whose_episodes_last_3_and_170_steps_finish_on_budget(tmp_path):
     assert ([n for _, n in short], [n for _, n in long]) == (["3"] * 118, ["170"] * 2)
     # Means over both ranks, by episode and by step.
     returns = [float(r) for r, _ in short + long]
-    unfinished = sum(saved(tmp_path, f"worker-{i}.pt")["0"]["log"]["_return"] for i in range(2))
+    unfinished = sum(
+        saved(tmp_path, f"worker-{i}.pt")["0"]["log"]["episode_return"] for i in range(2)
+    )
     assert last["train/return"] == pytest.approx(np.mean(returns))
     assert last["info/error"] == pytest.approx(-(sum(returns) + unfinished) / 710)
 
@@ -99,12 +111,28 @@ def test_other_tools_read_the_logs(tmp_path, monkeypatch):
     assert [event.value for event in events] == [0, 48, 96, 144]
 
 
+def test_targets_are_bounded_only_while_all_rewards_are_minus_one_or_zero(tmp_path):
+    for name, sparse in (("PointGoal", True), ("shifted_rewards", False)):
+        tiny(tmp_path / name, "ddpg", env=f"toy_envs:{name}", max_test_steps=5)
+        assert saved(tmp_path / name)["stages"][0]["sparse"] == sparse
+
+
+def test_what_will_have_no_effect_is_said(tmp_path, capsys):
+    tiny(tmp_path, total_timesteps=48, info_keywords="effort,efort")
+    said = capsys.readouterr().out
+    assert "nothing will be learned" in said
+    assert "no number for efort\n" in said
+
+
 def test_save_load_and_play(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     first = tiny(tmp_path / "a", save_path="~/models/her")
     again = {"load_path": "~/models/her", "total_timesteps": 0}
     second = tiny(tmp_path / "b", play=True, play_episodes=4, **again)
+    assert (
+        params(mpirl.train(env=TINY["env"], log_path=tmp_path / "d", **again).path)["hidden"] == 8
+    )
     np.testing.assert_array_equal(
         policy_weights(second.path), policy_weights(first.path / "policy_latest.pt")
     )
@@ -123,7 +151,7 @@ def test_save_load_and_play(tmp_path, capsys, monkeypatch):
         ({"env": "Pendulum-v1", "alg": "sac", "hindsight": True}, "Pendulum-v1 has no goals"),
         (
             {"env": "Pendulum-v1", "alg": "sac", "relative_goals": True},
-            "needs an environment with goals",
+            "need an environment with goals",
         ),
         ({"env": "CartPole-v1", "alg": "sac"}, "needs continuous actions"),
         ({"env": "toy_envs:unbounded", "alg": "td3"}, "actions are unbounded"),

@@ -72,6 +72,18 @@ def test_num_env_workers_share_their_ranks_budget_and_batch():
     assert (settings.workers, settings.num_timesteps, settings.batch_size) == (38, 2500, 128)
 
 
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_counts_per_cycle_mean_baselines_cycle(ranks):
+    settings = resolve("--n_batches=40 --n_cycles=10", ranks=ranks)
+    assert (settings.updates_per_step, settings.epoch_steps) == (0.8, 500)
+
+
+def test_flags_count_on_resume_as_they_did_under_num_env(tmp_path):
+    budget = {"log_path": tmp_path, "num_timesteps": 8, "resume": True}
+    mpirl.train("td3", num_env=2, n_test_rollouts=0, **budget)
+    assert mpirl.train(**budget).metrics["total/steps"] == 8
+
+
 def test_baselines_names_are_translated():
     settings = resolve(
         "--network=mlp --num_hidden=7 --num_layers=1 --max_u=1 --bc_loss=0 "
@@ -83,7 +95,8 @@ def test_baselines_names_are_translated():
 
 @pytest.mark.parametrize("alg", ALGORITHMS)
 def test_every_preset_resolves(alg):
-    for name, preset in read_config(PRESETS / f"{alg}.toml").items():
+    (presets,) = (f for f in map(read_config, PRESETS.iterdir()) if alg in f.pop("algorithms"))
+    for name, preset in presets.items():
         assert resolve(alg=alg, preset=name).preset == name
         for env in preset.get("envs", ()):
             assert resolve(alg=alg, env=env).preset == name
@@ -104,6 +117,8 @@ def test_every_preset_resolves(alg):
         ("--tau=0.1 --polyak=0.9", "tau and polyak both set tau"),
         ("--num_timesteps=1 --total_timesteps=1", "both set num_timesteps"),
         ("--hidden=2 --override_params={'hidden':3}", "both set hidden"),
+        ("--alg=sac_v --target_entropy=1", "only with alpha=none"),
+        ("--alg=td3 --replay_k=1", "only with hindsight"),
         ("--network=cnn", "the only network is mlp"),
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=ppo2", "unknown algorithm ppo2; use her"),

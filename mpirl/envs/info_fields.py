@@ -1,0 +1,68 @@
+"""The fields of `info` that a goal environment's functions read, stored as one row of numbers."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpirl.errors import UsageError
+
+Info = dict[str, Any]
+
+
+class WatchedInfo(Info):
+    """An `info` that notes the keys asked of it."""
+
+    def __init__(self, info: Info, asked: set[str]) -> None:
+        super().__init__(info)
+        self._asked = asked
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self._asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class InfoFields:
+    """Laid out from `examples`. NaN stands for a field that a step did not report."""
+
+    def __init__(self, asked: Collection[str], examples: Sequence[Info]) -> None:
+        # A function that reads one field may read others in a rarer branch: keep every number.
+        numbers = (
+            key
+            for key in (examples[0] if asked else ())
+            if all(
+                isinstance(info.get(key), int | float | np.number | np.bool_) for info in examples
+            )
+        )
+        self._blanks: dict[str, np.ndarray] = {}
+        for key in sorted({*asked, *numbers}):
+            seen = np.asarray(next((info[key] for info in examples if key in info), 0.0))
+            if seen.dtype.kind not in "biuf":
+                raise UsageError(f"hindsight needs info[{key!r}], which must hold numbers")
+            self._blanks[key] = np.zeros_like(seen)
+        self.size = sum(blank.size for blank in self._blanks.values())
+
+    def encode(self, info: Info) -> np.ndarray:
+        parts = [
+            np.ravel(info[key]) if key in info else np.full(blank.size, np.nan)
+            for key, blank in self._blanks.items()
+        ]
+        return np.concatenate([np.zeros(0), *parts], dtype=np.float32)
+
+    def decode(self, rows: np.ndarray) -> Info:
+        """From one row, an `info`; from several, a dict of arrays."""
+        info, start = {}, 0
+        for key, blank in self._blanks.items():
+            values = rows[..., start : start + blank.size].reshape(rows.shape[:-1] + blank.shape)
+            start += blank.size
+            if not np.isnan(values).any():
+                typed = values.astype(blank.dtype)  # but what started as 0 may go on as 0.5
+                info[key] = (typed if (typed == values).all() else values)[()]
+        return info
