@@ -19,6 +19,9 @@ TESTS = str(Path(__file__).parent)
 sys.path.insert(0, TESTS)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
 
+# On a busy machine, threads that wait for each other make small networks many times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -51,7 +51,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise UsageError(f"{path} must hold an object of settings")
     version = options.get("format_version", PARAMS_VERSION)
-    if version != PARAMS_VERSION:
+    if str(version) != str(PARAMS_VERSION):
         raise UsageError(
             f"{path} has format version {version}, but this release reads "
             f"up to version {PARAMS_VERSION}: upgrade mpirl"

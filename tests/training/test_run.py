@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 from runs import (
     TINY,
     assert_same_run,
@@ -25,6 +26,7 @@ import mpirl
 from mpirl import UsageError
 from mpirl.algorithms.td3 import TD3
 from mpirl.mpi.launcher import child_environment, mpirun_command
+from mpirl.mpi.world import get_world
 
 
 def test_a_run_takes_exactly_its_budget_and_evaluates_before_and_after(tmp_path, capsys):
@@ -115,6 +117,15 @@ def test_targets_are_bounded_only_while_all_rewards_are_minus_one_or_zero(tmp_pa
     for name, sparse in (("PointGoal", True), ("shifted_rewards", False)):
         tiny(tmp_path / name, "ddpg", env=f"toy_envs:{name}", max_test_steps=5)
         assert saved(tmp_path / name)["stages"][0]["sparse"] == sparse
+
+
+@pytest.mark.parametrize("asked", ["", "1", "999"])
+def test_a_run_uses_its_share_of_the_cores_unless_told_fewer(asked, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    before, during = torch.get_num_threads(), []
+    tiny(tmp_path, total_timesteps=0, callback=lambda row: during.append(torch.get_num_threads()))
+    assert during == [1 if asked == "1" else get_world().cores]
+    assert torch.get_num_threads() == before
 
 
 def test_what_will_have_no_effect_is_said(tmp_path, capsys):
