@@ -239,6 +239,12 @@ def odd_bounds_on_rank_one():
     return Target(high=(2,) if launcher_rank() == 1 else (1,))
 
 
+def broken_on_rank_one():
+    if launcher_rank() == 1:
+        raise OSError("no licence on this node")
+    return Target()
+
+
 def unbounded():
     return Target(low=(-np.inf,))
 

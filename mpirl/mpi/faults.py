@@ -128,6 +128,8 @@ def describe(error: BaseException) -> str:
     rank, host = vars(error).get("culprit") or _this_rank()
     if isinstance(error, UsageError | TrainingError):
         notes = "".join(f"{note}\n" for note in getattr(error, "__notes__", []))
+        if isinstance(error, UsageError) and error.__cause__:  # on one rank, it is no mere typo
+            notes += "".join(traceback.format_exception(error.__cause__, chain=False))
         return notes + rank_line(rank, host, str(error))
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
     return "".join(traceback.format_exception(error)) + rank_line(rank, host, cause)

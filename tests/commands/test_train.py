@@ -67,6 +67,12 @@ def test_a_fault_on_one_rank_ends_the_job(fault, cause, tracebacks, tmp_path, mp
         assert result.stderr.count("Traceback") == tracebacks
 
 
+def test_an_environment_that_one_rank_cannot_make_gets_a_traceback(tmp_path, mpirun):
+    result = mpirun(2, *tiny_command(tmp_path, alg="td3", env="toy_envs:broken_on_rank_one"))
+    assert (result.returncode, result.stderr.count("Traceback")) == (1, 1)
+    assert re.match("mpirl: rank 1 on .*no licence", result.stderr.splitlines()[-1])
+
+
 @pytest.mark.parametrize("what", ["observation", "reward", "gradient"])
 def test_what_is_not_finite_is_named_and_never_saved(what, tmp_path):
     settings = {"env_kwargs": {"fault": what, "at": 50}, "total_test_rollouts": 0}
