@@ -1,5 +1,16 @@
-"""For tools that look for a setup.py. The package is described in pyproject.toml."""
+"""Builds the kernels. The package is described in pyproject.toml."""
 
-from setuptools import setup
+from glob import glob
 
-setup()
+from setuptools import Extension, setup
+
+kernels = Extension(
+    "mpirl.nets.kernels._native",
+    sources=sorted(glob("mpirl/nets/kernels/*.c")),
+    depends=sorted(glob("mpirl/nets/kernels/*.h")),
+    extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-ffp-contract=fast"],
+    libraries=["m"],
+    py_limited_api=True,
+    optional=True,  # without a compiler, or on another kind of CPU, torch does the work
+)
+setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})

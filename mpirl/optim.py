@@ -12,6 +12,9 @@ from mpirl import logger
 from mpirl.errors import TrainingError
 from mpirl.mpi import check_synced
 from mpirl.mpi.world import as_world
+from mpirl.nets.arithmetic import current_arithmetic
+from mpirl.nets.kernels import native
+from mpirl.nets.kernels.passes import gradients_into
 from mpirl.state import Stateful
 
 __all__ = ["MpiOptimizer"]
@@ -51,7 +54,7 @@ class MpiOptimizer(Stateful):
         self.lr = lr
         self._grad_clip, self._weight = grad_clip, weight
         self._adam: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
-        self._adam |= {"weight_decay": weight_decay, "amsgrad": False, "maximize": False}
+        self._adam["weight_decay"] = weight_decay
         self._world = as_world(comm)
         self._share: float | None = None  # of the total weight; found by the first step
 
@@ -75,7 +78,7 @@ class MpiOptimizer(Stateful):
 
     def minimize(self, loss: Tensor) -> None:
         """Step down `loss`, computing no gradient for other parameters than these. Collective."""
-        self._gather(torch.autograd.grad(loss, self._parameters, allow_unused=True))
+        self._gather(gradients_into(self._gradient_views, loss, self._parameters))
         self._step()
 
     def _views(self, flat: Tensor) -> list[Tensor]:
@@ -108,10 +111,20 @@ class MpiOptimizer(Stateful):
         if self._world.size > 1:
             self._sum_gradients()
         self._steps += 1
+        self._apply_adam()
+
+    def _apply_adam(self) -> None:
+        vectors = self._flat, self._gradient, self._mean, self._mean_square
+        if current_arithmetic().path and self._flat.dtype == torch.float32:
+            arrays = (vector.numpy() for vector in vectors)
+            native.adam(self._flat.numel(), *arrays, self.lr, *self._adam.values(), self._steps)
+            return
         # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
         steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)
-        vectors = [self._flat], [self._gradient], [self._mean], [self._mean_square]
-        torch._fused_adam_(*vectors, [], [steps], lr=self.lr, **self._adam)
+        lists = ([vector] for vector in vectors)
+        torch._fused_adam_(
+            *lists, [], [steps], lr=self.lr, amsgrad=False, maximize=False, **self._adam
+        )
 
     def _sum_gradients(self) -> None:
         gradient, world = self._gradient, self._world

@@ -95,6 +95,9 @@ class Settings:
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto", "Of hidden layers in updates. auto: bf16 if every rank has it.", free=True
     )
+    kernels: Literal["auto", "avx512", "avx2", "torch"] = setting(
+        "auto", "What computes the networks. auto: the fastest that every rank has.", free=True
+    )
     device: Literal["cpu", "cuda"] = setting(
         "cpu", "Where the networks live. cuda: a GPU per local rank.", free=True
     )

@@ -15,6 +15,7 @@ from mpirl.envs.making import env_name, make_env, time_limit
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
+from mpirl.nets.arithmetic import Arithmetic
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
 from mpirl.rollout.streams import Purpose, stream
@@ -28,7 +29,7 @@ class Job:
     world: World
     env: FlatEnv  # an instance of the training task that belongs to no worker
     device: torch.device
-    hidden_dtype: torch.dtype
+    arithmetic: Arithmetic  # of updates
     cleanup: ExitStack  # closes when the run is over
     notes: list[str] = field(default_factory=list)  # for the banner
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

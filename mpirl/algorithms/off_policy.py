@@ -17,7 +17,7 @@ from mpirl.envs.stepping import Step
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.watchdog import beat
 from mpirl.nets.actor_critic import Actor
-from mpirl.nets.mlp import hidden_precision
+from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.normalizer import InputRules, Normalizer, RunningMoments
 from mpirl.nets.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer
@@ -73,7 +73,7 @@ class OffPolicyStage(Stage):
     def cycle(self, limit: int) -> None:
         settings = self.settings
         count = min(settings.cycle_steps, limit)
-        with self.job.timing("env"):
+        with self.job.timing("env"), computing_with(self.job.arithmetic.in_float32()):
             self._collect(count)
         with self.job.timing("learn"):
             self._update_moments(count)
@@ -165,7 +165,7 @@ class OffPolicyStage(Stage):
     def _learn(self, updates: int) -> None:
         """Collective."""
         history: defaultdict[str, list[Tensor]] = defaultdict(list)
-        with hidden_precision(self.job.hidden_dtype):
+        with computing_with(self.job.arithmetic):
             for batch in self._batches(updates):
                 for key, value in self.learner.update(batch).items():
                     history[key].append(value.detach())

@@ -1,25 +1,14 @@
 """The one dense network: a stack of equal ReLU networks in a single flat parameter."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_hidden_dtype = ContextVar("hidden_dtype", default=torch.float32)
-
-
-@contextmanager
-def hidden_precision(dtype: torch.dtype) -> Iterator[None]:
-    """Within the block, products from one hidden layer to the next are computed in `dtype`."""
-    token = _hidden_dtype.set(dtype)
-    try:
-        yield
-    finally:
-        _hidden_dtype.reset(token)
+from mpirl.nets.arithmetic import current_arithmetic
+from mpirl.nets.kernels.passes import run_mlp
 
 
 class MLP(nn.Module):
@@ -52,9 +41,12 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
         """[B, inputs] to [members, B, outputs]; `members` runs only the first so many."""
+        arithmetic, flat = current_arithmetic(), self.flat
+        if arithmetic.path and x.ndim == 2 and x.numel():
+            return run_mlp(arithmetic.path, self.sizes, members or flat.shape[0], flat, x)
         (weight, bias), *middle, (last_weight, last_bias) = self.layers(members)
         x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight).relu_()
-        dtype = _hidden_dtype.get()
+        dtype = torch.bfloat16 if arithmetic.bfloat16 else torch.float32
         for weight, bias in middle:
             x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.to(dtype)).relu_()
         return torch.baddbmm(last_bias, x.float(), last_weight)

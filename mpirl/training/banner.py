@@ -23,13 +23,13 @@ def banner(loop: Loop) -> str:
         _bytes(stage.state_dict()) + stage.worker_bytes * settings.workers for stage in loop.stages
     )
     disk = tqdm.format_sizeof((KEPT + 1) * checkpoint, "B")  # while a third one is being written
-    precision = "bf16" if job.hidden_dtype == torch.bfloat16 else "fp32"
+    arithmetic = f"{job.arithmetic.precision}, kernels {job.arithmetic.kernels}"
     whole_job = totals(settings)
     algorithm = f"{settings.alg} on {env_name(settings.env)}"
     layout = f"ranks {world.size}, workers {settings.workers}, threads {torch.get_num_threads()}"
     lines = [
         f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
-        f"  {layout}, {job.device.type}, {precision}, MPI: {world.library}",
+        f"  {layout}, {job.device.type}, {arithmetic}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
         f"  {'':18}{'per worker':>12}{'total':>12}",
     ]

@@ -5,7 +5,10 @@ import os
 import torch
 
 from mpirl.errors import UsageError
+from mpirl.mpi.faults import shared
 from mpirl.mpi.world import World
+from mpirl.nets import kernels
+from mpirl.nets.arithmetic import Arithmetic
 
 
 def choose_threads(world: World) -> int:
@@ -31,8 +34,21 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def choose_hidden_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
-    """Collective."""
+def choose_arithmetic(
+    wanted: str, precision: str, device: torch.device, world: World
+) -> Arithmetic:
+    """The fastest that every rank has, within the settings kernels and precision. Collective."""
+    paths = min(world.allgather(kernels.usable_paths() if device.type == "cpu" else ()), key=len)
     everywhere = all(world.allgather(has_bfloat16(device)))
-    use_bfloat16 = precision == "bf16" or (precision == "auto" and everywhere)
-    return torch.bfloat16 if use_bfloat16 else torch.float32
+    bfloat16 = precision == "bf16" or (precision == "auto" and everywhere)
+    offers = [Arithmetic(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)]
+    offers = [offer for offer in offers if offer.path in paths]
+    for offer in [*offers, Arithmetic("torch", bfloat16)]:
+        if wanted in ("auto", offer.kernels) and precision in ("auto", offer.precision):
+            return offer
+    raise shared(
+        UsageError(
+            f"kernels={wanted} with precision={precision} cannot run on every rank; they share "
+            f"{', '.join([*paths, 'torch'])} (see mpirl doctor)"
+        )
+    )

@@ -174,7 +174,7 @@ class Loop(Stateful):
             stage.load_state_dict(checkpoint.learner["stages"][number])
             for worker in stage.workers:
                 worker.load_state_dict(checkpoint.workers[worker.index][str(number)])
-        then, now = checkpoint.learner["exact_on"], self._conditions()
+        then, now = {"kernels": "torch"} | checkpoint.learner["exact_on"], self._conditions()
         if changes := [f"{key} {then[key]} to {now[key]}" for key in then if then[key] != now[key]]:
             self.job.notes.append(
                 f"changed: {', '.join(changes)}; rounding will differ from an unbroken run"
@@ -185,7 +185,8 @@ class Loop(Stateful):
         return {
             "ranks": self.world.size,
             "threads": torch.get_num_threads(),
-            "precision": str(self.job.hidden_dtype).removeprefix("torch."),
+            "precision": "bfloat16" if self.job.arithmetic.bfloat16 else "float32",
+            "kernels": self.job.arithmetic.kernels,
             "device": self.job.device.type,
             "instructions": torch.backends.cpu.get_cpu_capability(),
         }

@@ -131,10 +131,10 @@ class Request:
         layer = {}
         for setting in fields(self.algorithm):
             spelling = self._spellings[setting.metadata.get("total") or setting.name]
-            if setting.default is not MISSING:
-                layer[setting.name] = Given(spelling, setting.default)
-            elif setting.default_factory is not MISSING:
+            if callable(setting.default_factory):
                 layer[setting.name] = Given(spelling, setting.default_factory())
+            elif not isinstance(setting.default, type(MISSING)):  # `launch` copies the sentinel
+                layer[setting.name] = Given(spelling, setting.default)
             else:
                 raise UsageError(f"the algorithm's setting {setting.name} needs a default")
         return layer | {"workers": Given(self._spellings["workers"], self.ranks)}

@@ -23,7 +23,7 @@ from mpirl.nets.policy import Policy
 from mpirl.training.banner import banner
 from mpirl.training.config_files import plain, write_params
 from mpirl.training.folder import claimed, require_usable, set_results_aside
-from mpirl.training.hardware import choose_device, choose_hidden_dtype, choose_threads
+from mpirl.training.hardware import choose_arithmetic, choose_device, choose_threads
 from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
 from mpirl.training.origins import load_first_state
 from mpirl.training.playing import play
@@ -90,9 +90,9 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
-    hidden_dtype = choose_hidden_dtype(settings.precision, device, world)
+    arithmetic = choose_arithmetic(settings.kernels, settings.precision, device, world)
     with together(world):
-        return Job(settings, world, env, device, hidden_dtype, cleanup, request.notes)
+        return Job(settings, world, env, device, arithmetic, cleanup, request.notes)
 
 
 def _on_first_rank(world: World, action: Callable[[], object]) -> None:

@@ -1,0 +1,197 @@
+/* The Python module. It checks every length, so that a wrong call cannot reach other memory. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <string.h>
+#include <xmmintrin.h>
+
+#include "kernels.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define MAX_SIZE (1 << 27) /* of a layer or a batch, so that no count overflows */
+
+static const struct {
+    const char *name;
+    Multiply *outer, *inner;
+} PATHS[] = {
+    {"avx2", multiply_avx2, multiply_avx2},
+    {"avx512", multiply_avx512, multiply_avx512},
+#if COMPILER_HAS_BF16
+    {"avx512_bf16", multiply_avx512, multiply_avx512_bf16},
+#endif
+};
+
+/* How many of PATHS this CPU can take. Each needs all that the one before needs. */
+static size_t usable_paths(void) {
+    if (!(CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi"))) return 0;
+    if (!(CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq"))) return 1;
+#if COMPILER_HAS_BF16
+    if (CPU_HAS("avx512bf16")) return 3;
+#endif
+    return 2;
+}
+
+static bool refuse(const char *why) {
+    PyErr_SetString(PyExc_ValueError, why);
+    return false;
+}
+
+static bool describe(Mlp *net, const char *path, PyObject *sizes, Py_ssize_t rows) {
+    size_t index = 0, usable = usable_paths();
+    while (index < usable && strcmp(path, PATHS[index].name)) index++;
+    if (index == usable) return refuse("this CPU has no such instructions");
+    Py_ssize_t layers = PyTuple_Size(sizes) - 1;
+    if (layers < 1 || layers > MAX_LAYERS || rows < 1 || rows > MAX_SIZE)
+        return refuse("too few or too many layers or rows");
+    *net = (Mlp){rows, layers, .outer = PATHS[index].outer, .inner = PATHS[index].inner};
+    for (Py_ssize_t l = 0; l <= layers; l++) {
+        net->sizes[l] = PyLong_AsSize_t(PyTuple_GetItem(sizes, l));
+        if (net->sizes[l] < 1 || net->sizes[l] > MAX_SIZE) return refuse("a layer has no valid size");
+    }
+    return true;
+}
+
+/* An argument: `copies` times `length` float32 values in a row, or None where it is OPTIONAL. */
+enum { READ = 0, WRITTEN = 1, OPTIONAL = 2 };
+typedef struct {
+    PyObject *object;
+    size_t copies, length;
+    int use;
+    Py_buffer view;
+} Array;
+
+static bool open_arrays(Array *arrays, size_t count) {
+    for (Array *array = arrays; array < arrays + count; array++) {
+        if (array->object == Py_None && array->use & OPTIONAL) continue;
+        int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (array->use & WRITTEN ? PyBUF_WRITABLE : 0);
+        if (PyObject_GetBuffer(array->object, &array->view, flags)) return false;
+        size_t length;
+        if (__builtin_mul_overflow(array->copies, array->length, &length) ||
+            strcmp(array->view.format, "f") || array->view.len / sizeof(float) != length)
+            return refuse("an array is not float32, or does not fit the network");
+    }
+    return true;
+}
+
+/* Returns what the call returns. */
+static PyObject *close_arrays(Array *arrays, size_t count) {
+    for (Array *array = arrays; array < arrays + count; array++) PyBuffer_Release(&array->view);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static float *part(const Array *array, size_t copy) {
+    return array->view.buf ? (float *)array->view.buf + copy * array->length : NULL;
+}
+
+/* The moments of a dead unit decay into denormals, which are many times slower on some CPUs. */
+static unsigned flush_denormals(void) {
+    unsigned before = _mm_getcsr();
+    _mm_setcsr(before | 0x8040);
+    return before;
+}
+
+/* Kept between calls, since fresh pages cost more than a product. The GIL guards it. */
+static float *scratch_of(size_t values) {
+    static float *scratch;
+    static size_t room;
+    if (values > room) {
+        free(scratch);
+        scratch = aligned_alloc(64, values * sizeof *scratch);
+        room = scratch ? values : 0;
+        if (!scratch) PyErr_NoMemory();
+    }
+    return scratch;
+}
+
+static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    Py_ssize_t members, rows;
+    PyObject *sizes, *flat, *x, *hidden, *y;
+    Mlp net;
+    if (!PyArg_ParseTuple(args, "sOnnOOOO", &path, &sizes, &members, &rows, &flat, &x, &hidden, &y) ||
+        !describe(&net, path, sizes, rows))
+        return NULL;
+    Array a[] = {
+        {flat, members, mlp_parameters(&net), .use = READ},
+        {x, 1, rows * net.sizes[0], .use = READ},
+        {hidden, members, mlp_hidden_values(&net), .use = WRITTEN},
+        {y, members, rows * net.sizes[net.layers], .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        unsigned modes = flush_denormals();
+        for (Py_ssize_t m = 0; m < members; m++)
+            mlp_forward(&net, part(a, m), part(a + 1, 0), part(a + 2, m), part(a + 3, m));
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    Py_ssize_t members, rows;
+    PyObject *sizes, *flat, *x, *hidden, *d_y, *d_flat, *d_x;
+    Mlp net;
+    if (!PyArg_ParseTuple(args, "sOnnOOOOOO", &path, &sizes, &members, &rows, &flat, &x, &hidden,
+                          &d_y, &d_flat, &d_x) ||
+        !describe(&net, path, sizes, rows))
+        return NULL;
+    Array a[] = {
+        {flat, members, mlp_parameters(&net), .use = READ},
+        {x, 1, rows * net.sizes[0], .use = READ},
+        {hidden, members, mlp_hidden_values(&net), .use = READ},
+        {d_y, members, rows * net.sizes[net.layers], .use = READ},
+        {d_flat, members, mlp_parameters(&net), .use = WRITTEN | OPTIONAL},
+        {d_x, 1, rows * net.sizes[0], .use = WRITTEN | OPTIONAL},
+    };
+    float *scratch;
+    if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_scratch_values(&net)))) {
+        unsigned modes = flush_denormals();
+        for (Py_ssize_t m = 0; m < members; m++)
+            mlp_backward(&net, part(a, m), part(a + 1, 0), part(a + 2, m), part(a + 3, m),
+                         part(a + 4, m), part(a + 5, 0), scratch);
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *adam(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t count;
+    PyObject *weights, *gradient, *mean, *mean_square;
+    Adam step;
+    if (!PyArg_ParseTuple(args, "nOOOOdddddd", &count, &weights, &gradient, &mean, &mean_square,
+                          &step.lr, &step.beta1, &step.beta2, &step.eps, &step.weight_decay,
+                          &step.step) ||
+        !(usable_paths() || refuse("this CPU has no such instructions")))
+        return NULL;
+    Array a[] = {
+        {weights, 1, count, .use = WRITTEN},
+        {gradient, 1, count, .use = READ},
+        {mean, 1, count, .use = WRITTEN},
+        {mean_square, 1, count, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        unsigned modes = flush_denormals();
+        adam_step(&step, count, part(a, 0), part(a + 1, 0), part(a + 2, 0), part(a + 3, 0));
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyTuple_New(usable_paths());
+    for (size_t i = 0; names && i < usable_paths(); i++)
+        PyTuple_SetItem(names, i, PyUnicode_FromString(PATHS[i].name));
+    return names;
+}
+
+static PyMethodDef functions[] = {
+    {"forward", forward, METH_VARARGS, NULL},
+    {"backward", backward, METH_VARARGS, NULL},
+    {"adam", adam, METH_VARARGS, NULL},
+    {"paths", paths, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", .m_methods = functions};
+    return PyModule_Create(&module);
+}

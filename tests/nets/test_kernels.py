@@ -1,0 +1,185 @@
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from mpirl import optim
+from mpirl.errors import UsageError
+from mpirl.nets import kernels
+from mpirl.nets.arithmetic import PLAIN, Arithmetic, computing_with
+from mpirl.nets.kernels import passes
+from mpirl.nets.mlp import MLP
+from mpirl.optim import MpiOptimizer
+
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+ALL = [Arithmetic("avx2"), Arithmetic("avx512"), Arithmetic("avx512", bfloat16=True)]
+AVX2 = ALL[0]
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs x86-64 and gcc"
+)
+
+
+@pytest.fixture(scope="module")
+def rebuilt(tmp_path_factory):
+    """A build that has every path: it emulates AVX-512 unless this CPU has it all."""
+    file = tmp_path_factory.mktemp("kernels") / "_native.so"
+    command = ["gcc", "-shared", "-fPIC", "-O1", f"-I{sysconfig.get_path('include')}"]
+    if len(kernels.usable_paths()) < len(ALL):
+        command += ["-include", Path(__file__).with_name("emulated_avx512.h"), "-Wno-psabi"]
+    if SANITIZED:
+        command += ["-fsanitize=address"]
+    sources = Path(kernels.__file__).parent.glob("*.c")
+    subprocess.run([*command, *sources, "-lm", "-o", file], check=True, env={"PATH": os.defpath})
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_native", file))
+
+
+@pytest.fixture(scope="module", params=ALL, ids=lambda arithmetic: arithmetic.path)
+def arithmetic(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if SANITIZED or request.param.path not in kernels.usable_paths():
+            for module in (passes, optim):
+                patch.setattr(module, "native", request.getfixturevalue("rebuilt"))
+        yield request.param
+
+
+def test_the_kernels_were_built():
+    assert kernels.usable_paths()[0] == "avx2"
+
+
+def outputs_and_gradients(mlp, x, d_y, members, arithmetic):
+    with computing_with(arithmetic):
+        y = mlp(x, members)
+    return y, *torch.autograd.grad(y, [mlp.flat, x], d_y)
+
+
+class RoundedProduct(torch.autograd.Function):
+    """Factors in bfloat16 and sums in float32. Torch's own form rounds the sums too."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.factors = x.bfloat16().float(), weight.bfloat16().float()
+        return torch.matmul(*ctx.factors)
+
+    @staticmethod
+    def backward(ctx, d_y):
+        (x, weight), d_y = ctx.factors, d_y.bfloat16().float()
+        return d_y @ weight.mT, x.mT @ d_y
+
+
+def in_bfloat16(mlp, x, d_y, members):
+    (weight, bias), *middle, (last_weight, last_bias) = mlp.layers(members)
+    hidden = (x @ weight + bias).relu()
+    for weight, bias in middle:
+        hidden = (RoundedProduct.apply(hidden, weight) + bias).relu()
+    y = hidden @ last_weight + last_bias
+    return y, *torch.autograd.grad(y, [mlp.flat, x], d_y)
+
+
+widths = st.integers(1, 70) | st.sampled_from([127, 128, 129, 192, 257])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    sizes=st.lists(widths, min_size=3, max_size=5),
+    rows=widths,
+    members=st.integers(1, 2),
+    idle=st.integers(0, 1),
+    seed=st.integers(0, 99),
+)
+@example(sizes=[23, 256, 256, 1], rows=300, members=2, idle=0, seed=0)
+@example(sizes=[17, 256, 256, 12], rows=1, members=1, idle=0, seed=0)
+@example(sizes=[1, 1, 1, 1], rows=1, members=1, idle=1, seed=0)
+def test_both_passes_equal_the_torch_form(arithmetic, sizes, rows, members, idle, seed):
+    """On a grid of small integers no sum rounds, so no ReLU can flip, and the bits must agree."""
+    rng = np.random.default_rng(seed)
+
+    def integers(shape, density):
+        values = rng.choice([-2, -1, 1, 2], shape) * (rng.random(shape) < density)
+        return torch.tensor(values, dtype=torch.float32)
+
+    mlp = MLP(sizes, members + idle)
+    mlp.flat.data = integers(mlp.flat.shape, min(1, 12 / max(sizes)))
+    x = integers((rows, sizes[0]), 0.9).requires_grad_()
+    d_y = integers((members, rows, sizes[-1]), 0.9)
+    if arithmetic.bfloat16:
+        expected = in_bfloat16(mlp, x, d_y, members)
+    else:
+        expected = outputs_and_gradients(mlp, x, d_y, members, PLAIN)
+    assert_close(outputs_and_gradients(mlp, x, d_y, members, arithmetic), expected, atol=0, rtol=0)
+
+
+def test_real_weights_agree_to_their_precision(arithmetic):
+    mlp = MLP([23, 256, 256, 3], 2, np.random.default_rng(0))
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(100, 23, generator=generator, requires_grad=True)
+    d_y = torch.randn(2, 100, 3, generator=generator)
+    found, expected = (outputs_and_gradients(mlp, x, d_y, 2, way) for way in (arithmetic, PLAIN))
+    for mine, exact in zip(found, expected, strict=True):
+        error = (mine - exact).norm() / exact.norm()
+        assert (1e-4 < error < 0.1) if arithmetic.bfloat16 else (error < 1e-5)
+
+
+def test_a_nan_is_not_skipped(arithmetic):
+    mlp, x = MLP([3, 40, 40, 1], 1, np.random.default_rng(0)), torch.ones(6, 3)
+    x[2, 1] = torch.nan
+    with computing_with(arithmetic):
+        assert mlp(x).flatten().isnan().tolist() == [row == 2 for row in range(6)]
+
+
+def train(arithmetic, loss_of):
+    rng = np.random.default_rng(0)
+    actor, critics = MLP([5, 33, 2], 1, rng), MLP([2, 19, 1], 3, rng)
+    optimizers = [
+        MpiOptimizer(net.parameters(), 0.01, weight_decay=0.1) for net in (actor, critics)
+    ]
+    x = torch.from_numpy(rng.normal(size=(5, 9)).astype(np.float32)).T
+    with computing_with(arithmetic):
+        for optimizer in optimizers * 4:
+            optimizer.minimize(loss_of(actor, critics, x))
+    return actor.flat, critics.flat
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda actor, critics, x: critics(actor(x)[0]).mean(),
+        lambda actor, critics, x: critics(actor(x)[0], 1).square().sum(),
+        lambda actor, critics, x: (critics(actor(x)[0]) * critics(actor(2 * x)[0], 2).sum(0)).sum(),
+        lambda actor, critics, x: critics(actor(x)[0]).sum() + critics.flat.square().sum(),
+    ],
+    ids=["plain", "one member", "networks used twice", "a penalty on the weights"],
+)
+def test_training_equals_that_with_torch(arithmetic, loss_of):
+    assert_close(train(arithmetic, loss_of), train(PLAIN, loss_of), atol=1e-5, rtol=0)
+
+
+def test_second_derivatives_are_refused_with_the_cure():
+    x = torch.ones(2, 3, requires_grad=True)
+    with computing_with(AVX2), pytest.raises(UsageError, match="--kernels=torch"):
+        torch.autograd.grad(MLP([3, 4, 1])(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 4), torch.ones(2, 3, dtype=torch.float64)])
+def test_inputs_that_do_not_fit_are_refused(x):
+    with computing_with(AVX2), pytest.raises(ValueError, match="does not fit"):
+        MLP([3, 4, 1])(x)
+
+
+@pytest.mark.slow
+def test_under_address_sanitizer():
+    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    variables = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", "pytest", "-q", "-s", __file__, "-k", "avx"]
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=600)
