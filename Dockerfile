@@ -15,8 +15,14 @@ WORKDIR /opt/mpirl
 COPY constraints.txt .
 RUN pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
 
+# The compiler builds the kernels, and leaves again within the same layer.
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt ".[mpich]" && rm -r build
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libpython3-dev \
+    && pip install --no-cache-dir --constraint constraints.txt ".[mpich]" \
+    && apt-get purge --yes --auto-remove gcc libc6-dev libpython3-dev \
+    && rm -rf build /var/lib/apt/lists/*
 
 USER 1000
 WORKDIR /home/mpirl

@@ -146,6 +146,7 @@ class OffPolicySettings(Settings):
     updates_per_step: Annotated[float, Interval(ge=0, le=10**5)] = setting(
         1.0, "Updates for each step; may be fractional.", total="total_updates_per_step"
     )
+    noise_repeat: PositiveCount = setting(1, "Steps for which exploration keeps its random draws.")
 
     hidden: Annotated[int, Interval(ge=1, le=8192)] = setting(256, "Width of the hidden layers.")
     layers: Annotated[int, Interval(ge=1, le=32)] = setting(2, "Number of hidden layers.")
@@ -168,6 +169,14 @@ class OffPolicySettings(Settings):
     replay_strategy: Strategy = setting("none", "Where in the episode hindsight goals come from.")
     replay_k: NonNegative = setting(
         4.0, "Relabel a sample with probability k/(k+1).", only_with=_HINDSIGHT
+    )
+    moving_share: Share = setting(
+        0.0,
+        "Share of a batch drawn from steps after which the achieved goal still moves.",
+        only_with=_HINDSIGHT,
+    )
+    other_goal_share: Share = setting(
+        0.0, "Share of the new goals that are desired goals of any episode.", only_with=_HINDSIGHT
     )
     relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
     observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")

@@ -64,9 +64,11 @@ def test_commands_run(page, shell):
     assert commands
     for command in commands:
         shell(shortened(command))
-        if command.startswith("pip install"):  # the installed copy is whole, presets included
+        if command.startswith(
+            "pip install"
+        ):  # the installed copy is whole, presets and kernels included
             train = shortened("python -m mpirl.run --alg=sac")
-            assert "preset pendulum" in shell(f"cd installed && {train}")
+            assert re.search(r"preset pendulum.*\n.*kernels avx", shell(f"cd installed && {train}"))
 
 
 @pytest.mark.slow

@@ -25,11 +25,13 @@ from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, UniformSampler
 from mpirl.replay.sizing import require_memory
 from mpirl.rollout.evaluation import Scores
-from mpirl.rollout.exploration import Exploration, uniform_actions
+from mpirl.rollout.exploration import Exploration, Streams, uniform_actions
+from mpirl.rollout.streams import Purpose, stream
 from mpirl.rollout.worker import Worker
 from mpirl.settings import OffPolicySettings
 from mpirl.state import State, adopt_if_fits
 
+SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its products
 VALUES_SAMPLED_AT_ONCE = 2**19  # of observations, over all workers; keeps batches in the cache
 
 
@@ -54,6 +56,11 @@ class OffPolicyStage(Stage):
             )
         if 0 < self.budget <= settings.start_steps:
             job.notes.append("the budget ends within start_steps, so nothing will be learned")
+        if job.world.size > 1 and len(job.hosted) * settings.batch_size < SMALL_BATCH:
+            job.notes.append(
+                f"with under {SMALL_BATCH} samples per rank, updates hardly gain from more ranks: "
+                "raise total_batch_size and lower total_updates_per_step"
+            )
 
         widths = self._make_sampler().widths(job.env.layout.size, job.env.actions.size)
         row_bytes = ReplayBuffer.row_bytes(widths)
@@ -130,10 +137,19 @@ class OffPolicyStage(Stage):
         return notes
 
     def _make_sampler(self) -> UniformSampler:
-        strategy = self.settings.replay_strategy
-        if strategy == "none":
+        settings = self.settings
+        if settings.replay_strategy == "none":
             return UniformSampler()
-        return HindsightSampler(self.job.goal_task, strategy, self.settings.replay_k)
+        shares = settings.moving_share, settings.other_goal_share
+        task = self.job.goal_task
+        return HindsightSampler(task, settings.replay_strategy, settings.replay_k, *shares)
+
+    def _noise_streams(self) -> Streams:
+        """Seeded anew at each step, they repeat their draws and need no place in a checkpoint."""
+        seed, repeat = self.settings.seed, self.settings.noise_repeat
+        if repeat == 1:
+            return self.streams
+        return [stream(seed, Purpose.HELD_NOISE, i, self.done // repeat) for i in self.job.hosted]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.job.device)
@@ -141,11 +157,12 @@ class OffPolicyStage(Stage):
     @torch.no_grad()
     def _collect(self, count: int) -> None:
         for _ in range(count):
+            streams = self._noise_streams()
             if self.done < self.settings.start_steps:
-                actions = uniform_actions(self.streams, self.job.env.actions.size)
+                actions = uniform_actions(streams, self.job.env.actions.size)
             else:
                 obs = self._tensor(np.stack([worker.env.obs for worker in self.workers]))
-                actions = self.exploration(self.learner.actor, self.normalizer(obs), self.streams)
+                actions = self.exploration(self.learner.actor, self.normalizer(obs), streams)
             for worker, action in zip(self.workers, actions, strict=True):
                 worker.step(action)
             self.done += 1

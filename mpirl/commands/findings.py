@@ -54,7 +54,7 @@ def hardware_findings(world: World) -> Iterator[Finding]:
     """Collective."""
     import torch
 
-    from mpirl.training.hardware import choose_threads, has_bfloat16
+    from mpirl.training.hardware import choose_threads, has_bfloat16, shared_paths
 
     cores, threads = world.allgather(world.cores), world.allgather(choose_threads(world))
     crowded = sum(world.allgather(world.oversubscribed))
@@ -69,6 +69,13 @@ def hardware_findings(world: World) -> Iterator[Finding]:
         f"{_span(threads)} per rank",
         "unset OMP_NUM_THREADS, which leaves cores idle",
         needed=threads != cores,
+    )
+    paths = shared_paths(world)
+    yield advice(
+        "kernels",
+        f"every rank has {', '.join(paths)}" if paths else "not on every rank, so torch computes",
+        "for faster updates, install mpirl again with a C compiler, and use x86-64 CPUs with AVX2",
+        needed=not paths,
     )
     lacking = world.allgather(has_bfloat16(torch.device("cpu"))).count(False)
     yield advice(

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from mpirl.nets.arithmetic import current_arithmetic
+from mpirl.nets.kernels.squash import Squash
 from mpirl.nets.mlp import MLP
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -46,6 +48,8 @@ class GaussianActor(Actor):
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, actions] and their log-probabilities [B], from standard normal `noise`."""
+        if current_arithmetic().path and not noise.requires_grad:
+            return Squash.apply(self.mlp(obs), noise, LOG_STD_RANGE)
         mean, log_std = self.mlp(obs).squeeze(0).chunk(2, dim=-1)
         return tanh_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
 

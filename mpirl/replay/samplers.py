@@ -10,6 +10,8 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.settings import Strategy
 from mpirl.state import Stateful
 
+MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
+
 
 class UniformSampler(Stateful):
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
@@ -42,8 +44,16 @@ class HindsightSampler(UniformSampler):
 
     saved = ("ends_on_success",)
 
-    def __init__(self, task: GoalTask, strategy: Strategy, k: float) -> None:
+    def __init__(
+        self,
+        task: GoalTask,
+        strategy: Strategy,
+        k: float,
+        moving_share: float = 0.0,
+        other_goal_share: float = 0.0,
+    ) -> None:
         self.task, self.strategy, self.share = task, strategy, k / (k + 1)
+        self.moving_share, self.other_goal_share = moving_share, other_goal_share
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
         self.ends_on_success = False
 
@@ -57,6 +67,16 @@ class HindsightSampler(UniformSampler):
         failed = step.terminated and not self._ended_by_goal(step, info)
         return super().columns(step) | {"failed": failed, "info": info}
 
+    def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
+        numbers = rng.integers(buffer.oldest, buffer.added, count)
+        if self.moving_share:
+            places = np.flatnonzero(rng.random(count) < self.moving_share)
+            candidates = rng.integers(buffer.oldest, buffer.added, MOVING_CANDIDATES * count)
+            moving = candidates[self._will_move(buffer, candidates)]
+            if len(moving):
+                numbers[places] = np.resize(moving, len(places))
+        return self.read(buffer, numbers, rng)
+
     def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
         rows, layout = buffer.take(numbers), self.task.layout
         chosen = np.flatnonzero(rng.random(len(numbers)) < self.share)
@@ -64,12 +84,23 @@ class HindsightSampler(UniformSampler):
             return rows
         sources = goal_sources(self.strategy, buffer, numbers[chosen], rng)
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
+        if self.other_goal_share:
+            other = np.flatnonzero(rng.random(len(chosen)) < self.other_goal_share)
+            anywhere = rng.integers(buffer.oldest, buffer.added, len(other))
+            goal[other] = buffer.take_part(anywhere, "obs", layout.desired)
         rows["obs"][chosen, layout.desired] = rows["next_obs"][chosen, layout.desired] = goal
 
         outcome = rows["next_obs"][chosen, layout.achieved], goal, rows["info"][chosen]
         rows["reward"][chosen, 0] = self.task.reward(*outcome)
         rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)
         return rows
+
+    def _will_move(self, buffer: ReplayBuffer, numbers: np.ndarray) -> np.ndarray:
+        """Whether a step starts short of the goal that its episode achieves in the end."""
+        achieved, last = self.task.layout.achieved, buffer.episode_range(numbers)[1] - 1
+        now = buffer.take_part(numbers, "obs", achieved)
+        final = buffer.take_part(last, "next_obs", achieved)
+        return ~self._reaches(now, final, buffer.take_part(numbers, "info", slice(None)))
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
         if self.task.tells_ending:

@@ -9,6 +9,7 @@ class Purpose(IntEnum):
     SHARED = 0
     WORKER = 1
     TEST = 2
+    HELD_NOISE = 3
 
 
 def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:

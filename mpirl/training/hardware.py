@@ -34,11 +34,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def shared_paths(world: World) -> tuple[str, ...]:
+    """The kernels' instruction sets that every rank has. Collective."""
+    return min(world.allgather(kernels.usable_paths()), key=len)  # each list extends the shorter
+
+
 def choose_arithmetic(
     wanted: str, precision: str, device: torch.device, world: World
 ) -> Arithmetic:
     """The fastest that every rank has, within the settings kernels and precision. Collective."""
-    paths = min(world.allgather(kernels.usable_paths() if device.type == "cpu" else ()), key=len)
+    paths = shared_paths(world) if device.type == "cpu" else ()
     everywhere = all(world.allgather(has_bfloat16(device)))
     bfloat16 = precision == "bf16" or (precision == "auto" and everywhere)
     offers = [Arithmetic(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)]

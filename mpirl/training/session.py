@@ -91,6 +91,10 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
     arithmetic = choose_arithmetic(settings.kernels, settings.precision, device, world)
+    if arithmetic.path and torch.get_num_threads() > 1:
+        request.notes.append(
+            "the kernels use one core per rank: start more ranks to use the others"
+        )
     with together(world):
         return Job(settings, world, env, device, arithmetic, cleanup, request.notes)
 

@@ -20,6 +20,8 @@ STANDARD_KEYS = {
 FOUR_WORKERS = {
     "workers": 4,
     "hindsight": True,
+    "moving_share": 0.5,
+    "noise_repeat": 2,
     "total_timesteps": 248,
     "total_updates_per_step": 1,
 }
@@ -38,6 +40,8 @@ CHANGES = {
     "updates_per_step": ({"total_updates_per_step": 0.3}, {}),
     "normalize_rewards": ({"normalize_rewards": True}, {"env": "toy_envs:RewardNeedsInfo-v0"}),
     "replay_k": ({"replay_k": 1}, HINDSIGHT),
+    "moving_share": ({"moving_share": 0.5}, HINDSIGHT),
+    "other_goal_share": ({"other_goal_share": 0.5}, HINDSIGHT),
     # A tiny range of returns, so that the floor is reached within a few updates.
     "clip_return": ({"clip_return": False}, {"gamma": 0.01, "reward_scale": 0.001}),
     "initial_alpha": ({"initial_alpha": 0.5}, LEARNED_ALPHA),
@@ -53,6 +57,7 @@ CHANGES = {
         "max_test_steps": 5,
         "info_keywords": "effort",
         "precision": "bf16",
+        "noise_repeat": 3,
         "hidden": 9,
         "layers": 1,
         "gamma": 0.5,

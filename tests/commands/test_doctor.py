@@ -20,7 +20,8 @@ def test_under_a_launcher_the_first_rank_reports_on_all(mpirun):
     assert result.returncode == 0, result.stdout + result.stderr
     topics = re.findall(r"^(?:ok|note) +(\S+)", result.stdout, re.MULTILINE)
     assert (
-        " ".join(topics) == "library launcher ranks Allreduce cores threads bfloat16 CUDA rendering"
+        " ".join(topics)
+        == "library launcher ranks Allreduce cores threads kernels bfloat16 CUDA rendering"
     )
     assert re.search(r"ranks +2 on ", result.stdout)
     assert result.stdout.count("\nnote ") == result.stdout.count(" cure: ")

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from mpirl import optim
 from mpirl.errors import UsageError
 from mpirl.nets import kernels
+from mpirl.nets.actor_critic import GaussianActor
 from mpirl.nets.arithmetic import PLAIN, Arithmetic, computing_with
 from mpirl.nets.kernels import passes
 from mpirl.nets.mlp import MLP
@@ -163,6 +164,22 @@ def train(arithmetic, loss_of):
 )
 def test_training_equals_that_with_torch(arithmetic, loss_of):
     assert_close(train(arithmetic, loss_of), train(PLAIN, loss_of), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1, 30], ids=["ordinary", "saturated and clamped"])
+@pytest.mark.parametrize("actions", [1, 6])
+def test_the_squashed_sample_equals_the_torch_form(scale, actions):
+    actor = GaussianActor([4, 16, actions], np.random.default_rng(0))
+    generator = torch.Generator().manual_seed(0)
+    obs, noise, d_action = (torch.randn(50, n, generator=generator) for n in (4, actions, actions))
+
+    def sample(arithmetic):
+        with computing_with(arithmetic):
+            outputs = actor.sample(scale * obs, noise)
+        return *outputs, *torch.autograd.grad(outputs, actor.mlp.flat, [d_action, obs[:, 0]])
+
+    for found, expected in zip(sample(AVX2), sample(PLAIN), strict=True):
+        assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 
 def test_second_derivatives_are_refused_with_the_cure():

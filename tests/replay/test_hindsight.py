@@ -19,10 +19,10 @@ EPISODES = st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, ma
 ALWAYS = 1e12  # as replay_k
 
 
-def filled(make, steps, capacity, strategy="future", k=ALWAYS):
+def filled(make, steps, capacity, strategy="future", k=ALWAYS, **shares):
     """A replay that a real worker has filled with random actions."""
     env, rng = FlatEnv(make(), "test"), np.random.default_rng(0)
-    sampler = HindsightSampler(GoalTask(FlatEnv(make(), "probe")), strategy, k)
+    sampler = HindsightSampler(GoalTask(FlatEnv(make(), "probe")), strategy, k, **shares)
     replay = Replay(
         ReplayBuffer(capacity, sampler.widths(env.layout.size, env.actions.size)), sampler
     )
@@ -161,3 +161,33 @@ def test_a_cgroup_above_the_job_limits_the_memory(tmp_path):
     (tmp_path / "job/memory.max").write_text("5000\n")
     (tmp_path / "job/step/memory.max").write_text("max\n")
     assert node_memory(tmp_path / "cgroup", tmp_path) == 5000
+
+
+class MovesOnce(toy_envs.Counter):
+    """The achieved goal changes in the third step of every other episode."""
+
+    def observe(self):
+        achieved = np.float32([self.episode, self.episode % 2 and self.t >= 3])
+        return {"achieved_goal": achieved, "desired_goal": np.float32([-1, self.t])}
+
+
+@pytest.mark.parametrize("share", [0, 0.6, 1])
+def test_the_moving_share_comes_from_steps_before_a_move(share):
+    replay = filled(lambda: MovesOnce([(10, False)]), 200, 200, k=0, moving_share=share)
+    episode, _, _, t = replay.sample(20_000, np.random.default_rng(1))["obs"].T
+    before_a_move = (episode % 2 == 1) & (t < 3)
+    assert before_a_move.mean() == pytest.approx(share + (1 - share) * 3 / 20, abs=0.01)
+
+
+def test_the_moving_share_is_uniform_while_nothing_has_moved():
+    replay = filled(lambda: MovesOnce([(10, False)]), 10, 200, k=0, moving_share=1)
+    assert set(replay.sample(500, np.random.default_rng(1))["obs"][:, 3]) == set(range(10))
+
+
+def test_other_goals_are_desired_ones_of_any_step():
+    replay = filled(lambda: MovesOnce([(10, False)]), 200, 200, other_goal_share=0.3)
+    rows = replay.sample(20_000, np.random.default_rng(1))
+    other = rows["obs"][:, 2] == -1
+    assert other.mean() == pytest.approx(0.3, abs=0.01)
+    assert set(rows["obs"][other, 3]) == set(range(10))
+    assert (rows["reward"][other] == -1).all()

@@ -128,6 +128,15 @@ def test_a_run_uses_its_share_of_the_cores_unless_told_fewer(asked, tmp_path, mo
     assert torch.get_num_threads() == before
 
 
+def test_noise_repeat_holds_each_workers_draws(tmp_path):
+    tiny(tmp_path, "ddpg", workers=2, noise_repeat=4, random_eps=1, total_buffer_size=144)
+    first, second = (saved(tmp_path, f"worker-{i}.pt")["0"]["memory"]["buffer"] for i in range(2))
+    actions = torch.stack([buffer["table"][:, 12:14] for buffer in (first, second)])
+    blocks = actions.view(-1, 4, 2)
+    assert (blocks == blocks[:, :1]).all()
+    assert len(blocks[:, 0].unique(dim=0)) == 144 / 4
+
+
 def test_what_will_have_no_effect_is_said(tmp_path, capsys):
     tiny(tmp_path, total_timesteps=48, info_keywords="effort,efort")
     said = capsys.readouterr().out
@@ -227,3 +236,12 @@ def test_a_terminal_gets_a_bar_with_the_time_left_under_mpirun(tmp_path):
     os.close(terminal)
     with open(screen, "rb") as shown:
         assert b" left" in shown.read1()
+
+
+def test_an_algorithm_that_is_defined_on_the_spot_can_be_launched(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Slower(TD3):
+        gamma = 0.5
+
+    assert mpirl.launch(lambda: tiny(tmp_path, Slower).finished, 1, timeout=200) == [True]
+    assert params(tmp_path)["gamma"] == 0.5

@@ -1,0 +1,45 @@
+"""mpirl as an entrant. The task holds its settings, and a turn is an epoch."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from turns import BLOCK, FOLDER, TASK, Turns
+
+import mpirl
+from mpirl.nets.kernels import BUILT, native
+
+
+class Entry:
+    def __init__(self) -> None:
+        self.turns: Turns | None = None
+        self.kernel_seconds = self.start_seconds = 0.0
+        if BUILT:
+            native.forward, native.backward = map(self.timed, (native.forward, native.backward))
+
+    def timed(self, kernel: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any) -> None:
+            began = time.perf_counter()
+            kernel(*arguments)
+            self.kernel_seconds += time.perf_counter() - began
+
+        return call
+
+    def end_epoch(self, row: dict[str, float]) -> bool:
+        if row["epoch"] == 0:
+            self.start_seconds = time.time() - psutil.Process().create_time()
+            return False
+        if self.turns is None:
+            self.turns = Turns()
+        else:
+            times = {name: row[f"time/{name}"] for name in ("env", "learn", "wait")}
+            self.turns.report(kernels=self.kernel_seconds, start=self.start_seconds, **times)
+        self.kernel_seconds = 0.0
+        return not self.turns.wait()
+
+
+if __name__ == "__main__":
+    pace = {"total_start_steps": BLOCK, "total_epoch_steps": BLOCK, "n_test_rollouts": 0}
+    pace |= {"checkpoint_seconds": 0, "stall_seconds": 0, "log_path": f"{FOLDER}/run"}
+    mpirl.train(preset="plain", callback=Entry().end_epoch, **pace, **TASK)
