@@ -10,6 +10,12 @@ from mpirl.mpi.faults import run_main
 
 COMMANDS = {
     "train": "train a policy; the default, and the same as python -m mpirl.run",
+    "plot": "draw the progress of one run, or the curves of many",
+    "compare": "tabulate final scores with intervals, and the time to a threshold",
+    "eval": "score a policy on seeded episodes",
+    "play": "watch or record a policy, or drive an environment by hand",
+    "export": "write a policy as ONNX or torch.export",
+    "sweep": "run a grid or a search of settings and seeds, here or on Slurm",
     "submit": "submit a Slurm job that requeues itself until its run is complete",
     "doctor": "check MPI, the hardware and rendering, with a cure for each fault",
 }
@@ -21,7 +27,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments in (["-h"], ["--help"]):
-        listed = "".join(f"  {name:8}{summary}\n" for name, summary in COMMANDS.items())
+        listed = "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items())
         print(f"usage: mpirl [COMMAND] [--help] ...\n\n{listed}", end="")
         return 0
     if arguments == ["--version"]:

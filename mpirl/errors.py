@@ -1,5 +1,7 @@
 """The faults that mpirl reports in one line, without a traceback."""
 
+STOPPED_EARLY = 75  # the exit status EX_TEMPFAIL: try again later
+
 
 class UsageError(ValueError):
     """Bad input, such as a flag, a file or an environment. The command exits with status 2."""

@@ -89,6 +89,13 @@ class Settings:
     policy_save_interval: Count = setting(
         0, "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.", free=True
     )
+    save_plot: bool = setting(True, "Draw progress.png when the run ends.", free=True)
+    save_video_interval: Count = setting(
+        0, "Record the policy in videos/ every so many steps of a worker; 0 never.", free=True
+    )
+    save_video_length: Annotated[int, Interval(ge=1, le=100_000)] = setting(
+        200, "Steps in each of those videos.", free=True
+    )
     play: bool = setting(False, "After training, show the policy and print returns.", free=True)
     play_episodes: PositiveCount = setting(10, "Episodes that --play shows.", free=True)
 

@@ -24,6 +24,7 @@ TINY = {
     "layers": 2,
     "precision": "fp32",
     "stall_seconds": 0,
+    "save_plot": False,  # it would take longer than the run
 }
 
 

@@ -1,9 +1,16 @@
 """The flag parser of the commands whose flags are fixed."""
 
 import argparse
-from typing import NoReturn
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, TypeVar
 
 from mpirl.errors import UsageError
+
+N = TypeVar("N", int, float)
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,3 +27,25 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def number(kind: type[N], least: float = -math.inf, most: float = math.inf) -> Callable[[str], N]:
+    """The type of a flag that takes a finite number within bounds. 1e3 is a valid count."""
+
+    def parse(text: str) -> N:
+        with suppress(ValueError):
+            if math.isfinite(value := float(text)) and least <= value == kind(value) <= most:
+                return kind(value)
+        bounds = f" from {least:,.10g} to {most:,.10g}" if math.isfinite(most) else ""
+        raise argparse.ArgumentTypeError(f"{text} is no {'whole ' * (kind is int)}number{bounds}")
+
+    return parse
+
+
+def names(text: str) -> list[str]:
+    """The type of a flag that takes names separated by commas."""
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # the shell leaves the ~ of --flag=~/name alone

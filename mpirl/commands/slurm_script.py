@@ -19,8 +19,7 @@ _TEMPLATE = """\
 {directives}
 
 python={python}
-folder={folder}
-flags=({flags})
+{run}
 cd {directory} || exit 2
 
 # The launcher runs in the background, since bash would put off this trap until it ended.
@@ -48,12 +47,23 @@ echo "$best $idle" >"$folder/restarts" || stop "cannot write to the run folder"
 ((idle < {idle_restarts})) || stop "$idle restarts made no progress"
 
 # The ranks stop alike for scancel and for the time limit. Only Slurm knows which it was.
-state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format="%T %r")
+state=$(squeue --noheader --jobs="$job" --format="%T %r")
 [[ $state == RUNNING* || $state == *TimeLimit ]] || stop "Slurm ended the job ($state)"
 echo "mpirl: requeueing after exit status $status"
-scontrol requeue "$SLURM_JOB_ID"
+scontrol requeue "$job"
 exit "$status"
 """
+_ONE_RUN = """\
+job=$SLURM_JOB_ID
+folder={folder}
+flags=({flags})"""
+_ARRAY = """\
+# The SLURM_JOB_ID of one of the tasks stands for the whole array.
+job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+case $SLURM_ARRAY_TASK_ID in
+{cases}
+esac
+mkdir -p "$folder" && exec >>"$folder/{log}" 2>&1 || exit 2"""
 _SRUN = """\
 # MPICH names shared memory after the job and step, and trips over what a killed launch left there.
 # These empty steps give each launch another step number.
@@ -67,6 +77,40 @@ def slurm_script(
     folder: Path, ranks: int, launcher: str, options: list[str], flags: list[str]
 ) -> str:
     """`options` are for sbatch, and override ours. `flags` are for training."""
+    run = _ONE_RUN.format(folder=_words([str(folder)]), flags=_words(flags))
+    return _script(folder, ranks, launcher, options, run)
+
+
+def array_script(
+    folder: Path,
+    ranks: int,
+    launcher: str,
+    options: list[str],
+    runs: list[tuple[Path, list[str]]],
+    at_once: int | None,
+) -> str:
+    """A task for each of `runs`, which are folders with their flags. Each requeues itself."""
+    cases = "\n".join(
+        f"{task}) folder={_words([str(run)])} flags=({_words(flags)}) ;;"
+        for task, (run, flags) in enumerate(runs)
+    )
+    array = f"--array=0-{len(runs) - 1}" + (f"%{at_once}" if at_once else "")
+    return _script(folder, ranks, launcher, [array, *options], _ARRAY.format(cases=cases, log=LOG))
+
+
+def follow_up_script(after: str, output: Path, options: list[str], command: list[str]) -> str:
+    """Runs `mpirl COMMAND` on one core, when the job `after` has ended in whatever way."""
+    ours = [
+        f"--job-name={output.parent.name}",
+        f"--dependency=afterany:{after}",
+        f"--output={_literal_pattern(str(output))}",
+        *("--open-mode=truncate", "--nodes=1", "--ntasks=1", "--cpus-per-task=1"),
+    ]
+    run = f"cd {_words([os.getcwd()])} && exec {_words([sys.executable, '-m', 'mpirl', *command])}"
+    return "\n".join(["#!/bin/bash", *map(_directive, options + ours), "", run, ""])
+
+
+def _script(folder: Path, ranks: int, launcher: str, options: list[str], run: str) -> str:
     ours = [
         f"--job-name={folder.name}",
         f"--ntasks={ranks}",
@@ -78,8 +122,7 @@ def slurm_script(
     return _TEMPLATE.format(
         directives="\n".join(map(_directive, ours + options)),
         python=_words([sys.executable]),
-        folder=_words([str(folder)]),
-        flags=_words(flags),
+        run=run,
         directory=_words([os.getcwd()]),
         launch=_launch(launcher, ranks),
         idle_restarts=IDLE_RESTARTS,

@@ -1,5 +1,6 @@
 """Submit a run to Slurm, as a job that requeues itself until the run is complete."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -34,17 +35,15 @@ def main(arguments: list[str]) -> int:
     asked, flags = _parser().parse_known_args(arguments)
     if asked.np < 1:
         raise UsageError(f"-np needs a number of ranks, 1 or more, not {asked.np}")
-    if not all(option.startswith("-") for option in asked.sbatch):
-        raise UsageError("--sbatch takes one option with its dashes, as in --sbatch=--nodes=2")
-    if not (asked.dry_run or shutil.which("sbatch")):
-        raise UsageError("found no sbatch: submit from a Slurm login node, or try --dry_run")
+    check_slurm_flags(asked)
     folder = _check_run(flags, asked.np)
-    named = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(asked, name))]
-    script = slurm_script(folder, asked.np, asked.launcher, named + asked.sbatch, flags)
+    script = slurm_script(folder, asked.np, asked.launcher, sbatch_options(asked), flags)
     if asked.dry_run:
         print(script, end="")
     else:
-        _submit(script, folder)
+        answer = sbatch(script, folder)
+        (folder / SCRIPT).write_text(script)  # only now, so that a refusal leaves the folder unused
+        print(f"{answer}; its output goes to {folder / LOG}")
     return 0
 
 
@@ -52,8 +51,15 @@ def _parser() -> Parser:
     parser = Parser("submit", _DESCRIPTION, _USAGE)
     add = parser.add_argument
     add("-np", type=int, required=True, metavar="N", help="number of ranks")
+    add_slurm_flags(parser, time_is_required=True)
+    add("--dry_run", "--dry-run", action="store_true", help="print the script, and write nothing")
+    return parser
+
+
+def add_slurm_flags(parser: Parser, *, time_is_required: bool) -> None:
+    add = parser.add_argument
     for name, text in _PASSED_ON.items():
-        add(f"--{name}", required=name == "time", help=text)
+        add(f"--{name}", required=time_is_required and name == "time", help=text)
     add(
         "--sbatch",
         action="append",
@@ -67,8 +73,18 @@ def _parser() -> Parser:
         default="mpirun",
         help="what starts the ranks; by default mpirun, which needs no Slurm plugin",
     )
-    add("--dry_run", "--dry-run", action="store_true", help="print the script, and write nothing")
-    return parser
+
+
+def check_slurm_flags(asked: argparse.Namespace) -> None:
+    if not all(option.startswith("-") for option in asked.sbatch):
+        raise UsageError("--sbatch takes one option with its dashes, as in --sbatch=--nodes=2")
+    if not (asked.dry_run or shutil.which("sbatch")):
+        raise UsageError("found no sbatch: submit from a Slurm login node, or try --dry_run")
+
+
+def sbatch_options(asked: argparse.Namespace) -> list[str]:
+    named = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(asked, name))]
+    return [*named, *asked.sbatch]
 
 
 def _check_run(flags: list[str], ranks: int) -> Path:
@@ -94,16 +110,15 @@ def _check_run(flags: list[str], ranks: int) -> Path:
     return folder
 
 
-def _submit(script: str, folder: Path) -> None:
-    """The script is stored only once Slurm takes it, so that a refusal leaves the folder unused."""
+def sbatch(script: str, folder: Path, *options: str) -> str:
+    """Submit a job that logs to `folder`, and return what sbatch answers."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / LOG).touch()  # Slurm fails a job without a word if it cannot open this
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
-    sbatch = subprocess.run(["sbatch"], input=script, capture_output=True, text=True)
-    if sbatch.returncode != 0:
-        raise UsageError(f"Slurm refused the job: {' '.join(sbatch.stderr.split())}")
-    (folder / SCRIPT).write_text(script)
-    print(sbatch.stderr, end="", file=sys.stderr)
-    print(f"{sbatch.stdout.strip()}; its output goes to {folder / LOG}")
+    result = subprocess.run(["sbatch", *options], input=script, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise UsageError(f"Slurm refused the job: {' '.join(result.stderr.split())}")
+    print(result.stderr, end="", file=sys.stderr)
+    return result.stdout.strip()

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from mpirl.errors import UsageError
+from mpirl.errors import STOPPED_EARLY, UsageError
 
-STOPPED_EARLY = 75  # EX_TEMPFAIL: try again later
 _USAGE = """\
 usage: [mpirun -np N] python -m mpirl.run [--alg=NAME] [--env=ID] [--SETTING=VALUE ...]
 

@@ -17,10 +17,11 @@ FILE_WRITERS: dict[str, type[FileWriter]] = {
 _FORMATS = ("stdout", *FILE_WRITERS)
 
 
-def require_extra(package: str, purpose: str) -> None:
-    """Refuse to go on without `package`, which the extra of the same name installs."""
+def require_extra(package: str, purpose: str, extra: str = "") -> None:
+    """Refuse to go on without `package`, which `extra` installs: by default, that of its name."""
     if find_spec(package) is None:
-        raise UsageError(f"{purpose} needs the extra mpirl[{package}]: pip install {package}")
+        cure = f"pip install '.[{extra}]' in mpirl's source" if extra else f"pip install {package}"
+        raise UsageError(f"{purpose} needs the extra mpirl[{extra or package}]: {cure}")
 
 
 def _checked(formats: str | Iterable[str], source: str) -> list[str]:

@@ -45,6 +45,7 @@ class Loop(Stateful):
         self._launched = launched
         self._clock = self._saved_at = time.monotonic()
         self._callback_stops = False
+        self.after_cycle: Callable[[], None] = lambda: None  # it may differ by rank
 
     @property
     def stage(self) -> Stage:
@@ -89,6 +90,7 @@ class Loop(Stateful):
                 if stage.done >= min(epoch_end, stage.budget):
                     self._end_epoch()
                 show_progress(self.row)
+                self.after_cycle()
         return None
 
     def _start_workers(self) -> None:

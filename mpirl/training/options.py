@@ -53,7 +53,7 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         return None  # as Python spells it, even where any text would do
     adapter = TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
     problems = []
-    for reading in (value, _literal(value)):
+    for reading in (value, literal(value)):
         try:
             checked = adapter.validate_python(reading)
         except ValidationError as error:
@@ -71,7 +71,7 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
     raise UsageError(f"{name}={value} is not valid: it {problems[-1]}")
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """What JSON or Python would make of a text. Nothing is evaluated."""
     if isinstance(value, str):
         if value.lower() == "none":
@@ -97,7 +97,7 @@ def _check_option(name: str, value: Any, spellings: Mapping[str, Spelling]) -> G
         return Given(spelling, check_value(name, value, spelling.hint))
     if name in NOT_SUPPORTED:
         harmless, reason = NOT_SUPPORTED[name]
-        if _literal(value) in (None, *harmless):
+        if literal(value) in (None, *harmless):
             return None
         raise UsageError(f"{name}={value} is not supported: {reason}")
     close = get_close_matches(name, spellings, n=1, cutoff=0.75)

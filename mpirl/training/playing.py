@@ -1,7 +1,5 @@
 """baselines' `--play`: watch the policy after training."""
 
-import os
-import sys
 from dataclasses import replace
 
 import gymnasium
@@ -10,13 +8,13 @@ from mpirl.algorithms.job import Job
 from mpirl.errors import UsageError
 from mpirl.mpi import signals
 from mpirl.nets.policy import Policy
+from mpirl.playback.rendering import has_display
 from mpirl.rollout.evaluation import outcome
 
 
 def play(job: Job, policy: Policy) -> None:
     settings, tester = job.settings, job.tester
-    has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
-    if has_screen and "human" in tester.env.env.metadata.get("render_modes", ()):
+    if has_display() and "human" in tester.env.env.metadata.get("render_modes", ()):
         kwargs = settings.env_kwargs | settings.eval_env_kwargs | {"render_mode": "human"}
         tester = replace(tester, env=job.make_env(kwargs, "a played episode"))
     else:

@@ -17,7 +17,7 @@ from mpirl.errors import UsageError
 from mpirl.mpi import signals
 from mpirl.mpi.faults import abort_on_error, shared, together
 from mpirl.mpi.primitives import require_same
-from mpirl.mpi.watchdog import Watchdog
+from mpirl.mpi.watchdog import Watchdog, patience
 from mpirl.mpi.world import World, get_world
 from mpirl.nets.policy import Policy
 from mpirl.training.banner import banner
@@ -73,6 +73,8 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             job = _make_job(request, folder, world, cleanup)
             with together(world):
                 loop = Loop(job, job.settings.stages(job), folder, callback, began)
+            if job.settings.save_video_interval:
+                _on_first_rank(world, lambda: _record_clips(loop))
             _open_run(loop, request, cleanup)
             _train(loop)
         if job.settings.play and loop.finished and world.rank == 0:
@@ -113,6 +115,12 @@ def _on_first_rank(world: World, action: Callable[[], object]) -> None:
         raise shared(UsageError(refusal))
 
 
+def _record_clips(loop: Loop) -> None:
+    from mpirl.training.clips import Clips
+
+    loop.after_cycle = Clips(loop).record_if_due
+
+
 def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
     """Load the first state, and only then bring the folder's files in line with it. Collective."""
     world, folder = loop.world, loop.folder
@@ -135,10 +143,13 @@ def _train(loop: Loop) -> None:
     settings, speaks = loop.settings, loop.world.rank == 0
     if speaks:
         logger.log(banner(loop))
+    loop.after_cycle()  # for a clip of the untrained policy
     stopped_by = None if loop.finished else loop.run()
     if speaks:
         if settings.save_path is not None and stopped_by in (None, BY_CALLBACK):
             loop.stage.policy.save(settings.save_path)
+        if settings.save_plot and stopped_by in (None, BY_CALLBACK):
+            _draw_progress(loop.folder)
         if stopped_by is None:
             logger.log(f"finished after {loop.steps} steps; the policies are in {loop.folder}")
         else:
@@ -147,3 +158,15 @@ def _train(loop: Loop) -> None:
                 f"continue with --log_path={loop.folder} --resume"
             )
     loop.world.barrier()
+
+
+def _draw_progress(folder: Path) -> None:
+    """The run is saved by now, so a picture that cannot be made is no reason to fail."""
+    with patience():  # matplotlib lists the fonts on its first use
+        from mpirl.results.run_figure import PICTURE, draw_run
+        from mpirl.results.runs import STEPS, find_runs
+
+        try:
+            draw_run(find_runs([folder])[0], folder / PICTURE, STEPS)
+        except UsageError as error:
+            logger.warn(f"drew no {PICTURE}: {error}")

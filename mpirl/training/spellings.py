@@ -120,7 +120,6 @@ FORMULAS: dict[tuple[str, str], Translation] = {
 }
 
 _NO_DEMOS = "mpirl does not learn from demonstrations"
-_NO_VIDEO = "mpirl records no video"
 # baselines' flags without a meaning here: the values that ask for nothing, and the reason.
 NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "network": (("mlp",), "the only network is mlp; set its size with --hidden and --layers"),
@@ -136,8 +135,6 @@ NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "nb_epochs": ((), "the budget counts steps: use --num_timesteps"),
     "nb_eval_steps": ((), "tests count episodes: use --n_test_rollouts"),
     "nsteps": ((), "it belongs to on-policy algorithms; the nearest setting is --cycle_steps"),
-    "save_video_interval": ((0,), _NO_VIDEO),
-    "save_video_length": ((), _NO_VIDEO),
     "bc_loss": ((0,), _NO_DEMOS),
     "q_filter": ((0,), _NO_DEMOS),
     **dict.fromkeys(

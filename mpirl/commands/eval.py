@@ -1,0 +1,87 @@
+"""Score a policy on seeded episodes, without exploration noise."""
+
+import json
+from contextlib import ExitStack
+from statistics import fmean, pstdev
+from typing import Any
+
+from mpirl.commands.parser import Parser, number
+from mpirl.commands.trained import ABOUT_RUN, Task, add_run_argument, add_task_flags, require_fit
+
+_DESCRIPTION = f"""\
+{__doc__}
+
+  mpirl eval runs/a
+  mpirun -np 8 mpirl eval runs/a --episodes=1000 --env_kwargs='{{"g": 9.81}}' --json
+
+{ABOUT_RUN}
+Under mpirun the ranks share the episodes, and the result is the same."""
+
+
+def main(arguments: list[str]) -> int:
+    asked = _parser().parse_args(arguments)
+    import torch
+
+    from mpirl.envs.making import make_env, time_limit
+    from mpirl.envs.stepping import FlatEnv
+    from mpirl.mpi.faults import together
+    from mpirl.mpi.world import get_world
+    from mpirl.nets.policy import load_policy
+    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester, outcome
+
+    torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
+    world = get_world()
+    with ExitStack() as cleanup:
+        with together(world):
+            policy, task = load_policy(asked.run), Task.of(asked)
+            env = FlatEnv(cleanup.enter_context(make_env(task.env, task.kwargs)), "an episode")
+            require_fit(policy, env, task.env)
+        tester = Tester(
+            env, asked.seed, task.max_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
+        )
+        mine = [outcome(tester.episode(policy, number)) for number in world.share(asked.episodes)]
+    episodes = [scores for ranks_part in world.allgather(mine) for scores in ranks_part]
+    result = {"env": task.env, "env_kwargs": task.kwargs, "seed": asked.seed} | _summary(episodes)
+    if world.rank == 0:
+        print(json.dumps(result, default=repr) if asked.json else _as_text(result))
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("eval", _DESCRIPTION)
+    add_run_argument(parser)
+    add = parser.add_argument
+    add("--episodes", type=number(int, 1, 10**6), default=100, metavar="N", help="by default 100")
+    add_task_flags(parser)
+    add("--json", action="store_true", help="print one JSON object, with every episode's scores")
+    return parser
+
+
+def _summary(episodes: list[dict[str, float]]) -> dict[str, Any]:
+    returns, lengths = ([scores[key] for scores in episodes] for key in ("return", "length"))
+    reported = any("success_rate" in scores for scores in episodes)
+    # As in training: an episode that does not report success, when others do, has failed.
+    successes = [scores.get("success_rate", 0.0) for scores in episodes] if reported else None
+    return {
+        "episodes": len(episodes),
+        "return": fmean(returns),
+        "return_std": pstdev(returns),
+        "length": fmean(lengths),
+        "success_rate": successes and fmean(successes),
+        "returns": returns,
+        "lengths": lengths,
+        "successes": successes,
+    }
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    returns = result["returns"]
+    spread = f"deviation {result['return_std']:.3g}, from {min(returns):.5g} to {max(returns):.5g}"
+    lines = [
+        f"{result['episodes']} episodes of {result['env']}, seed {result['seed']}",
+        f"  return        {result['return']:.5g} ({spread})",
+        f"  length        {result['length']:.5g}",
+    ]
+    if result["successes"]:
+        lines.append(f"  success rate  {result['success_rate']:.4g}")
+    return "\n".join(lines)

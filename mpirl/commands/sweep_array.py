@@ -1,0 +1,39 @@
+"""A sweep as a Slurm job array, and a job that compares its runs afterwards."""
+
+import argparse
+import subprocess
+from pathlib import Path
+
+from mpirl.commands.slurm_script import LOG, SCRIPT, array_script, follow_up_script
+from mpirl.commands.submit import sbatch, sbatch_options
+from mpirl.errors import UsageError
+from mpirl.sweeps.points import Point
+from mpirl.sweeps.sweep import Sweep
+
+REPORT, JOB_ID = "compare.txt", "job_id"
+
+
+def submit_array(sweep: Sweep, points: list[Point], asked: argparse.Namespace) -> None:
+    folder, options = sweep.folder, sbatch_options(asked)
+    runs = [(point.folder, point.flags) for point in points]
+    script = array_script(folder, sweep.plan.np, asked.launcher, options, runs, asked.jobs)
+    if asked.dry_run:
+        print(script, end="")
+        return
+    _require_not_queued(folder)
+    job = sbatch(script, folder, "--parsable").partition(";")[0]
+    sweep.store_plan()
+    (folder / SCRIPT).write_text(script)
+    (folder / JOB_ID).write_text(f"{job}\n")
+    print(f"Submitted job array {job} of {len(points)} points; each gets a {LOG} in its folder")
+    status = ["sweep", f"--log_path={folder}", "--status"]
+    report = follow_up_script(job, folder / REPORT, options, status)
+    print(f"{sbatch(report, folder)}, which then compares them in {folder / REPORT}")
+
+
+def _require_not_queued(folder: Path) -> None:
+    if (folder / JOB_ID).exists():
+        job = (folder / JOB_ID).read_text().strip()
+        query = ["squeue", "--noheader", "--states=PENDING,RUNNING,SUSPENDED", f"--jobs={job}"]
+        if subprocess.run(query, capture_output=True).stdout.strip():
+            raise UsageError(f"job {job} of this sweep is still in the queue: wait, or scancel it")

@@ -1,0 +1,1 @@
+"""Showing an environment: its frames, video files, a window and the keyboard."""

@@ -1,0 +1,102 @@
+"""Environments that draw, and their frames as RGB arrays."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from ctypes.util import find_library
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from mpirl.envs.making import Env, EnvSource, env_name, make_env
+from mpirl.errors import UsageError, one_line
+from mpirl.logger.formats import require_extra
+
+PIXELS, TEXT = "rgb_array", "ansi"
+NO_DISPLAY = (
+    "there is no display for a window: use ssh -X, or record a policy with --video=clip.mp4"
+)
+_GL_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}  # neither needs a display
+_GL_CURE = (
+    "install EGL (Debian: libegl1 libgl1-mesa-dri) and unset MUJOCO_GL, "
+    "or install OSMesa (Debian: libosmesa6) and export MUJOCO_GL=osmesa"
+)
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def make_drawing_env(
+    source: EnvSource, kwargs: Mapping[str, Any], *, prefer_text: bool = False
+) -> Env:
+    """In a render mode that gives pixels or text, which `kwargs` or its factory may choose."""
+    asked = os.environ.get("MUJOCO_GL", "")
+    if asked in _GL_LIBRARIES and not find_library(_GL_LIBRARIES[asked]):
+        raise UsageError(f"MUJOCO_GL={asked}, but that library is missing: {_GL_CURE}")
+    if isinstance(source, str) and source.startswith("ALE/") and find_spec("ale_py"):
+        source = f"ale_py:{source}"  # importing it registers the Atari games
+    env = make_env(source, kwargs)
+    if env.render_mode in (PIXELS, TEXT):
+        return env
+    env.close()
+    for mode in (TEXT, PIXELS) if prefer_text else (PIXELS, TEXT):
+        if mode in env.metadata.get("render_modes", ()):
+            return make_env(source, {**kwargs, "render_mode": mode})
+    raise UsageError(
+        f"{env_name(source)} cannot draw: its metadata['render_modes'] has no {PIXELS} or {TEXT}"
+    )
+
+
+def check_drawing(env: Env) -> None:
+    """Draw a first frame, which is when a missing library shows."""
+    uses_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
+    if uses_mujoco and "MUJOCO_GL" not in os.environ:  # its default needs a display
+        found = (name for name, library in _GL_LIBRARIES.items() if find_library(library))
+        os.environ["MUJOCO_GL"] = next(found, "glfw")
+    env.reset(seed=0)
+    with _quietly():
+        try:
+            take_frame(env)
+            return
+        except gymnasium.error.DependencyNotInstalled as error:
+            require_extra("pygame", "drawing this environment", "video")
+            problem = f"cannot draw: {error}"
+        except Exception as error:
+            if not uses_mujoco:
+                raise
+            problem = f"MuJoCo cannot draw: {_GL_CURE} ({one_line(error)[:120]})"
+    raise UsageError(problem)
+
+
+def take_frame(env: Env) -> np.ndarray:
+    """Shape [height, width, 3]."""
+    drawn: Any = env.render()
+    if env.render_mode == TEXT:
+        from mpirl.playback.text_frames import text_frame  # training need not load matplotlib
+
+        return text_frame(str(drawn))
+    frame = np.asarray(drawn)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4):
+        got = "None" if drawn is None else f"{frame.dtype} of shape {frame.shape}"
+        raise UsageError(f"render() must return uint8 of shape (height, width, 3), not {got}")
+    return frame[..., :3]
+
+
+def frame_rate(env: Env) -> float:
+    return env.metadata.get("render_fps") or 30
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A GL context that could not be made warns, and prints a traceback as it is collected."""
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        sys.unraisablehook = hook

@@ -1,0 +1,78 @@
+"""Playing in a window, in real time: pause, single steps, restart, and the keyboard as driver."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpirl.playback.episodes import Driver, Episode
+from mpirl.playback.keyboard import PAUSE, QUIT, RESTART, STEP, Keyboard
+from mpirl.playback.rendering import take_frame
+from mpirl.playback.video import Recorder
+from mpirl.playback.window import Window
+
+_CONTROLS = [(PAUSE, "pause"), (STEP, "one step, if paused"), (RESTART, "restart"), (QUIT, "quit")]
+_IDLE_SECONDS = 0.02
+
+
+@dataclass
+class Watching:
+    window: Window
+    driver: Driver | Keyboard
+    fps: float
+    frame_skip: int
+    record: Recorder | None
+    paused: bool = False
+    last_return: str = ""
+
+    def play(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            quit_asked = self._play(episode)
+            if episode.rewards:
+                print(episode.summary(), flush=True)
+                self.last_return = f", last {sum(episode.rewards):.5g}"
+            if quit_asked:
+                return
+
+    def _play(self, episode: Episode) -> bool:
+        """Whether the user asked to quit."""
+        frame = self._take_frame(episode)
+        while not episode.over:
+            began, key = time.monotonic(), self.window.next_press()
+            if key in (QUIT, RESTART):
+                return key == QUIT
+            self.paused ^= key == PAUSE
+            driver = self._driver_now(key, episode)
+            if driver is not None:
+                episode.advance(driver, self.frame_skip)
+                frame = self._take_frame(episode)
+            self._draw(frame, episode, waiting=driver is None)
+            period = _IDLE_SECONDS if driver is None else 1 / self.fps
+            time.sleep(max(0.0, began + period - time.monotonic()))
+        return False
+
+    def _driver_now(self, key: str | None, episode: Episode) -> Driver | None:
+        """None while the environment is to stand still."""
+        stands = self.paused and key != STEP
+        if callable(self.driver):
+            return None if stands else self.driver
+        if key is not None:
+            self.driver.press(key)
+        action = self.driver.action(self.window.held, bool(episode.rewards) or key == STEP)
+        return None if stands or action is None else lambda _: action
+
+    def _take_frame(self, episode: Episode) -> np.ndarray:
+        frame = take_frame(episode.env)
+        if self.record is not None:
+            self.record(frame)
+        return frame
+
+    def _draw(self, frame: np.ndarray, episode: Episode, *, waiting: bool) -> None:
+        status = [
+            f"episode {episode.number}, step {len(episode.rewards)}",
+            f"return {sum(episode.rewards):.5g}{self.last_return}",
+            "paused" if self.paused else "waiting for a key" if waiting else "",
+        ]
+        keys = [] if callable(self.driver) else self.driver.legend()
+        self.window.draw(frame, status, episode.rewards, keys + _CONTROLS)

@@ -1,0 +1,51 @@
+"""baselines' `--save_video_interval`: clips of the policy while it trains."""
+
+from itertools import count
+
+from mpirl.mpi import signals
+from mpirl.mpi.watchdog import patience
+from mpirl.playback.episodes import Episode
+from mpirl.playback.rendering import check_drawing, frame_rate, make_drawing_env, take_frame
+from mpirl.playback.video import check_video, recording
+from mpirl.training.loop import Loop
+
+
+class Clips:
+    """For rank 0. It plays the test episodes on an environment of its own, so the run is unchanged.
+
+    The other ranks wait in their next collective, which is no stall while this one advances.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, settings = loop, loop.settings
+        self._folder = loop.folder / "videos"
+        check_video(self._folder / "clip.mp4")
+        with patience():
+            self._env = loop.job.cleanup.enter_context(
+                make_drawing_env(settings.env, settings.env_kwargs | settings.eval_env_kwargs)
+            )
+            check_drawing(self._env)
+        self._interval = settings.save_video_interval * settings.workers
+        self._due: int | None = None
+
+    def record_if_due(self) -> None:
+        steps = self._loop.steps
+        if self._due is None:  # the first call of this launch
+            self._due = -(-steps // self._interval) * self._interval
+        if steps >= self._due and not signals.received():
+            self._due = (steps // self._interval + 1) * self._interval
+            with self._loop.job.timing("save"):
+                self._record(steps)
+
+    def _record(self, steps: int) -> None:
+        loop, env = self._loop, self._env
+        episodes = (Episode(env, loop.settings.seed, n, loop.job.tester.max_steps) for n in count())
+        episode = next(episodes)
+        with recording(self._folder / f"step-{steps:09d}.mp4", frame_rate(env)) as add:
+            for _ in range(loop.settings.save_video_length):
+                if episode.over:
+                    episode = next(episodes)
+                episode.advance(loop.stage.policy)
+                add(take_frame(env))
+                if signals.received():  # the checkpoint matters more
+                    break
