@@ -3,9 +3,9 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from ctypes.util import find_library
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -55,22 +55,22 @@ def make_drawing_env(
 def check_drawing(env: Env) -> None:
     """Draw a first frame, which is when a missing library shows."""
     uses_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
-    if uses_mujoco and "MUJOCO_GL" not in os.environ:  # its default needs a display
-        found = (name for name, library in _GL_LIBRARIES.items() if find_library(library))
-        os.environ["MUJOCO_GL"] = next(found, "glfw")
+    if uses_mujoco:
+        _prepare_mujoco()
+    if not has_display():  # or pygame complains as it looks for one, and for a sound card
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     env.reset(seed=0)
-    with _quietly():
-        try:
+    try:
+        with warnings.catch_warnings(action="ignore"):
             take_frame(env)
-            return
-        except gymnasium.error.DependencyNotInstalled as error:
-            require_extra("pygame", "drawing this environment", "video")
-            problem = f"cannot draw: {error}"
-        except Exception as error:
-            if not uses_mujoco:
-                raise
-            problem = f"MuJoCo cannot draw: {_GL_CURE} ({one_line(error)[:120]})"
-    raise UsageError(problem)
+    except gymnasium.error.DependencyNotInstalled as error:
+        require_extra("pygame", "drawing this environment", "video")
+        raise UsageError(f"cannot draw: {error}") from error
+    except Exception as error:
+        if not uses_mujoco:
+            raise
+        raise UsageError(f"MuJoCo cannot draw: {_GL_CURE}. It said: {one_line(error)}") from error
 
 
 def take_frame(env: Env) -> np.ndarray:
@@ -91,12 +91,17 @@ def frame_rate(env: Env) -> float:
     return env.metadata.get("render_fps") or 30
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A GL context that could not be made warns, and prints a traceback as it is collected."""
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        sys.unraisablehook = hook
+@cache
+def _prepare_mujoco() -> None:
+    if "MUJOCO_GL" not in os.environ:  # its default needs a display
+        found = (name for name, library in _GL_LIBRARIES.items() if find_library(library))
+        os.environ["MUJOCO_GL"] = next(found, "glfw")
+    report = sys.unraisablehook
+
+    def report_all_but_gl(unraisable: Any) -> None:
+        """A GL context that failed, or that outlives its library, raises as it is collected."""
+        method = getattr(unraisable.object, "__qualname__", "")
+        if method not in ("OffScreenViewer.__del__", "GLContext.__del__"):
+            report(unraisable)
+
+    sys.unraisablehook = report_all_but_gl

@@ -10,17 +10,17 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 _CELL = (15, 28)  # pixels of one character
-_LEAST, _MOST = (24, 8), (160, 60)  # columns and rows
+_LEAST, _MOST = (16, 8), (160, 60)  # columns and rows
 _CODE = re.compile(r"\x1b\[([\d;]*)([A-Za-z])")
 _PALETTE = ("#555555", "#D8453C", "#3FA650", "#D9B030", "#4A80E0", "#B45FC9", "#35AEB8", "#FFFFFF")
 _INK, _PAPER = "#DDDDDD", "#181A1F"
 
 
 def text_frame(text: str) -> np.ndarray:
-    lines = _CODE.sub("", text).expandtabs().split("\n")
-    # In steps of 8, so that a status line which comes and goes seldom changes the size.
+    lines = _CODE.sub("", text).expandtabs().rstrip().split("\n")
+    # In steps of 4, so that a status line which comes and goes seldom changes the size.
     columns, rows = (
-        min(max(8 * math.ceil(needed / 8), least), most)
+        min(max(4 * math.ceil(needed / 4), least), most)
         for needed, least, most in zip(
             (max(map(len, lines)), len(lines)), _LEAST, _MOST, strict=True
         )

@@ -17,7 +17,7 @@ from mpirl.results.runs import SECONDS, STEPS
 from mpirl.results.text import printable
 
 SUFFIXES = (".png", ".svg", ".pdf")
-MOST_POINTS = 400  # of a line; longer logs are averaged down to it
+MOST_POINTS = 250  # of a line; longer logs are averaged down to it
 MAX_PANELS = 36
 # Okabe and Ito's colours, which readers with any common colour blindness tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -49,6 +49,9 @@ _LABELS = {
     "test/success_rate": "Test success rate",
     "train/return": "Training return",
     "train/success_rate": "Training success rate",
+    "loss/actor": "Actor loss",
+    "loss/critic": "Critic loss",
+    "loss/value": "Value loss",
 }
 
 

@@ -17,7 +17,7 @@ from mpirl.results.figures import COLOURS, MOST_POINTS, columns_for, drawing, la
 from mpirl.results.groups import Group
 from mpirl.results.text import note, shown
 
-_STYLES = [
+_STYLES: list[dict[str, Any]] = [
     {"linestyle": dashes, "color": colour}
     for dashes, colour in product(("-", "--", ":", "-."), COLOURS)
 ]
@@ -60,7 +60,7 @@ def draw_groups(
             [Line2D([], [], **styles[label]) for label in labels],
             entries,
             loc="upper center",
-            bbox_to_anchor=(0.5, 0),
+            bbox_to_anchor=(0.5, -0.01),
             borderaxespad=0,
             ncols=max(1, room // (max(map(len, entries)) + 8)),
         )

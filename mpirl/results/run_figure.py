@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import NullFormatter
 
 from mpirl.errors import UsageError
 from mpirl.results.curves import Curve
 from mpirl.results.figures import COLOURS, MOST_POINTS, columns_for, drawing, label_axes, label_of
 from mpirl.results.runs import Run
-from mpirl.results.text import printable, shown
+from mpirl.results.text import shown
 
 PICTURE = "progress.png"
-_TIME = "Share of time"
 _ACTIVITIES = {
     "time/learn": "learning",
     "time/env": "collecting",
@@ -39,12 +37,23 @@ def draw_run(run: Run, path: Path, axis: str, keys: Sequence[str] = (), smooth: 
             f"choose a --key from {', '.join(run.keys)}"
         )
     end = max(curve.x[-1] for lines in panels.values() for curve in lines.values())
-    with drawing(path, len(panels), columns_for(len(panels))) as (figure, places):
+    seconds = {} if keys else _seconds_spent(run, axis)
+    count = len(panels) + bool(seconds)
+    with drawing(path, count, columns_for(count)) as (figure, places):
         figure.suptitle(_title(run))
-        for panel, (title, lines) in zip(places, panels.items(), strict=True):
-            (_draw_shares if title == _TIME else _draw_lines)(panel, lines)
+        for panel, (title, lines) in zip(places, panels.items(), strict=False):
+            _draw_lines(panel, lines, may_be_log=not keys)
             label_axes(panel, axis, title)
             panel.set_xlim(right=end or 1)
+        figure.align_ylabels(places[: len(panels)])
+        if seconds:
+            _draw_times(places[-1], seconds)
+
+
+def _seconds_spent(run: Run, axis: str) -> dict[str, float]:
+    keys = [key for key in _ACTIVITIES if key in run.keys]
+    curves = run.curves(keys, [axis]) if keys else {}
+    return {_ACTIVITIES[key]: curves[key, axis].y.sum() for key in keys}
 
 
 def _usual_panels(run: Run) -> dict[str, dict[str, str]]:
@@ -53,9 +62,8 @@ def _usual_panels(run: Run) -> dict[str, dict[str, str]]:
     panels = {
         "Return": {"test/return": "test", "train/return": "training"},
         "Success rate": {"test/success_rate": "test", "train/success_rate": "training"},
-        **{printable(key): {key: ""} for key in losses[:6]},
+        **{label_of(key): {key: ""} for key in losses[:6]},
         "Gradient norm": {"gradnorm": ""},
-        _TIME: _ACTIVITIES,
     }
     return {
         title: {key: name for key, name in lines.items() if key in run.keys}
@@ -68,22 +76,22 @@ def _title(run: Run) -> str:
     return f"{alg} on {env}, seed {seed}" if run.params else run.name
 
 
-def _draw_lines(panel: Axes, lines: dict[str, Curve]) -> None:
+def _draw_lines(panel: Axes, lines: dict[str, Curve], *, may_be_log: bool) -> None:
     for (name, curve), colour in zip(lines.items(), COLOURS, strict=False):
         marker = "o" if len(curve.x) < 3 else ""
         panel.plot(*curve.thinned(MOST_POINTS), color=colour, label=name, marker=marker)
     if any(lines):
         panel.legend()
+    elif may_be_log and 0 < 100 * curve.y.min() < curve.y.max():  # as a loss often spans
+        panel.set_yscale("log")
+        panel.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
-def _draw_shares(panel: Axes, lines: dict[str, Curve]) -> None:
-    """A row's times are those of the stretch that ends at it."""
-    x = next(iter(lines.values())).thinned(MOST_POINTS).x
-    seconds = np.array([np.interp(x, *curve.thinned(MOST_POINTS)) for curve in lines.values()])
-    shares = seconds / np.maximum(seconds.sum(axis=0), 1e-12)
-    overall = seconds.sum(axis=1) / max(seconds.sum(), 1e-12)
-    labels = [f"{name} {share:.0%}" for name, share in zip(lines, overall, strict=True)]
-    panel.stackplot(x, shares, labels=labels, colors=COLOURS, step="pre", linewidth=0)
-    panel.set_ylim(0, 1)
-    panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panel.legend(loc="lower right", reverse=True, frameon=True, framealpha=0.9, edgecolor="none")
+def _draw_times(panel: Axes, seconds: dict[str, float]) -> None:
+    whole = sum(seconds.values()) or 1.0
+    bars = panel.barh(list(seconds), list(seconds.values()), height=0.62, color=COLOURS[0])
+    panel.bar_label(bars, [f"{part / whole:.0%}" for part in seconds.values()], padding=3)
+    panel.set(xlabel="Time spent (s)", xmargin=0.15)
+    panel.invert_yaxis()
+    panel.grid(False, axis="y")
+    panel.tick_params(axis="y", length=0)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from mpirl.errors import UsageError
 from mpirl.results.curves import Curve, trailing_mean
-from mpirl.results.tables import Columns, read_columns, read_keys
+from mpirl.results.tables import Columns, NoRowsError, read_columns, read_keys
 from mpirl.results.text import note, printable
 
 STEPS, SECONDS = "total/steps", "total/seconds"
@@ -157,10 +158,13 @@ def _monitor_files(folder: Path) -> list[Path]:
 
 def _merge_monitors(files: list[Path]) -> Columns:
     """The episodes of all workers, in the order in which they ended."""
-    parts = [read_columns(path, ["r", "l", "t"]) for path in files]
-    starts = np.array([_start_time(path) for path in files])
-    for part, start in zip(parts, starts - starts.min(), strict=True):
-        part["t"] += start
+    starts, parts = np.array([_start_time(path) for path in files]), []
+    for path, start in zip(files, starts - starts.min(), strict=True):
+        with suppress(NoRowsError):  # a worker that is still in its first episode
+            part = read_columns(path, ["r", "l", "t"])
+            parts.append(part | {"t": part["t"] + start})
+    if not parts:
+        raise NoRowsError(files[0])
     rewards, lengths, times = (np.concatenate([part[key] for part in parts]) for key in "rlt")
     order = np.argsort(times, kind="stable")
     return {

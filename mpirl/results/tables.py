@@ -21,6 +21,11 @@ MAX_LOG_BYTES = 256 * 2**20
 _DELIMITERS = ",;\t"
 
 
+class NoRowsError(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} has no whole row yet")
+
+
 def read_keys(path: Path) -> list[str]:
     with _opened(path) as file:
         if path.suffix == ".json":
@@ -44,7 +49,7 @@ def read_columns(path: Path, keys: Sequence[str]) -> Columns:
     rows = _rows(path, lines, delimiter, header_line, len(header))
     picked = [(number, *pick(cells)) for number, cells in rows]
     if not picked:
-        raise UsageError(f"{path} has no whole row yet")
+        raise NoRowsError(path)
     numbers, labels, _, *columns = zip(*picked, strict=True)
     if _is_number(labels[0]):  # a spreadsheet's row of totals has a word in the first column
         _numbers(path, header[0], labels, numbers)
@@ -151,7 +156,7 @@ def _json_rows(path: Path, file: TextIO) -> list[dict[str, Any]]:
             if line.endswith("\n"):  # otherwise it is being written
                 raise UsageError(f"{path}, line {number} is no JSON object") from error
     if not rows:
-        raise UsageError(f"{path} has no whole row yet")
+        raise NoRowsError(path)
     return rows
 
 

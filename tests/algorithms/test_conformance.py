@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from runs import assert_same_run, policy_weights, rows, tiny, weights
@@ -10,6 +11,7 @@ from toy_envs import PointGoal
 
 import mpirl
 from mpirl.algorithms import ALGORITHMS, find_algorithm
+from mpirl.commands import export
 
 pytestmark = pytest.mark.parametrize("alg", ALGORITHMS)
 
@@ -156,6 +158,16 @@ def test_the_saved_policy_acts_as_the_live_one(alg, tmp_path):
     for seed in range(5):
         obs, _ = PointGoal().reset(seed=seed)
         np.testing.assert_array_equal(loaded(obs), run.policy(obs))
+
+
+def test_the_exported_policy_acts_as_the_live_one(alg, tmp_path):
+    run = tiny(tmp_path, alg, relative_goals=True, lr=0.02)
+    export.main([str(tmp_path / "policy_latest.pt")])
+    exported = onnxruntime.InferenceSession(tmp_path / "policy_latest.onnx")
+    starts = [PointGoal().reset(seed=seed)[0] for seed in range(50)]
+    batch = {key: np.stack([obs[key] for obs in starts]) for key in starts[0]}
+    assert np.ptp(run.policy(batch)) > 0.01
+    np.testing.assert_allclose(exported.run(None, batch)[0], run.policy(batch), rtol=0, atol=1e-5)
 
 
 def test_every_setting_has_an_effect(alg, tmp_path):
