@@ -5,7 +5,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from mpirl.errors import STOPPED_EARLY, UsageError
@@ -69,14 +69,16 @@ def describe_settings(alg: Any) -> str:
     return "\n".join([usage, title, *entries])
 
 
+def help_of(algorithm: Any, setting: Field[Any]) -> str:
+    hint, text = get_type_hints(algorithm)[setting.name], setting.metadata.get("help", "")
+    return f"{text} One of {', '.join(get_args(hint))}." if get_origin(hint) is Literal else text
+
+
 def _entries(algorithm: Any, *, with_defaults: bool) -> Iterator[tuple[str, str]]:
     from mpirl.training.spellings import spellings_of
 
-    hints = get_type_hints(algorithm)
     for setting in fields(algorithm):
-        hint, text = hints[setting.name], setting.metadata.get("help", "")
-        if get_origin(hint) is Literal:
-            text += f" One of {', '.join(get_args(hint))}."
+        text = help_of(algorithm, setting)
         plain_default = setting.default not in (MISSING, None, ())
         if with_defaults and plain_default and setting.name not in ("alg", "workers"):
             text += f" [{setting.default}]"

@@ -15,4 +15,4 @@ class Dawdling(gymnasium.Wrapper):
 def make():
     env = gymnasium.make("Pendulum-v1", max_episode_steps=5)
     is_first_launch = "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
-    return Dawdling(env) if is_first_launch else env
+    return Dawdling(env) if is_first_launch and "HURRY" not in os.environ else env

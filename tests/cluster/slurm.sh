@@ -2,62 +2,11 @@
 # On a real Slurm of one node, jobs of `mpirl submit` reach their time limit, requeue themselves and
 # end with the bits of an unbroken run: with srun and mpirun, on MPICH and Open MPI.
 # shellcheck source-path=SCRIPTDIR
-source "$(dirname "${BASH_SOURCE[0]}")/prelude.sh"
-need munged munge
-need slurmctld slurmctld
-need slurmd slurmd
-need sbatch slurm-client
+source "$(dirname "${BASH_SOURCE[0]}")/one_node.sh"
 need mpirun.openmpi openmpi-bin
 compgen -G "/usr/lib/*/pmix2/lib/libpmix.so" >/dev/null || skip "srun needs Debian's libpmix-dev"
+export OMPI_MCA_oob_tcp_if_include=lo # or Open MPI finds no network
 
-# The daemons listen on every address, so they get a namespace that has only loopback.
-cluster=mpirl-slurm-$$
-add_namespace "$cluster"
-ip -n "$cluster" address add 127.0.0.2/8 dev lo # getaddrinfo wants an address besides 127.0.0.1
-export OMPI_MCA_oob_tcp_if_include=lo              # or Open MPI finds no network
-inside() { timeout 900 ip netns exec "$cluster" "$@"; }
-
-await() { # DESCRIPTION COMMAND...
-    local deadline=$((SECONDS + 300))
-    until "${@:2}"; do
-        ((SECONDS < deadline)) || fail "gave up waiting for $1" "$scratch"/*.log "$runs"/*/slurm.log
-        sleep 1
-    done
-}
-
-start_slurm() {
-    mkdir "$scratch/state" "$scratch/spool"
-    echo CgroupPlugin=cgroup/v1 >"$scratch/cgroup.conf"
-    export SLURM_CONF=$scratch/slurm.conf
-    cat >"$SLURM_CONF" <<CONF
-ClusterName=test
-SlurmctldHost=$(hostname -s)(127.0.0.1)
-SlurmUser=root
-AuthInfo=socket=$scratch/munge.socket
-StateSaveLocation=$scratch/state
-SlurmdSpoolDir=$scratch/spool
-SlurmctldPidFile=$scratch/slurmctld.pid
-SlurmdPidFile=$scratch/slurmd.pid
-ProctrackType=proctrack/linuxproc
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
-MessageTimeout=60
-NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=16
-PartitionName=all Nodes=ALL Default=YES State=UP
-CONF
-    mungekey --create --keyfile="$scratch/munge.key"
-    daemon munged --foreground --force --key-file="$scratch/munge.key" \
-        --socket="$scratch/munge.socket" --pid-file="$scratch/munge.pid" \
-        --seed-file="$scratch/munge.seed"
-    await munged test -S "$scratch/munge.socket"
-    daemon slurmctld -D
-    # Killed MPICH ranks leave shared memory behind, under job numbers that every run here reuses.
-    daemon sh -c 'mount -t tmpfs tmpfs /dev/shm && exec slurmd -D'
-    await "an idle node" node_is_idle
-}
-daemon() { setsid --fork ip netns exec "$cluster" "$@" >>"$scratch/daemons.log" 2>&1; }
-node_is_idle() { [[ $(inside sinfo --noheader --format=%T) == idle ]]; }
 state() { inside squeue --noheader --states=all --jobs="${jobs[$1]}" --format=%T; }
 has_ended() { [[ $(state "$1") =~ COMPLETED|FAILED|CANCELLED|TIMEOUT ]]; }
 has_logged() { [[ -s $runs/$1/progress.csv ]]; }
@@ -72,7 +21,6 @@ submit() { # NAME PYTHON [FLAG...]
 }
 
 cd "$root/tests/cluster"
-runs="$scratch/it's \"100%j\" \$(false) #1" # must stay text, for bash and for sbatch
 flags=(--alg=td3 --env=slow_pendulum:make --hidden=32 --batch_size=16 --num_timesteps=400
     --start_steps=2 --cycle_steps=2 --epoch_steps=100 --n_test_rollouts=1)
 requeued=(mpich-srun 'mpich\mpirun' open_mpi-srun open_mpi-mpirun)
