@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mpirl.mpi.world import as_world
 from mpirl.nets.arithmetic import current_arithmetic
 from mpirl.nets.kernels import native
 from mpirl.nets.kernels.passes import gradients_into
+from mpirl.nets.kernels.tape import taped
 from mpirl.state import Stateful
 
 __all__ = ["MpiOptimizer"]
@@ -62,6 +64,7 @@ class MpiOptimizer(Stateful):
         self._gradient, self._mean, self._mean_square = (
             torch.zeros_like(self._flat) for _ in range(3)
         )
+        self._vectors = self._flat, self._gradient, self._mean, self._mean_square
         self._steps = 0
         self._flat_views = self._views(self._flat)
         self._bind_parameters()
@@ -74,12 +77,14 @@ class MpiOptimizer(Stateful):
     def step(self) -> None:
         """Step along the gradient that `backward` left. Collective."""
         self._gather([p.grad for p in self._parameters])
-        self._step()
+        self._bind_parameters()
+        taped(self._step)
 
     def minimize(self, loss: Tensor) -> None:
         """Step down `loss`, computing no gradient for other parameters than these. Collective."""
         self._gather(gradients_into(self._gradient_views, loss, self._parameters))
-        self._step()
+        self._bind_parameters()
+        taped(self._step)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([p.numel() for p in self._parameters])
@@ -102,29 +107,38 @@ class MpiOptimizer(Stateful):
             parameter.grad = view
 
     def _step(self) -> None:
-        self._bind_parameters()
         if self._steps % SYNC_CHECK_INTERVAL == 0:
             check_synced(self._flat, self._world, what=f"weights at optimizer step {self._steps}")
-        scale = self._clip_factor() * self._weight_share()
+        fast = current_arithmetic().path and self._flat.dtype == torch.float32
+        (self._step_natively if fast else self._step_with_torch)()
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        return [vector.numpy() for vector in self._vectors]
+
+    def _step_natively(self) -> None:
+        flat, gradient, mean, mean_square = self._arrays
+        scale = self._clip_factor(native.norm(len(gradient), gradient)) * self._weight_share()
+        if scale != 1:
+            gradient *= scale
+        self._world.allreduce(gradient)
+        self._steps += 1
+        numbers = self.lr, *self._adam.values(), self._steps
+        native.adam(len(flat), flat, gradient, mean, mean_square, *numbers)
+
+    def _step_with_torch(self) -> None:
+        norm = math.sqrt(self._gradient.dot(self._gradient).item())
+        scale = self._clip_factor(norm) * self._weight_share()
         if scale != 1:
             self._gradient.mul_(scale)
         if self._world.size > 1:
             self._sum_gradients()
         self._steps += 1
-        self._apply_adam()
-
-    def _apply_adam(self) -> None:
-        vectors = self._flat, self._gradient, self._mean, self._mean_square
-        if current_arithmetic().path and self._flat.dtype == torch.float32:
-            arrays = (vector.numpy() for vector in vectors)
-            native.adam(self._flat.numel(), *arrays, self.lr, *self._adam.values(), self._steps)
-            return
         # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
         steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)
-        lists = ([vector] for vector in vectors)
-        torch._fused_adam_(
-            *lists, [], [steps], lr=self.lr, amsgrad=False, maximize=False, **self._adam
-        )
+        flat, gradient, mean, mean_square = ([vector] for vector in self._vectors)
+        options = {"lr": self.lr, "amsgrad": False, "maximize": False, **self._adam}
+        torch._fused_adam_(flat, gradient, mean, mean_square, [], [steps], **options)
 
     def _sum_gradients(self) -> None:
         gradient, world = self._gradient, self._world
@@ -136,8 +150,7 @@ class MpiOptimizer(Stateful):
         else:
             gradient.copy_(torch.from_numpy(world.allreduce(gradient.cpu().numpy())))
 
-    def _clip_factor(self) -> float:
-        norm = math.sqrt(self._gradient.dot(self._gradient).item())
+    def _clip_factor(self, norm: float) -> float:
         if not math.isfinite(norm):
             raise TrainingError(f"the gradient is NaN or infinite in update {self._steps + 1}")
         if self._grad_clip is None:

@@ -102,10 +102,14 @@ class DDPGLearner(Learner):
         actor_loss = ddpg_actor_loss(self.actor, self.critic, batch.obs, settings.action_l2)
         self.actor_optimizer.minimize(actor_loss)
 
-        if batch.number % settings.target_interval == 0:
+        if self.branch(batch):
             move_towards(self.target_actor, self.actor, settings.tau)
             move_towards(self.target_critic, self.critic, settings.tau)
         return {"loss/critic": critic_loss, "loss/actor": actor_loss}
+
+    def branch(self, batch: Batch) -> bool:
+        """Whether the targets are due."""
+        return batch.number % self.settings.target_interval == 0
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critic.first(obs, action)

@@ -1,16 +1,18 @@
 """What an off-policy algorithm writes: networks from a `Kit`, and an update from a `Batch`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mpirl.algorithms.job import Job
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
+from mpirl.nets.kernels.tape import taped
 from mpirl.optim import MpiOptimizer
-from mpirl.rollout.exploration import Streams, standard_normal
+from mpirl.rollout.exploration import Streams
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.settings import OffPolicySettings
 from mpirl.state import Stateful, is_state
@@ -34,8 +36,9 @@ class Batch:
 
     def noise(self) -> Tensor:
         """Fresh standard normal noise shaped like `action`, from each row's own worker."""
-        rows, size = self.action.shape
-        noise = standard_normal(self.streams, rows // len(self.streams), size)
+        noise = np.empty(self.action.shape, np.float32)
+        for rng, rows in zip(self.streams, np.split(noise, len(self.streams)), strict=True):
+            taped(rng.standard_normal, None, np.float32, rows)
         return torch.from_numpy(noise).to(self.action.device)
 
     def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
@@ -86,6 +89,12 @@ class Learner(Stateful, ABC):
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
         """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+
+    def branch(self, batch: Batch) -> Hashable:
+        """A value that is equal for updates that run the same operations, so that a tape can
+        replay them. None, for an update that reads a tensor's value or keeps state in Python.
+        """
+        return None
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor | None:
         """Q(obs, action), shape [B], which is logged as `test/mean_Q`."""

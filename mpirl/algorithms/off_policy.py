@@ -13,6 +13,7 @@ from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner
 from mpirl.algorithms.stage import Stage
+from mpirl.algorithms.updater import Updater
 from mpirl.envs.stepping import Step
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.watchdog import beat
@@ -75,6 +76,7 @@ class OffPolicyStage(Stage):
         self.reward_moments = RunningMoments(1)
         self.sparse = True  # until a reward is neither -1 nor 0
         self.learner = make_learner(settings, Kit(job, settings, self.normalizer.size))
+        self._update = Updater(self.learner)
         self.policy = Policy(self.normalizer, self.learner.tested_actor(), job.env.actions)
 
     def cycle(self, limit: int) -> None:
@@ -181,15 +183,17 @@ class OffPolicyStage(Stage):
 
     def _learn(self, updates: int) -> None:
         """Collective."""
-        history: defaultdict[str, list[Tensor]] = defaultdict(list)
-        with computing_with(self.job.arithmetic):
+        history: defaultdict[str, list[Any]] = defaultdict(list)
+        # The optimizer reports what is not finite.
+        with computing_with(self.job.arithmetic), np.errstate(all="ignore"):
             for batch in self._batches(updates):
-                for key, value in self.learner.update(batch).items():
-                    history[key].append(value.detach())
+                for key, value in self._update(batch).items():
+                    history[key].append(value)
                 beat()
         for key, values in history.items():
-            count = len(values) * len(self.workers)
-            logger.logkv_mean(key, torch.stack(values).mean().item(), count)
+            logger.logkv_mean(
+                key, float(sum(values)) / len(values), len(values) * len(self.workers)
+            )
 
     def _batches(self, count: int) -> Iterator[Batch]:
         """Samples and normalizes for many updates at once, since the buffers stand still."""

@@ -78,6 +78,9 @@ class SoftLearner(Learner):
         self.alpha_optimizer.minimize(loss)
         return self.log_alpha.detach().exp()
 
+    def branch(self, batch: Batch) -> bool:
+        return True
+
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
 

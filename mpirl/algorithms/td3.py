@@ -53,13 +53,16 @@ class TD3Learner(Learner):
         losses = {"loss/critic": critic_loss(self.critics(batch.obs, batch.action), target)}
         self.critic_optimizer.minimize(losses["loss/critic"])
 
-        # The number is equal on all ranks, so they enter the actor's reduction together.
-        if batch.number % self.settings.policy_delay == 0:
+        if self.branch(batch):
             losses["loss/actor"] = td3_actor_loss(self.actor, self.critics, batch.obs)
             self.actor_optimizer.minimize(losses["loss/actor"])
             move_towards(self.target_actor, self.actor, self.settings.tau)
             move_towards(self.target_critics, self.critics, self.settings.tau)
         return losses
+
+    def branch(self, batch: Batch) -> bool:
+        """Whether the actor is due. The number is equal on all ranks, so they reduce together."""
+        return batch.number % self.settings.policy_delay == 0
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)

@@ -147,6 +147,19 @@ def test_the_same_bits_twice_and_after_a_stop_at_every_epoch(alg, precision, tmp
     assert_same_run(tmp_path / "first", tmp_path / "broken")
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"grad_clip": 0.5}, {"normalize_rewards": True, "env": "toy_envs:RewardNeedsInfo-v0"}],
+    ids=["clipped", "with a reward unit that moves"],
+)
+def test_the_kernels_and_their_tape_agree_with_torch(alg, settings, tmp_path):
+    settings = settings | {"workers": 2, "total_updates_per_step": 1}
+    tuned = tiny(tmp_path / "tuned", alg, **settings).path
+    plain = tiny(tmp_path / "plain", alg, kernels="torch", **settings).path
+    np.testing.assert_allclose(weights(tuned), weights(plain), rtol=1e-4, atol=1e-5)
+    assert rows(tuned) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows(plain)]
+
+
 def test_the_standard_keys_are_logged(alg, tmp_path):
     run = tiny(tmp_path, alg, grad_clip=1)
     assert run.metrics.keys() >= STANDARD_KEYS | {"gradnorm", "gradclipfrac"}

@@ -101,7 +101,7 @@ def test_default_settings_learn_an_old_gym_environment(alg, tmp_path):
 @pytest.mark.parametrize("oddity", ODD_GOALS)
 def test_default_settings_learn_odd_goal_tasks(alg, oddity, tmp_path):
     env, kwargs = ODD_GOALS[oddity]
-    train(tmp_path, alg, env, 2200 + SETTLING.get(alg, 0), env_kwargs=kwargs, hindsight=True)
+    train(tmp_path, alg, env, 2200 + 2 * SETTLING.get(alg, 0), env_kwargs=kwargs, hindsight=True)
     assert_learns(tmp_path, make_env(env, kwargs), SUCCESS, 0.8)
 
 

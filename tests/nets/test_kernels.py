@@ -19,7 +19,7 @@ from mpirl.errors import UsageError
 from mpirl.nets import kernels
 from mpirl.nets.actor_critic import GaussianActor
 from mpirl.nets.arithmetic import PLAIN, Arithmetic, computing_with
-from mpirl.nets.kernels import passes
+from mpirl.nets.kernels import passes, squash
 from mpirl.nets.mlp import MLP
 from mpirl.optim import MpiOptimizer
 
@@ -50,7 +50,7 @@ def rebuilt(tmp_path_factory):
 def arithmetic(request):
     with pytest.MonkeyPatch.context() as patch:
         if SANITIZED or request.param.path not in kernels.usable_paths():
-            for module in (passes, optim):
+            for module in (passes, squash, optim):
                 patch.setattr(module, "native", request.getfixturevalue("rebuilt"))
         yield request.param
 
@@ -168,7 +168,7 @@ def test_training_equals_that_with_torch(arithmetic, loss_of):
 
 @pytest.mark.parametrize("scale", [1, 30], ids=["ordinary", "saturated and clamped"])
 @pytest.mark.parametrize("actions", [1, 6])
-def test_the_squashed_sample_equals_the_torch_form(scale, actions):
+def test_the_squashed_sample_equals_the_torch_form(arithmetic, scale, actions):
     actor = GaussianActor([4, 16, actions], np.random.default_rng(0))
     generator = torch.Generator().manual_seed(0)
     obs, noise, d_action = (torch.randn(50, n, generator=generator) for n in (4, actions, actions))
@@ -178,7 +178,7 @@ def test_the_squashed_sample_equals_the_torch_form(scale, actions):
             outputs = actor.sample(scale * obs, noise)
         return *outputs, *torch.autograd.grad(outputs, actor.mlp.flat, [d_action, obs[:, 0]])
 
-    for found, expected in zip(sample(AVX2), sample(PLAIN), strict=True):
+    for found, expected in zip(sample(arithmetic), sample(PLAIN), strict=True):
         assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 

@@ -10,7 +10,7 @@ def forward(
     rows: int,
     flat: Array,
     x: Array,
-    hidden: Array,
+    hidden: Array | None,
     y: Array,
     /,
 ) -> None: ...
@@ -39,5 +39,30 @@ def adam(
     eps: float,
     weight_decay: float,
     step: float,
+    /,
+) -> None: ...
+def norm(count: int, values: Array, /) -> float: ...
+def squash(
+    rows: int,
+    actions: int,
+    low: float,
+    high: float,
+    head: Array,
+    noise: Array,
+    action: Array,
+    log_prob: Array,
+    /,
+) -> None: ...
+def squash_backward(
+    rows: int,
+    actions: int,
+    low: float,
+    high: float,
+    head: Array,
+    noise: Array,
+    action: Array,
+    d_action: Array,
+    d_log_prob: Array,
+    d_head: Array,
     /,
 ) -> None: ...

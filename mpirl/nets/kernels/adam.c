@@ -17,3 +17,15 @@ AVX2 void adam_step(const Adam *adam, size_t count, float *restrict weights,
         weights[i] -= rate * mean[i] / (sqrtf(mean_square[i]) * unbias + eps);
     }
 }
+
+AVX2 double square_sum(size_t count, const float *values) {
+    enum { WIDTH = 32 }; /* independent sums, which the compiler keeps in vectors */
+    float sums[WIDTH] = {0};
+    double sum = 0;
+    size_t i = 0;
+    for (; i + WIDTH <= count; i += WIDTH)
+        for (size_t lane = 0; lane < WIDTH; lane++) sums[lane] += values[i + lane] * values[i + lane];
+    for (; i < count; i++) sum += values[i] * values[i];
+    for (size_t lane = 0; lane < WIDTH; lane++) sum += sums[lane];
+    return sum;
+}

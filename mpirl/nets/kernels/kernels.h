@@ -55,5 +55,17 @@ typedef struct {
 
 void adam_step(const Adam *, size_t count, float *weights, const float *gradient, float *mean,
                float *mean_square);
+double square_sum(size_t count, const float *values);
+
+typedef struct {
+    size_t rows, actions;
+    float low, high;    /* the limits of a log deviation */
+    const float *head;  /* [rows, 2 * actions]: the means, then the log deviations */
+    const float *noise; /* [rows, actions] */
+} Squash;
+
+void squash_forward(const Squash *, float *action, float *log_prob);
+void squash_backward(const Squash *, const float *action, const float *d_action,
+                     const float *d_log_prob, float *d_head);
 
 #endif

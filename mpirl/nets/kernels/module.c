@@ -1,6 +1,7 @@
 /* The Python module. It checks every length, so that a wrong call cannot reach other memory. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <math.h>
 #include <string.h>
 #include <xmmintrin.h>
 
@@ -95,7 +96,7 @@ static float *scratch_of(size_t values) {
     static size_t room;
     if (values > room) {
         free(scratch);
-        scratch = aligned_alloc(64, values * sizeof *scratch);
+        scratch = aligned_alloc(64, (values + 15) / 16 * 64);
         room = scratch ? values : 0;
         if (!scratch) PyErr_NoMemory();
     }
@@ -113,13 +114,14 @@ static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args) {
     Array a[] = {
         {flat, members, mlp_parameters(&net), .use = READ},
         {x, 1, rows * net.sizes[0], .use = READ},
-        {hidden, members, mlp_hidden_values(&net), .use = WRITTEN},
+        {hidden, members, mlp_hidden_values(&net), .use = WRITTEN | OPTIONAL},
         {y, members, rows * net.sizes[net.layers], .use = WRITTEN},
     };
-    if (open_arrays(a, COUNT(a))) {
+    float *scratch; /* holds the hidden values if no backward pass will want them */
+    if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_hidden_values(&net) + 1))) {
         unsigned modes = flush_denormals();
         for (Py_ssize_t m = 0; m < members; m++)
-            mlp_forward(&net, part(a, m), part(a + 1, 0), part(a + 2, m), part(a + 3, m));
+            mlp_forward(&net, part(a, m), part(a + 1, 0), part(a + 2, m) ?: scratch, part(a + 3, m));
         _mm_setcsr(modes);
     }
     return close_arrays(a, COUNT(a));
@@ -145,6 +147,7 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args) {
     float *scratch;
     if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_scratch_values(&net)))) {
         unsigned modes = flush_denormals();
+        if (part(a + 5, 0)) memset(part(a + 5, 0), 0, a[5].view.len);
         for (Py_ssize_t m = 0; m < members; m++)
             mlp_backward(&net, part(a, m), part(a + 1, 0), part(a + 2, m), part(a + 3, m),
                          part(a + 4, m), part(a + 5, 0), scratch);
@@ -176,6 +179,59 @@ static PyObject *adam(PyObject *Py_UNUSED(module), PyObject *args) {
     return close_arrays(a, COUNT(a));
 }
 
+static PyObject *norm(PyObject *Py_UNUSED(module), PyObject *args) {
+    Array a = {.copies = 1, .use = READ};
+    if (!PyArg_ParseTuple(args, "nO", &a.length, &a.object) ||
+        !(usable_paths() || refuse("this CPU has no such instructions")))
+        return NULL;
+    bool opened = open_arrays(&a, 1);
+    unsigned modes = flush_denormals();
+    double sum = opened ? square_sum(a.length, part(&a, 0)) : 0;
+    _mm_setcsr(modes);
+    PyBuffer_Release(&a.view);
+    return opened ? PyFloat_FromDouble(sqrt(sum)) : NULL;
+}
+
+static PyObject *squash(PyObject *Py_UNUSED(module), PyObject *args) {
+    Squash s;
+    PyObject *head, *noise, *action, *log_prob;
+    if (!PyArg_ParseTuple(args, "nnffOOOO", &s.rows, &s.actions, &s.low, &s.high, &head, &noise,
+                          &action, &log_prob))
+        return NULL;
+    Array a[] = {
+        {head, s.rows, 2 * s.actions, .use = READ},
+        {noise, s.rows, s.actions, .use = READ},
+        {action, s.rows, s.actions, .use = WRITTEN},
+        {log_prob, s.rows, 1, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        s.head = part(a, 0), s.noise = part(a + 1, 0);
+        squash_forward(&s, part(a + 2, 0), part(a + 3, 0));
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *unsquash(PyObject *Py_UNUSED(module), PyObject *args) {
+    Squash s;
+    PyObject *head, *noise, *action, *d_action, *d_log_prob, *d_head;
+    if (!PyArg_ParseTuple(args, "nnffOOOOOO", &s.rows, &s.actions, &s.low, &s.high, &head, &noise,
+                          &action, &d_action, &d_log_prob, &d_head))
+        return NULL;
+    Array a[] = {
+        {head, s.rows, 2 * s.actions, .use = READ},
+        {noise, s.rows, s.actions, .use = READ},
+        {action, s.rows, s.actions, .use = READ},
+        {d_action, s.rows, s.actions, .use = READ},
+        {d_log_prob, s.rows, 1, .use = READ},
+        {d_head, s.rows, 2 * s.actions, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        s.head = part(a, 0), s.noise = part(a + 1, 0);
+        squash_backward(&s, part(a + 2, 0), part(a + 3, 0), part(a + 4, 0), part(a + 5, 0));
+    }
+    return close_arrays(a, COUNT(a));
+}
+
 static PyObject *paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(usable_paths());
     for (size_t i = 0; names && i < usable_paths(); i++)
@@ -187,6 +243,9 @@ static PyMethodDef functions[] = {
     {"forward", forward, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},
     {"adam", adam, METH_VARARGS, NULL},
+    {"norm", norm, METH_VARARGS, NULL},
+    {"squash", squash, METH_VARARGS, NULL},
+    {"squash_backward", unsquash, METH_VARARGS, NULL},
     {"paths", paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

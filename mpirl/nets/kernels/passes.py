@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpirl.errors import UsageError
 from mpirl.nets.kernels import native
+from mpirl.nets.kernels.tape import taped
 
 # By a parameter's id: where its gradient belongs, or None once that place is taken.
 _wanted: ContextVar[dict[int, Tensor | None] | None] = ContextVar("wanted", default=None)
@@ -42,23 +43,26 @@ def run_mlp(path: str, sizes: tuple[int, ...], members: int, flat: Tensor, x: Te
     """The first `members` rows of `flat` on `x` [B, inputs]. Shape [members, B, outputs]."""
     if torch.is_grad_enabled() and (flat.requires_grad or x.requires_grad):
         return _Pass.apply(flat, x, (path, sizes, members, len(x)))
-    return _forward((path, sizes, members, len(x)), flat, x)[0]
+    return _forward((path, sizes, members, len(x)), flat, x, None)[0]
 
 
-def _forward(call: Any, flat: Tensor, x: Tensor) -> tuple[Tensor, tuple[Any, Any, Any]]:
+def _forward(
+    call: Any, flat: Tensor, x: Tensor, hidden: Any
+) -> tuple[Tensor, tuple[Any, Any, Any]]:
     """The outputs, and the arrays that the backward pass reads."""
     _, sizes, members, rows = call
-    hidden = torch.empty(members * rows * sum(sizes[1:-1]), dtype=torch.float32).numpy()
     y = torch.empty(members, rows, sizes[-1], dtype=torch.float32)
     arrays = flat.detach().numpy()[:members], x.detach().contiguous().numpy(), hidden
-    native.forward(*call, *arrays, y.numpy())
+    taped(native.forward, *call, *arrays, y.numpy())
     return y, arrays
 
 
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flat: Tensor, x: Tensor, call: Any) -> Tensor:
-        y, ctx.arrays = _forward(call, flat, x)
+        _, sizes, members, rows = call
+        hidden = torch.empty(members * rows * sum(sizes[1:-1]), dtype=torch.float32)
+        y, ctx.arrays = _forward(call, flat, x, hidden.numpy())
         ctx.call = call
         ctx.save_for_backward(flat, x)  # so that autograd notices a change to either
         return y
@@ -70,12 +74,12 @@ class _Pass(torch.autograd.Function):
         flat, x = ctx.saved_tensors
         members = ctx.call[2]
         d_flat = _place_for_gradient(flat) if ctx.needs_input_grad[0] else None
-        d_x = x.new_zeros(x.shape) if ctx.needs_input_grad[1] else None
-        d_weights = None
-        if d_flat is not None:
-            d_weights = d_flat.numpy()
-            d_weights[members:] = 0
-            d_weights = d_weights[:members]
+        d_x = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
+        if d_flat is not None and members < len(d_flat):
+            d_flat[members:].zero_()
+        d_weights = None if d_flat is None else d_flat.numpy()[:members]
         d_inputs = None if d_x is None else d_x.numpy()
-        native.backward(*ctx.call, *ctx.arrays, d_y.contiguous().numpy(), d_weights, d_inputs)
+        taped(
+            native.backward, *ctx.call, *ctx.arrays, d_y.contiguous().numpy(), d_weights, d_inputs
+        )
         return d_flat, d_x, None

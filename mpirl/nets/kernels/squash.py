@@ -1,13 +1,12 @@
-"""The tanh-Gaussian head as one operation. At this size, torch's time goes to dispatching."""
+"""The tanh-Gaussian head as one operation of autograd."""
 
-import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_CONSTANT = 0.5 * math.log(2 * math.pi)
+from mpirl.nets.kernels import native
+from mpirl.nets.kernels.tape import taped
 
 
 class Squash(torch.autograd.Function):
@@ -15,22 +14,17 @@ class Squash(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: Tensor, noise: Tensor, limits: tuple[float, float]) -> Any:
-        epsilon = noise.numpy()
-        mean, unclamped = head.detach().numpy().reshape(len(epsilon), 2, -1).swapaxes(0, 1).copy()
-        log_std = np.minimum(np.maximum(unclamped, limits[0]), limits[1])
-        offset = np.exp(log_std) * epsilon
-        unsquashed = mean + offset
-        action, size = np.tanh(unsquashed), np.abs(unsquashed)
-        # 1 - tanh(u)^2 = (1 + |tanh(u)|)^2 exp(-2|u|), which stays exact where tanh rounds to 1.
-        terms = 2 * (size - np.log1p(np.abs(action))) - 0.5 * epsilon * epsilon - log_std
-        log_prob = terms @ np.ones(terms.shape[1], np.float32) - _CONSTANT * terms.shape[1]
-        ctx.arrays = action.copy(), offset, log_std == unclamped
-        return torch.from_numpy(action), torch.from_numpy(log_prob)
+        action, log_prob = noise.new_empty(noise.shape), noise.new_empty(len(noise))
+        inputs = head.detach().numpy(), noise.contiguous().numpy()
+        ctx.call = *noise.shape, *limits, *inputs
+        taped(native.squash, *ctx.call, action.numpy(), log_prob.numpy())
+        ctx.save_for_backward(head, action)
+        return action, log_prob
 
     @staticmethod
     def backward(ctx: Any, d_action: Tensor, d_log_prob: Tensor) -> Any:
-        action, offset, within_limits = ctx.arrays
-        d_log = d_log_prob.numpy()[:, None]
-        d_mean = d_action.numpy() * (1 - action * action) + 2 * d_log * action
-        d_log_std = (d_mean * offset - d_log) * within_limits
-        return torch.from_numpy(np.concatenate([d_mean, d_log_std], axis=1)[None]), None, None
+        head, action = ctx.saved_tensors
+        d_head = torch.empty_like(head)
+        arrays = (x.detach().contiguous().numpy() for x in (action, d_action, d_log_prob, d_head))
+        taped(native.squash_backward, *ctx.call, *arrays)
+        return d_head, None, None
