@@ -30,7 +30,7 @@ class Lamp(gymnasium.Env):
     def step(self, action):
         assert self.action_space.contains(action)
         self.t += 1
-        self.note(np.round(action, 3).tolist())
+        self.note(np.asarray(action, float).round(3).tolist())
         return np.float32([self.t % 100]), float(np.sum(action)), False, self.t == self.length, {}
 
     def render(self):

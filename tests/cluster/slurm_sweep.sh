@@ -23,6 +23,7 @@ grep -q "still in the queue" "$scratch/again.log" || fail "no reason given" "$sc
 
 await "the first task to train" has_logged "$warned"
 await "the second task to train" has_logged "$cancelled"
+inside scancel "${array}_[2-3]" # scancel signals no task while others have yet to start
 inside scancel --batch --signal=USR1 "${array}_0"
 await "the warned task to requeue" is_pending "${array}_0"
 [[ $(queue --jobs="${array}_1" --format=%T) == RUNNING ]] || fail "the other task stopped too"

@@ -49,7 +49,7 @@ def playing(display, *flags):
     command, lines = [sys.executable, "-m", "mpirl", "play", *flags], []
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as player:
         try:
-            xdotool("search --sync --onlyvisible --name ^mpirl: windowfocus --sync")
+            xdotool("search --sync --onlyvisible --class . windowfocus --sync")
             wait_for(lambda: np.ptp(ImageGrab.grab(xdisplay=display)) > 200)  # the panel's text
             yield xdotool, lines
             xdotool("key Escape")
@@ -103,16 +103,13 @@ def test_held_keys_move_a_box_in_real_time(display, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not find_library("EGL"), reason="needs EGL (Debian: libegl1 libgl1-mesa-dri)")
 def test_the_fetch_gripper_is_seen_to_move(display):
-    flags = ["--keyboard", "--env=FetchReachDense-v4"]
-    with playing(display, *flags) as (xdotool, lines):
-        before = np.array(ImageGrab.grab((180, 50, 700, 500), xdisplay=display), int)
+    def scene():
+        return np.array(ImageGrab.grab((180, 50, 700, 500), xdisplay=display), int)
+
+    with playing(display, "--keyboard", "--env=FetchReachDense-v4") as (xdotool, lines):
+        before = scene()
         xdotool("keydown w")
-        wait_for(
-            lambda: (
-                (abs(ImageGrab.grab((180, 50, 700, 500), xdisplay=display) - before) > 50).mean()
-                > 0.01
-            )
-        )
+        wait_for(lambda: (abs(scene() - before) > 50).mean() > 0.01)
         xdotool("keyup w")
     assert re.fullmatch(r"episode 0: return -\S+, \d+ steps, no success", *lines)
 
