@@ -1,7 +1,9 @@
 """The commands that the docs show are run as written, but on a small budget and at most 2 ranks."""
 
+import csv
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -64,9 +66,7 @@ def test_commands_run(page, shell):
     assert commands
     for command in commands:
         shell(shortened(command))
-        if command.startswith(
-            "pip install"
-        ):  # the installed copy is whole, presets and kernels included
+        if command.startswith("pip install"):  # that copy has its presets and kernels
             train = shortened("python -m mpirl.run --alg=sac")
             assert re.search(r"preset pendulum.*\n.*kernels avx", shell(f"cd installed && {train}"))
 
@@ -75,6 +75,29 @@ def test_commands_run(page, shell):
 def test_the_readmes_python_runs(shell, tmp_path):
     (tmp_path / "example.py").write_text(*blocks("README.md", "python"))
     assert re.fullmatch(r"\[.+\]", shell("python example.py").splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_it_says(shell, tmp_path):
+    """At its full budget."""
+    page = "docs/tutorial.md"
+    texts = blocks(page, "python") + blocks(page, "toml")
+    for name, text in zip(("puck.py", "drive.py", "puck.toml"), texts, strict=True):
+        (tmp_path / name).write_text(text)
+    said = [shell(command) for command in "".join(blocks(page, "sh")).splitlines()]
+    usual, heavy = map(float, re.findall(r"success rate +(\S+)", "".join(said)))
+    assert heavy < usual > 0.8
+    with (tmp_path / "runs/sweep/compare.csv").open() as file:
+        finals = {row["group"]: float(row["final"]) for row in csv.DictReader(file)}
+    assert finals["replay_strategy=none"] + 0.3 < finals["replay_strategy=future"]
+    assert int(said[-1].split()[0]) >= 15
+    for name in ("runs/puck/progress.png", "puck.gif", "hindsight.pdf"):
+        assert (tmp_path / name).stat().st_size > 5000
+
+
+def test_the_settings_page_is_current():
+    written = runpy.run_path(str(ROOT / "docs/tools/settings_page.py"))["page"]()
+    assert (ROOT / "docs/settings.md").read_text() == written, "run docs/tools/settings_page.py"
 
 
 def test_the_example_config_is_valid(tmp_path):

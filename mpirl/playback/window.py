@@ -50,9 +50,7 @@ class Window:
             if event.type == pygame.QUIT:
                 return QUIT
             if event.type in (pygame.KEYDOWN, pygame.KEYUP):
-                key = pygame.key.name(event.key).strip(
-                    "[]"
-                )  # the keypad's digits are [1] and so on
+                key = pygame.key.name(event.key).strip("[]")  # the keypad's 1 is [1]
                 if event.type == pygame.KEYDOWN:
                     self.held.add(key)
                     return key

@@ -15,7 +15,7 @@ from mpirl.results.text import note, printable, shown
 from mpirl.settings import OffPolicySettings
 
 # These may change on a resume, but a comparison can well be about them.
-_FREE_BUT_COMPARED = ("precision", "device", "init_from", "load_path")
+_FREE_BUT_COMPARED = ("precision", "kernels", "device", "init_from", "load_path")
 _NOT_COMPARED = {
     *("seed", "format_version", "totals", "from_num_env", "ranks", "command", "versions"),
     *(

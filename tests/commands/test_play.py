@@ -41,10 +41,8 @@ def test_an_mp4_holds_every_frame_at_the_environments_rate():
     play.main([*LAMP, "--video=deeper/a.mp4", "--episodes=2"])
     assert steps_shown("deeper/a.mp4") == [*range(7)] * 2
     with av.open("deeper/a.mp4") as clip:
-        assert (clip.streams.video[0].average_rate, clip.streams.video[0].codec.name) == (
-            20,
-            "h264",
-        )
+        (stream,) = clip.streams.video
+        assert (stream.average_rate, stream.codec.name) == (20, "h264")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+site_name: mpirl
+site_dir: build/site
+theme: readthedocs
+hooks: [docs/tools/outside_pages.py]
+exclude_docs: tools/
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Home: README.md
+  - tutorial.md
+  - Train:
+      - training.md
+      - environments.md
+      - from-baselines.md
+      - resuming.md
+      - clusters.md
+      - sweeps.md
+  - Use the result:
+      - plots.md
+      - policies.md
+  - Reference:
+      - settings.md
+      - logging.md
+      - api.md
+      - performance.md
+  - Develop:
+      - architecture.md
+      - CONTRIBUTING.md
