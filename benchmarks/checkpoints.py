@@ -11,36 +11,17 @@ import os
 import resource
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
-import torch
+from contest.full_buffer import FullFromTheStart
 
 import mpirl
-from mpirl.algorithms.ddpg import HER
 from mpirl.settings import Settings
 
 EPOCHS = 5
-BLOCK = 10_000  # rows
-
-
-@dataclass(frozen=True, kw_only=True)
-class FullFromTheStart(HER):
-    def stages(self, job):
-        (stage,) = super().stages(job)
-        buffer = stage.workers[0].memory.buffer
-        starts = torch.arange(BLOCK) // 50 * 50
-        block = {
-            "table": torch.rand(BLOCK, sum(buffer.widths.values())),
-            "episodes": torch.stack([starts, starts + 50], dim=1),
-            "added": BLOCK,
-        }
-        while len(buffer) < buffer.capacity:
-            buffer.absorb(block)
-        return [stage]
 
 
 def plain_write_seconds(path: Path, size: int) -> float:

@@ -42,4 +42,4 @@ class Entry:
 if __name__ == "__main__":
     pace = {"total_start_steps": BLOCK, "total_epoch_steps": BLOCK, "n_test_rollouts": 0}
     pace |= {"checkpoint_seconds": 0, "stall_seconds": 0, "log_path": f"{FOLDER}/run"}
-    mpirl.train(preset="plain", callback=Entry().end_epoch, **pace, **TASK)
+    mpirl.train(callback=Entry().end_epoch, **pace, **{"preset": "plain", **TASK})
