@@ -46,9 +46,13 @@ AVX2 INLINE void transpose_8x8(const float *from, size_t from_stride, float *to,
 AVX2 static void transpose(const float *from, size_t rows, size_t columns, float *to) {
     const size_t tall = rows / 16 * 16, wide = columns / 8 * 8;
     for (size_t i = 0; i < tall; i += 16) /* so that whole cache lines are written */
-        for (size_t j = 0; j < wide; j += 8)
+        for (size_t j = 0; j < wide; j += 8) {
+            /* The CPU does not foresee this order. Fetch the next 16 rows, a piece at a time. */
+            for (size_t line = j; line < j + 8; line++)
+                __builtin_prefetch(from + (i + 16) * columns + line * 16, 0, 2);
             for (size_t top = i; top < i + 16; top += 8)
                 transpose_8x8(from + top * columns + j, columns, to + j * rows + top, rows);
+        }
     for (size_t j = 0; j < columns; j++)
         for (size_t i = j < wide ? tall : 0; i < rows; i++) to[j * rows + i] = from[i * columns + j];
 }

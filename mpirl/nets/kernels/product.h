@@ -39,6 +39,15 @@ TARGET INLINE void store(float *to, Floats values, ptrdiff_t count) {
     else for (ptrdiff_t lane = 0; lane < count; lane++) to[lane] = values[lane];
 }
 
+/* Into the first-level cache, or for `later` the second. Any address will do. */
+TARGET INLINE void prefetch(const float *from, int vectors, bool later) {
+#pragma GCC unroll 8
+    for (int i = 0; i < vectors * LANES; i += 16) {
+        if (later) __builtin_prefetch(from + i, 0, 2);
+        else __builtin_prefetch(from + i);
+    }
+}
+
 /* `room` takes the words if they are not a's own floats. */
 TARGET INLINE void find_factors(Factors *factors, const float *a, ptrdiff_t depth, Words *room) {
     *factors = (Factors){.words = PER_WORD == 1 ? (const Word *)a : (const Word *)room};
@@ -87,12 +96,17 @@ TARGET INLINE void multiply_panel(const Product *p, const Factors *factors, Word
     const float *b = p->b + k * stride + column, *gate = last ? p->gate : NULL;
     static const float zeros[PANEL_COLUMNS];
     const float *bias = p->bias ? p->bias + column : zeros;
+    const float *next_panel = column + width < stride ? b + width : p->b + (k + depth) * stride;
     float *c = p->c + column;
 
     const bool in_place = PER_WORD == 1 && rows <= FEW_ROWS && width == vectors * LANES;
     if (!in_place) pack_panel(panel, b, stride, depth, width, vectors);
 
     for (size_t row = 0; row < rows; row++, c += stride) {
+        /* The sums leave time to fetch what the CPU does not foresee. */
+        if (row < depth) prefetch(next_panel + row * stride, vectors, true);
+        if (gate) prefetch(gate + row * stride + column, vectors, false);
+        prefetch(c + stride, vectors, false);
         Floats sums[VECTORS];
         const float *start = k ? c : bias;
 #pragma GCC unroll 8
