@@ -18,9 +18,9 @@ _INTRODUCTION = """\
 # Settings
 
 Each is a flag, a keyword of `mpirl.train` and a name in a `--config` file. A
-[preset](training.md#where-settings-come-from) may replace these defaults. Where there are two names, the
-first counts per worker, and the second and the default count for the whole job. A resume may change the
-settings marked †.
+[preset](training.md#where-settings-come-from) may replace these defaults. Where there are two
+names, the first counts per worker, and the second and the default count for the whole job. A resume
+may change the settings marked †.
 """
 _CHOSEN_DEFAULTS = {"workers": "the ranks", "preset": "by `env`", "env": "by `alg`"}
 
@@ -29,10 +29,7 @@ def page() -> str:
     sections = [
         _section("Every run", Settings, object),
         _section("Off-policy algorithms", OffPolicySettings, Settings),
-        *(
-            _section(f"`{name}`", find_algorithm(name)[1], OffPolicySettings)
-            for name in ALGORITHMS
-        ),
+        *(_section(f"`{name}`", find_algorithm(name)[1], OffPolicySettings) for name in ALGORITHMS),
         _other_spellings(),
     ]
     return "\n".join([_INTRODUCTION, *sections])
