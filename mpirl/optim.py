@@ -156,6 +156,8 @@ class MpiOptimizer(Stateful):
         if self._grad_clip is None:
             return 1.0
         logger.logkv_mean("gradnorm", norm)
+        if self._grad_clip == math.inf:
+            return 1.0
         logger.logkv_mean("gradclipfrac", float(norm > self._grad_clip))
         return self._grad_clip / max(norm, self._grad_clip)
 

@@ -1,5 +1,6 @@
 """What an off-policy algorithm writes: networks from a `Kit`, and an update from a `Batch`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class Kit:
         return MpiOptimizer(
             parameters,
             lr,
-            grad_clip=self._settings.grad_clip,
+            grad_clip=self._settings.grad_clip or math.inf,  # so that the norm is always logged
             weight=len(self._job.hosted),
             weight_decay=self._settings.weight_decay if decay else 0.0,
             comm=self._job.world,

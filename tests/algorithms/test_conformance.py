@@ -161,8 +161,9 @@ def test_the_kernels_and_their_tape_agree_with_torch(alg, settings, tmp_path):
 
 
 def test_the_standard_keys_are_logged(alg, tmp_path):
-    run = tiny(tmp_path, alg, grad_clip=1)
-    assert run.metrics.keys() >= STANDARD_KEYS | {"gradnorm", "gradclipfrac"}
+    keys = tiny(tmp_path / "plain", alg).metrics.keys()
+    assert keys >= STANDARD_KEYS | {"gradnorm"}
+    assert tiny(tmp_path / "clipped", alg, grad_clip=1).metrics.keys() - keys == {"gradclipfrac"}
 
 
 def test_the_saved_policy_acts_as_the_live_one(alg, tmp_path):
