@@ -3,8 +3,10 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
+import pytest
 import torch
 
 import mpirl
@@ -51,6 +53,12 @@ def rows(folder):
             }
             for row in csv.DictReader(file)
         ]
+
+
+def rows_on_any_layout(folder):
+    """Compares equal to `rows` of the same workers on other ranks, whose gradients differ."""
+    close = [{k: pytest.approx(v, rel=1e-3, abs=1e-4) for k, v in r.items()} for r in rows(folder)]
+    return [row | {"gradnorm": ANY} if "gradnorm" in row else row for row in close]
 
 
 def episodes(folder):

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from runs import assert_same_run, policy_weights, rows, tiny, weights
+from runs import assert_same_run, policy_weights, rows, rows_on_any_layout, tiny, weights
 from toy_envs import PointGoal
 
 import mpirl
@@ -120,7 +120,7 @@ def test_layouts_agree_after_200_updates(alg, layouts):
     for ranks in (2, 3, 4):
         spread = layouts[0] / f"{alg}-{ranks}"
         np.testing.assert_allclose(weights(spread), weights(alone), rtol=1e-4, atol=1e-5)
-        assert rows(spread) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows(alone)]
+        assert rows(spread) == rows_on_any_layout(alone)
 
 
 def test_ranks_stay_synced(alg, layouts):

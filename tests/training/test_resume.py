@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from runs import (
+from runs import rows_on_any_layout, (
     TINY,
     assert_same_run,
     checkpoints,
@@ -213,8 +213,7 @@ def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):
     assert mpirl.launch(train, 4, timeout=200) == [False] * 4
     assert not train()
     assert mpirl.launch(train, 2, timeout=200) == [True] * 2
-    expected = [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows(tmp_path / "whole")]
-    assert rows(tmp_path / "elastic") == expected
+    assert rows(tmp_path / "elastic") == rows_on_any_layout(tmp_path / "whole")
     for index in range(4):
         ours, theirs = (
             saved(tmp_path / run, f"worker-{index}.pt")["0"]["memory"]["buffer"]["table"]
