@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from runs import rows_on_any_layout, (
+from runs import (
     TINY,
     assert_same_run,
     checkpoints,
@@ -14,6 +14,7 @@ from runs import rows_on_any_layout, (
     params,
     policy_weights,
     rows,
+    rows_on_any_layout,
     saved,
     tiny,
     weights,
