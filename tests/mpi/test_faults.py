@@ -57,9 +57,8 @@ def jobs(request, mpirun, tmp_path_factory):
 
 def own_lines(stderr):
     """Without what Open MPI's launcher adds on a non-zero status, which only it controls."""
-    return re.sub(
-        r"(?ms)^-{60,}$.*?^-{60,}\n\x00?|^\S+ PMIX ERROR[^\n]*\n", "", stderr
-    ).splitlines()
+    box, complaint = r"^-{60,}$.*?^-{60,}\n\x00?", r"^\[[^\n]*(PMIX ERROR|ORTE_ERROR_LOG)[^\n]*\n"
+    return re.sub(f"(?ms){box}|{complaint}", "", stderr).splitlines()
 
 
 def assert_blames(result, rank, cause):
