@@ -23,7 +23,7 @@ _DESCRIPTION = f"""\
   mpirl sweep sweep.toml --log_path=runs/u --slurm --time=4:00:00 -np 8
 
 A file holds the same names, with the tables [grid] or [search]. Each point is a run in a folder of
-its own. `--log_path=FOLDER --resume` runs what is unfinished; it may add values, seeds or budget.
+its own. `--log_path=FOLDER --resume` runs what is unfinished; it may take longer lists or budgets.
 The exit status is 1 if a point failed, and 75 if one was stopped."""
 _OF_THE_PLAN = ("log_path", "seeds", "trials", "np", "key", "threshold")
 

@@ -13,7 +13,7 @@ from mpirl.logger.values import Value
 from mpirl.results.estimates import interquartile_mean, interval
 from mpirl.results.groups import Group
 from mpirl.results.runs import SECONDS, STEPS, Run
-from mpirl.results.text import printable
+from mpirl.results.text import note, printable
 
 Row = dict[str, Value | None]
 SUCCESS_THRESHOLD = 0.9
@@ -25,8 +25,10 @@ def final_score(runs: Sequence[Run], key: str) -> float:
 
 
 def compare(groups: Sequence[Group], key: str, threshold: float | None, smooth: int) -> list[Row]:
-    if threshold is None and key.endswith("success_rate"):
-        threshold = SUCCESS_THRESHOLD
+    if key.endswith("success_rate"):
+        threshold = SUCCESS_THRESHOLD if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise UsageError(f"{key} lies between 0 and 1: for that threshold, give another --key")
     return [
         {"env": group.env, "group": group.label} | _summarize(group.runs, key, threshold, smooth)
         for group in groups
@@ -40,10 +42,16 @@ def _summarize(runs: Sequence[Run], key: str, threshold: float | None, smooth: i
         if not len(its[key, STEPS].y):
             raise UsageError(f"{run.path} has no finite value of {key}")
     finals = np.array([its[key, STEPS].y[-1] for its in curves])
+    ends = [round(its[key, STEPS].x[-1]) for its in curves]
+    if min(ends) < 0.95 * max(ends):
+        note(
+            f"{runs[ends.index(min(ends))].path} ends at step {min(ends):,} and another seed at "
+            f"{max(ends):,}; each counts with its last score"
+        )
     low, high = map(float, interval(finals, _RESAMPLES)) if len(runs) > 1 else (None, None)
     row: Row = {
         "seeds": len(runs),
-        "steps": round(min(its[key, STEPS].x[-1] for its in curves)),
+        "steps": min(ends),
         "key": key,
         "final": float(interquartile_mean(finals)),
         "low": low,

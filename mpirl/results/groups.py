@@ -1,12 +1,11 @@
 """Sorts runs into groups that differ only by seed, and names each by what sets it apart."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
 
 from mpirl.errors import UsageError
@@ -27,7 +26,8 @@ _NOT_COMPARED = {
 }
 # Each brings defaults with it, which a label need not repeat.
 _LEADING = ("env", "alg", "preset", "workers")
-_SEED_SUFFIX = re.compile(r"(^|[-_.=])(seed[-_=]?|s)?\d+$")
+# Not the end of a number such as 0.001 or 1e-3.
+_SEED_SUFFIX = re.compile(r"(^|[_=]|(?<!\de)-|(?<!\d)\.)(seed[-_=]?|s)?\d+$")
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ def group_runs(runs: Sequence[Run], by: Sequence[str] = ()) -> list[Group]:
     )
     for run, values in in_order:
         members[shown(values.get("env")) if several_envs else "", _label(values, names)].append(run)
-    for run in runs:
-        if not run.params:
-            members["other" if several_envs else "", _family(run)].append(run)
+    others = [run for run in runs if not run.params]
+    for run, family in zip(others, _families(others), strict=True):
+        members["other" if several_envs else "", family].append(run)
     groups = [Group(env, label, runs) for (env, label), runs in members.items()]
     for group in groups:
         seeds = Counter(shown(run.params["seed"]) for run in group.runs if "seed" in run.params)
@@ -96,7 +96,8 @@ def _sortable(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (float("-inf"), shown(value))
 
 
-def _family(run: Run) -> str:
-    """The folder's name without its seed, as in ppo-0 or SAC_1; if that is all, its parent's."""
-    parent = Path(os.path.abspath(run.path)).parent
-    return _SEED_SUFFIX.sub("", run.name) or printable(parent.name)
+def _families(runs: Sequence[Run]) -> list[str]:
+    """Their paths without seeds, as in ppo-0 or SAC_1, from the first folder that differs."""
+    paths = [[*filter(None, (_SEED_SUFFIX.sub("", p) for p in run.place.parts))] for run in runs]
+    shared = len([*takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))])
+    return [printable("/".join(path[min(shared, len(path) - 1) :])) for path in paths]

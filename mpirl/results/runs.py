@@ -13,7 +13,7 @@ import numpy as np
 
 from mpirl.errors import UsageError
 from mpirl.results.curves import Curve, trailing_mean
-from mpirl.results.tables import Columns, NoRowsError, read_columns, read_keys
+from mpirl.results.tables import Columns, NoRowsError, has_rows, read_columns, read_keys
 from mpirl.results.text import note, printable
 
 STEPS, SECONDS = "total/steps", "total/seconds"
@@ -46,9 +46,14 @@ class Run:
         self.keys = sorted(self._sources)
 
     @property
-    def name(self) -> str:
+    def place(self) -> Path:
+        """Its absolute path, which for a progress file is the folder's."""
         absolute = Path(os.path.abspath(self.path))
-        return printable((absolute.parent if absolute.stem == "progress" else absolute).name)
+        return absolute.parent if absolute.stem == "progress" else absolute
+
+    @property
+    def name(self) -> str:
+        return printable(self.place.name)
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -92,10 +97,14 @@ class Run:
     def _read(self, keys: list[str]) -> Columns:
         if self._is_monitor:
             return _merge_monitors(self._files)
+        if SECONDS in keys and STEPS in self._sources:
+            keys = [*keys, STEPS]
         read = read_columns(self._files[0], [self._sources[key] for key in keys])
         columns = {key: read[self._sources[key]] for key in keys}
         if STEPS in columns:
             columns[STEPS] = columns[STEPS] * self._steps_per_count()
+            if SECONDS in columns:
+                columns[SECONDS] = _filled_in(columns[SECONDS], columns[STEPS])
         return columns
 
     def _steps_per_count(self) -> float:
@@ -141,10 +150,19 @@ def _runs_below(root: Path) -> Iterator[Run]:
         subfolders.sort()
         if files := _log_files(Path(folder)):
             subfolders.clear()  # such as the log of an abandoned start
-            if files[0].stat().st_size:
+            if any(map(has_rows, files)):
                 yield Run(Path(folder), files)
             else:
                 note(f"left out {folder}, which has logged nothing yet")
+
+
+def _filled_in(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """SB3 writes its test scores in rows that have no time."""
+    known = np.flatnonzero(np.isfinite(seconds) & np.isfinite(steps))
+    if not len(known):
+        return seconds
+    known = known[np.argsort(steps[known])]
+    return np.where(np.isnan(seconds), np.interp(steps, steps[known], seconds[known]), seconds)
 
 
 def _log_files(folder: Path) -> list[Path]:

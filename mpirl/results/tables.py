@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
@@ -56,6 +56,16 @@ def read_columns(path: Path, keys: Sequence[str]) -> Columns:
     return {
         key: _numbers(path, key, cells, numbers) for key, cells in zip(found, columns, strict=True)
     }
+
+
+def has_rows(path: Path) -> bool:
+    """Reads no more than the start of a long log."""
+    with _opened(path) as file:
+        start = list(islice(file, 4))
+    try:
+        return len(start) == 4 or (bool(start) and read_columns(path, []) == {})
+    except NoRowsError:
+        return False
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -11,6 +11,7 @@ from annotated_types import Ge, Interval
 
 from mpirl.errors import UsageError
 from mpirl.files import writing
+from mpirl.results.runs import Run, shared_scores
 from mpirl.training.config_files import read_config
 from mpirl.training.options import check_value, literal
 
@@ -78,6 +79,15 @@ class Plan:
                 f"{points:,} points are too many for a sweep; the most is {MAX_POINTS}"
             )
         return plan
+
+    def key_among(self, runs: Sequence[Run]) -> str:
+        """The score by which they are compared."""
+        if self.key and not any(self.key in run.keys for run in runs):
+            raise UsageError(
+                f"no run has logged {self.key}: add --resume, with a --key from "
+                + ", ".join(runs[0].keys)
+            )
+        return self.key or shared_scores(runs)[0]
 
 
 def merged(earlier: Options, later: Options) -> Options:

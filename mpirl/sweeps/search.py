@@ -14,10 +14,9 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from mpirl.errors import UsageError, one_line
 from mpirl.mpi import signals
 from mpirl.results.comparison import final_score
-from mpirl.results.runs import find_runs, shared_scores
+from mpirl.results.runs import find_runs
 from mpirl.results.text import printable, shown
 from mpirl.sweeps.local import Cores
 from mpirl.sweeps.plan import Options, Plan, Range
@@ -64,35 +63,37 @@ class Search:
                 self._ask()
 
     def best(self) -> str:
-        if not self._study.get_trials(states=[TrialState.COMPLETE]):
+        """By the scores as they are now: the budget, the seeds or the key may have changed."""
+        scored = [(self._score(trial), self._values(trial)) for trial in self._trials()]
+        known = [(score, values) for score, values in scored if score is not None]
+        if not known:
             return "no trial has a score"
-        trial = self._study.best_trial
-        flags = (f"--{name}={shown(value)}" for name, value in self._values(trial).items())
-        return printable(
-            f"best of {len(self._trials())} trials, {trial.value:.4g}: {' '.join(flags)}"
-        )
+        score, values = max(known, key=lambda pair: pair[0])
+        flags = " ".join(f"--{name}={shown(value)}" for name, value in values.items())
+        return printable(f"best of {len(scored)} trials, {score:.4g}: {flags}")
 
     def _ask(self) -> None:
         # Seeded by the trial's number, so that a resumed search does not draw the same again.
         seed = len(self._study.trials)
         self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-        try:
-            self._study.ask(self._space)
-        except ValueError as error:
-            raise UsageError(f"a resume cannot change the search so: {one_line(error)}") from error
+        self._study.ask(self._space)
 
     def _judge(self, trial: FrozenTrial, failed: list[Point]) -> bool:
         """False if the trial was stopped, and has yet to finish."""
-        points = self._points(trial)
-        if any(point in failed for point in points):
+        if any(point in failed for point in self._points(trial)):
             self._study.tell(trial.number, state=TrialState.FAIL)
-        elif all(point.is_finished() for point in points):
-            runs = find_runs(point.folder for point in points)
-            score = final_score(runs, self._plan.key or shared_scores(runs)[0])
+        elif (score := self._score(trial)) is not None:
             self._study.tell(trial.number, score)
         else:
             return False
         return True
+
+    def _score(self, trial: FrozenTrial) -> float | None:
+        points = self._points(trial)
+        if not all(point.is_finished() for point in points):
+            return None
+        runs = find_runs(point.folder for point in points)
+        return final_score(runs, self._plan.key_among(runs))
 
     def _trials(self) -> list[FrozenTrial]:
         """But for any that was cut off while it was being drawn."""

@@ -10,9 +10,10 @@ from mpirl.logger.formats import require_extra
 from mpirl.mpi import signals
 from mpirl.results.comparison import as_csv, as_table, compare
 from mpirl.results.groups import group_runs
-from mpirl.results.runs import find_runs, shared_scores
+from mpirl.results.runs import find_runs
+from mpirl.results.text import note
 from mpirl.sweeps.local import Cores
-from mpirl.sweeps.plan import PLAN, Options, Plan, store
+from mpirl.sweeps.plan import PLAN, Options, Plan, read_stored, store
 from mpirl.sweeps.points import Point, grid_points, points_of
 from mpirl.training.lock import locked
 
@@ -29,6 +30,8 @@ class Sweep:
         self.folder, self.plan, self._options = folder, Plan.of(options), options
         self._search: Search | None = None
         self._grid = [] if self.plan.search else grid_points(self.plan, folder)
+        if (folder / PLAN).exists():
+            self._check_against(Plan.of(read_stored(folder)))
         if self.plan.search:
             require_extra("optuna", "a search")
             if (folder / PLAN).exists():
@@ -68,13 +71,26 @@ class Sweep:
         print(f"{len(finished)} of {len(points)} points are finished")
         if finished:
             runs = find_runs(point.folder for point in finished)
-            rows = compare(group_runs(runs), plan.key or shared_scores(runs)[0], plan.threshold, 1)
+            rows = compare(group_runs(runs), plan.key_among(runs), plan.threshold, 1)
             with writing(self.folder / TABLE) as file:
                 file.write(as_csv(rows).encode())
             print(f"\n{as_table(rows)}", end="")
         if self._search is not None:
             print(f"\n{self._search.best()}")
         return finished == points and (self._search is None or self._search.is_finished)
+
+    def _check_against(self, earlier: Plan) -> None:
+        old, new = earlier.search, self.plan.search
+        if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+            raise UsageError(
+                f"a resume cannot change the search over {changed[0]}: choose another --log_path"
+            )
+        begun = {p.name for p in grid_points(earlier, self.folder) if p.folder.exists()}
+        if dropped := begun - {point.name for point in self._grid}:
+            note(
+                f"{len(dropped)} earlier points, such as {min(dropped)}, stay on disk but leave "
+                "the sweep: list their values and seeds too, to keep them"
+            )
 
     def _open_search(self) -> "Search":
         from mpirl.sweeps.search import Search

@@ -112,3 +112,38 @@ def test_bad_input(flag, message, tmp_path, output):
     write_run(tmp_path / "a", ["nan"])
     with pytest.raises(UsageError, match=message):
         output(flag)
+
+
+@pytest.mark.parametrize(
+    ("folders", "groups"),
+    [
+        (["ppo/run_0", "ppo/run_1", "sac/run_0"], {"ppo/run": "2", "sac/run": "1"}),
+        (["seed0/ppo", "seed1/ppo"], {"ppo": "2"}),
+        (["lr_0.001", "lr_0.003_1", "lr_1e-4"], {"lr_0.001": "1", "lr_0.003": "1", "lr_1e-4": "1"}),
+    ],
+)
+def test_others_runs_are_seeds_only_if_their_paths_agree(folders, groups, tmp_path, table):
+    for folder in folders:
+        (write_run(tmp_path / folder, [0, 1]) / "params.json").unlink()
+    assert {row["group"]: row["seeds"] for row in table()} == groups
+
+
+def test_a_score_in_a_row_without_a_time_is_timed_by_its_neighbours(tmp_path, table):
+    header = "time/total_timesteps,time/time_elapsed,eval/mean_reward"
+    (tmp_path / "progress.csv").write_text(f"{header}\n100,10,\n150,,7\n200,30,\n")
+    assert table("--threshold=7")[0]["seconds_to_threshold"] == "20.0"
+
+
+def test_seeds_that_lag_or_have_no_row_yet_are_named(tmp_path, capsys):
+    for name, returns in {"done": [0, 1, 2], "lagging": [0], "starting": []}.items():
+        write_run(tmp_path / name, returns, seed=len(returns))
+    assert compare.main([str(tmp_path)]) == 0
+    notes = capsys.readouterr().err
+    assert "lagging ends at step 0 and another seed at 200" in notes
+    assert "starting, which has logged nothing yet" in notes
+
+
+def test_a_threshold_that_no_success_rate_can_have_is_refused(tmp_path, output):
+    (tmp_path / "progress.csv").write_text("total/steps,test/success_rate\n0,0\n")
+    with pytest.raises(UsageError, match="between 0 and 1"):
+        output("--threshold=-200")

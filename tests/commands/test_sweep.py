@@ -123,6 +123,10 @@ def test_a_failed_point_stops_no_other_and_a_resume_skips_what_is_finished(capsy
     assert ["typo" in name for name in dry_run("--log_path=s", "--resume")] == [True]
     assert len(dry_run("--log_path=s", "--resume", "--total_timesteps=200")) == 2
     assert sweep.main(["--log_path=s", "--status"]) == 1
+    with pytest.raises(UsageError, match="no run has logged retrun: add --resume"):
+        sweep.main(["--log_path=s", "--status", "--key=retrun"])
+    sweep.main(["--log_path=s", "--resume", '--grid=env_kwargs={"speed": 0.5}', "--dry_run"])
+    assert "1 earlier points, such as env_kwargs=_typo" in capsys.readouterr().err
 
 
 def interrupt(flags, when, how):
@@ -173,3 +177,8 @@ def test_a_stopped_search_on_two_ranks_goes_on_and_names_its_best_trial(tmp_path
     best = params(max(runs, key=lambda run: rows(run)[-1]["loss/critic"]))
     named = capsys.readouterr().out.splitlines()[-1].split()[-2:]
     assert set(named) == {f"--lr={best['actor_lr']}", f"--hidden={best['hidden']}"}
+
+    with pytest.raises(UsageError, match="cannot change the search over hidden"):
+        sweep.main(["--log_path=s", "--resume", "--search=hidden=4,8"])
+    assert sweep.main(["--log_path=s", "--resume", "--key=total/steps"]) == 0
+    assert "best of 2 trials, 960:" in capsys.readouterr().out
