@@ -62,10 +62,12 @@ def has_rows(path: Path) -> bool:
     """Reads no more than the start of a long log."""
     with _opened(path) as file:
         start = list(islice(file, 4))
-    try:
-        return len(start) == 4 or (bool(start) and read_columns(path, []) == {})
-    except NoRowsError:
-        return False
+    if 0 < len(start) < 4:  # may be no more than a comment, a header and half a row
+        try:
+            read_columns(path, [])
+        except NoRowsError:
+            return False
+    return bool(start)
 
 
 @contextmanager

@@ -30,11 +30,11 @@ class Sweep:
         self.folder, self.plan, self._options = folder, Plan.of(options), options
         self._search: Search | None = None
         self._grid = [] if self.plan.search else grid_points(self.plan, folder)
-        if (folder / PLAN).exists():
+        if has_begun := (folder / PLAN).exists():
             self._check_against(Plan.of(read_stored(folder)))
         if self.plan.search:
             require_extra("optuna", "a search")
-            if (folder / PLAN).exists():
+            if has_begun:
                 self._open_search()
         for point in (*self._extremes(), *self.points()):
             point.check()

@@ -123,7 +123,7 @@ def test_every_preset_resolves(alg):
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=ppo2", "unknown algorithm ppo2; use her"),
         ("--alg=json:loads", "is no algorithm"),
-        ("--preset=best", "no preset best; it has reach, .*none"),
+        ("--preset=best", "it has reach, push, baselines, plain, none"),
         ("--workers=1", "2 ranks are more than the run's 1 workers"),
         ("--resume", "resume needs log_path"),
         ("sac", "unexpected argument sac"),
