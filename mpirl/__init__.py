@@ -1,5 +1,6 @@
 """Reinforcement learning on CPU cores and batch queues, data-parallel over MPI."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,9 @@ __all__ = [
 ]
 
 _FUNCTIONS = {"launch": "mpi.launching", "load_policy": "nets.policy", "train": "training.session"}
+
+if "gymnasium" in sys.modules:  # so that gymnasium.make("mpirl:mpirl/PointPush-v0") finds it
+    import_module("mpirl.envs")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,18 +4,36 @@ from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
-from annotated_types import Ge, Gt, Interval
+from annotated_types import Ge, Gt, Interval, Len
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
 
 T = TypeVar("T")
 
 MAX_COUNT = 10**15
 Count = Annotated[int, Interval(ge=0, le=MAX_COUNT)]
 PositiveCount = Annotated[int, Interval(ge=1, le=MAX_COUNT)]
+TwoOrMore = Annotated[int, Interval(ge=2, le=MAX_COUNT)]
+Width = Annotated[int, Interval(ge=1, le=8192)]
+Layers = Annotated[int, Interval(ge=1, le=32)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Strategy = Literal["future", "final", "episode", "none"]
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+class Mirror(TypedDict, total=False):
+    """A reflection that leaves the task as it is. Lists hold places, counted from 0."""
+
+    sizes: Annotated[list[Count], Len(3, 3)]  # of the observation, goal and action that it is for
+    plane: float
+    positions: list[Count]  # of the observation, reflected in the plane
+    vectors: list[Count]  # of the observation, negated
+    swapped: list[Annotated[list[Count], Len(2, 2)]]  # of the observation, such as left and right
+    goal: list[Count]  # reflected in the plane
+    action: list[Count]  # negated
 
 
 @dataclass(frozen=True)
@@ -32,15 +50,17 @@ def setting(
     *,
     total: str | None = None,
     free: bool = False,
+    path: bool = False,
     only_with: Condition | None = None,
 ) -> T:
     """Declare a field of a settings dataclass.
 
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
     that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
+    A `path` is made absolute, since a resume may start in another directory.
     """
-    metadata = {"help": help, "total": total, "free": free, "only_with": only_with}
-    if isinstance(default, dict):
+    metadata = {"help": help, "total": total, "free": free, "path": path, "only_with": only_with}
+    if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
 
@@ -76,16 +96,28 @@ class Settings:
     preset: str | None = setting(
         None, "A named recipe, or `none`. Unless given: the one made for the environment."
     )
-    config: str | None = setting(None, "A TOML file of settings, or a params.json.", free=True)
+    config: str | None = setting(
+        None, "A TOML file of settings, or a params.json.", free=True, path=True
+    )
     log_path: str | None = setting(
-        None, "The run folder. Unless given: $OPENAI_LOGDIR, or a new temporary one.", free=True
+        None,
+        "The run folder. Unless given: $OPENAI_LOGDIR, or a new temporary one.",
+        free=True,
+        path=True,
     )
     resume: bool = setting(False, "Continue the run in log_path, or start it.", free=True)
     init_from: str | None = setting(
-        None, "A run to fork: take its settings and whatever of its state fits.", free=True
+        None,
+        "A run to fork: take its settings and whatever of its state fits.",
+        free=True,
+        path=True,
     )
-    load_path: str | None = setting(None, "A policy file that the actor starts from.", free=True)
-    save_path: str | None = setting(None, "A file that gets the final policy too.", free=True)
+    load_path: str | None = setting(
+        None, "A policy file that the actor starts from.", free=True, path=True
+    )
+    save_path: str | None = setting(
+        None, "A file that gets the final policy too.", free=True, path=True
+    )
     policy_save_interval: Count = setting(
         0, "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.", free=True
     )
@@ -155,8 +187,8 @@ class OffPolicySettings(Settings):
     )
     noise_repeat: PositiveCount = setting(1, "Steps for which exploration keeps its random draws.")
 
-    hidden: Annotated[int, Interval(ge=1, le=8192)] = setting(256, "Width of the hidden layers.")
-    layers: Annotated[int, Interval(ge=1, le=32)] = setting(2, "Number of hidden layers.")
+    hidden: Width = setting(256, "Width of the hidden layers.")
+    layers: Layers = setting(2, "Number of hidden layers.")
     gamma: Share = setting(0.99, "Discount per step. `1-1/T` takes it from the time limit T.")
     actor_lr: Positive = setting(1e-3, "The actor's learning rate.")
     critic_lr: Positive = setting(1e-3, "The critics' learning rate.")
@@ -172,6 +204,7 @@ class OffPolicySettings(Settings):
     )
     norm_clip: Positive = setting(10.0, "Clip on standardized inputs.", only_with=_NORMALIZING)
     clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
+    mirrors: list[Mirror] = setting([], "Symmetries of the task, as JSON, that reflect samples.")
 
     replay_strategy: Strategy = setting("none", "Where in the episode hindsight goals come from.")
     replay_k: NonNegative = setting(
@@ -184,6 +217,14 @@ class OffPolicySettings(Settings):
     )
     other_goal_share: Share = setting(
         0.0, "Share of the new goals that are desired goals of any episode.", only_with=_HINDSIGHT
+    )
+    frontier_share: Share = setting(
+        0.0,
+        "Share of a batch that leads up to the achieved goals nearest to desired ones.",
+        only_with=_HINDSIGHT,
+    )
+    goal_noise: NonNegative = setting(
+        0.0, "Deviation of the noise on new goals, in their own units.", only_with=_HINDSIGHT
     )
     relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
     observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")

@@ -29,9 +29,18 @@ TINY = {
     "save_plot": False,  # it would take longer than the run
 }
 
+OBJECT_MODEL = {
+    "total_object_timesteps": 96,
+    "total_object_batch_size": 12,
+    "inverse_updates": 8,
+    "object_hidden": 6,
+    "object_layers": 2,
+}
+TINY_BESIDES = {"ddpg_bd": OBJECT_MODEL}
+
 
 def tiny(folder, alg="her", **settings):
-    return mpirl.train(alg, **TINY | {"log_path": folder} | settings)
+    return mpirl.train(alg, **TINY | TINY_BESIDES.get(alg, {}) | {"log_path": folder} | settings)
 
 
 def as_flags(settings):

@@ -96,6 +96,13 @@ class PointGoal(gymnasium.Env):
     def compute_reward(self, achieved, desired, info):
         return -(np.linalg.norm(achieved - desired, axis=-1) >= 0.15).astype(float)
 
+    def object_tasks(self):
+        """The point is its own object."""
+        return [lambda: gymnasium.wrappers.TimeLimit(PointGoal(), 12)]
+
+    def object_views(self, observation):
+        return [observation]
+
 
 class TellsEnding(PointGoal):
     def __init__(self):

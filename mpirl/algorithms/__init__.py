@@ -12,6 +12,7 @@ ALGORITHMS = {
     "sac": "mpirl.algorithms.sac:SAC",
     "sac_v": "mpirl.algorithms.sac_v:ValueSAC",
     "td3": "mpirl.algorithms.td3:TD3",
+    "ddpg_bd": "mpirl.algorithms.objects.ddpg_bd:DDPGBD",
 }
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -34,7 +35,10 @@ class DDPG(OffPolicySettings):
     test_with_polyak: bool = setting(False, "Test and save the target actor.")
 
     def stages(self, job: Job) -> list[Stage]:
-        return [OffPolicyStage(job, DDPGLearner, GaussianNoise(self.noise_eps, self.random_eps))]
+        return [OffPolicyStage(job, DDPGLearner, self.exploration())]
+
+    def exploration(self) -> GaussianNoise:
+        return GaussianNoise(self.noise_eps, self.random_eps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,42 +64,51 @@ class HER(DDPG):
         return super().stages(job)
 
 
-def return_bounds(settings: DDPG, sparse: bool) -> tuple[float, float]:
-    """The range of the returns. With `sparse`, all rewards are -1 or 0."""
+def return_bounds(settings: DDPG, sparse: bool, lowest_reward: float) -> tuple[float, float]:
+    """The range of the returns. With `sparse`, rewards lie between `lowest_reward` and 0."""
     floor = -math.inf
     if sparse and settings.clip_return and settings.gamma < 1:
-        floor = -1 / (1 - settings.gamma)
+        floor = lowest_reward / (1 - settings.gamma)
     return settings.clip_Q_neg or floor, 0.0 if sparse else math.inf
 
 
 @torch.no_grad()
-def ddpg_target(actor: Actor, critic: Critics, batch: Batch, settings: DDPG) -> Tensor:
-    """r + gamma Q'(s', pi'(s')), held within the returns that are possible. Shape [B]."""
-    next_value = critic.first(batch.next_obs, actor(batch.next_obs))
-    low, high = (bound * batch.reward_unit for bound in return_bounds(settings, batch.sparse))
-    return batch.bootstrap(next_value, settings.gamma).clamp(low, high)
+def ddpg_target(
+    actor: Actor, critic: Critics, batch: Batch, settings: DDPG, lowest_reward: float = -1
+) -> Tensor:
+    """r + gamma Q'(s', pi'(s')) for each reward, held within the returns that are possible."""
+    next_value = critic(batch.next_obs, actor(batch.next_obs)).view_as(batch.reward)
+    low, high = return_bounds(settings, batch.sparse, lowest_reward)
+    target = batch.bootstrap(next_value, settings.gamma)
+    return target.clamp(low * batch.reward_unit, high * batch.reward_unit)
 
 
 def ddpg_critic_loss(critic: Critics, batch: Batch, target: Tensor) -> Tensor:
-    return (critic.first(batch.obs, batch.action) - target).square().mean()
+    """Each critic's mean squared error, summed."""
+    return (critic(batch.obs, batch.action) - target).square().sum() / len(batch.obs)
 
 
 def ddpg_actor_loss(actor: Actor, critic: Critics, obs: Tensor, action_l2: float) -> Tensor:
     action = actor(obs)
-    return action_l2 * action.square().mean() - critic.first(obs, action).mean()
+    return action_l2 * action.square().mean() - critic(obs, action).sum() / len(obs)
 
 
 class DDPGLearner(Learner):
-    def __init__(self, settings: DDPG, kit: Kit) -> None:
+    """With several `critics`, each learns one row of the rewards, and the actor follows the sum."""
+
+    def __init__(
+        self, settings: DDPG, kit: Kit, critics: int = 1, lowest_reward: float = -1
+    ) -> None:
         self.settings = settings
-        self.actor, self.critic = kit.actor(), kit.critics(1)
+        self._target = partial(ddpg_target, settings=settings, lowest_reward=lowest_reward)
+        self.actor, self.critic = kit.actor(), kit.critics(critics)
         self.target_actor, self.target_critic = target_of(self.actor), target_of(self.critic)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
 
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
-        target = ddpg_target(self.target_actor, self.target_critic, batch, settings)
+        target = self._target(self.target_actor, self.target_critic, batch)
         critic_loss = ddpg_critic_loss(self.critic, batch, target)
         self.critic_optimizer.minimize(critic_loss)
 

@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from mpirl.envs.goals import GoalTask, has_goals
@@ -18,7 +19,7 @@ from mpirl.mpi.world import World
 from mpirl.nets.arithmetic import Arithmetic
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
-from mpirl.rollout.streams import Purpose, stream
+from mpirl.rollout.streams import Purpose, episode_seed, stream
 from mpirl.rollout.worker import M, Worker
 from mpirl.settings import Settings
 
@@ -33,10 +34,24 @@ class Job:
     cleanup: ExitStack  # closes when the run is over
     notes: list[str] = field(default_factory=list)  # for the banner
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    name: str = ""  # of a stage that comes before the last
 
     def __post_init__(self) -> None:
         self.hosted = self.world.share(self.settings.workers)
         self.tester = self._make_tester()
+
+    @property
+    def prefix(self) -> str:
+        """Of the stage's log keys, so that the plain ones always speak of the run's own task."""
+        return self.name and f"{self.name}/"
+
+    def for_stage(self, name: str, settings: Settings, env: FlatEnv) -> "Job":
+        """The job of an earlier stage, which has a task, settings and random streams of its own."""
+        seed = episode_seed(stream(self.settings.seed, Purpose.STAGE, *name.encode()))
+        return replace(self, name=name, settings=replace(settings, seed=seed), env=env)
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def require_goals(self) -> None:
         if not has_goals(self.env):
@@ -66,7 +81,8 @@ class Job:
         for index in self.hosted:
             env = self.make_env(settings.env_kwargs, f"worker {index}")
             rng = stream(settings.seed, Purpose.WORKER, index)
-            log = EpisodeLog(env_name(settings.env), env.actions.size, settings.info_keywords)
+            name, keywords = env_name(settings.env), settings.info_keywords
+            log = EpisodeLog(name, env.actions.size, keywords, self.prefix)
             self.cleanup.callback(log.close)
             workers.append(Worker(index, env, make_memory(), rng, log))
         return workers

@@ -12,6 +12,7 @@ from torch import Tensor
 from mpirl.algorithms.job import Job
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
 from mpirl.nets.kernels.tape import taped
+from mpirl.nets.mlp import MLP
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.exploration import Streams
 from mpirl.rollout.streams import Purpose, stream
@@ -27,7 +28,7 @@ class Batch:
 
     obs: Tensor  # [B, inputs]
     action: Tensor  # [B, actions], in [-1, 1]
-    reward: Tensor  # [B]
+    reward: Tensor  # [B], or [rewards, B] where each reward has a critic
     next_obs: Tensor  # [B, inputs]
     terminated: Tensor  # [B], bool; false at a time limit, which does not end the task
     number: int = 1  # of this update, from 1, equal on all ranks
@@ -43,7 +44,7 @@ class Batch:
         return torch.from_numpy(noise).to(self.action.device)
 
     def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
-        """The one-step target r + gamma (1 - terminated) next_value, shape [B]."""
+        """The one-step target r + gamma (1 - terminated) next_value, shaped like `reward`."""
         if next_value.shape != self.reward.shape:
             raise ValueError(f"next_value has shape {tuple(next_value.shape)}, not [B]")
         return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)
@@ -56,7 +57,7 @@ class Kit:
         self._job, self._settings, self.device = job, settings, job.device
         self.obs_size, self.action_size = obs_size, job.env.actions.size
         self._hidden = [settings.hidden] * settings.layers
-        self._rng = stream(settings.seed, Purpose.SHARED)  # so all ranks start from equal weights
+        self._rng = stream(job.settings.seed, Purpose.SHARED)  # so all ranks start alike
 
     def actor(self) -> Actor:
         return Actor([self.obs_size, *self._hidden, self.action_size], self._rng).to(self.device)
@@ -68,6 +69,9 @@ class Kit:
     def critics(self, count: int, *, of_actions: bool = True) -> Critics:
         inputs = self.obs_size + (self.action_size if of_actions else 0)
         return Critics([inputs, *self._hidden], count, self._rng).to(self.device)
+
+    def network(self, inputs: int, outputs: int) -> MLP:
+        return MLP([inputs, *self._hidden, outputs], rng=self._rng).to(self.device)
 
     def optimizer(
         self, parameters: Iterable[Tensor], lr: float, *, decay: bool = True

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mpirl import logger
 from mpirl.algorithms.job import Job
@@ -22,9 +22,11 @@ from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.normalizer import InputRules, Normalizer, RunningMoments
 from mpirl.nets.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer
+from mpirl.replay.mirrors import fitting
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, UniformSampler
 from mpirl.replay.sizing import require_memory
+from mpirl.rewards.shaping import TASK_REWARD, Rewards
 from mpirl.rollout.evaluation import Scores
 from mpirl.rollout.exploration import Exploration, Streams, uniform_actions
 from mpirl.rollout.streams import Purpose, stream
@@ -43,12 +45,17 @@ class OffPolicyStage(Stage):
     workers: list[Worker[Replay]]
 
     def __init__(
-        self, job: Job, make_learner: Callable[[Any, Kit], Learner], exploration: Exploration
+        self,
+        job: Job,
+        make_learner: Callable[[Any, Kit], Learner],
+        exploration: Exploration,
+        *,
+        rewards: Rewards = TASK_REWARD,
     ) -> None:
         settings = job.settings
         assert isinstance(settings, OffPolicySettings)
         super().__init__(job, settings.num_timesteps, settings.epoch_steps)
-        self.settings, self.exploration = settings, exploration
+        self.settings, self.exploration, self.rewards = settings, exploration, rewards
         if (
             settings.relative_goals or not settings.observe_achieved_goal
         ) and not job.env.layout.goal_size:
@@ -67,8 +74,13 @@ class OffPolicyStage(Stage):
         row_bytes = ReplayBuffer.row_bytes(widths)
         require_memory(settings.buffer_size * row_bytes, settings.workers, job.world)
         self.worker_bytes = min(settings.buffer_size, self.budget) * row_bytes
+        mirrors = fitting(settings.mirrors, job.env.layout, job.env.actions.size)
+        if len(mirrors) < len(settings.mirrors):
+            job.notes.append("mirrors whose sizes are not this environment's are left out")
         self.workers = job.make_workers(
-            lambda: Replay(ReplayBuffer(settings.buffer_size, widths), self._make_sampler())
+            lambda: Replay(
+                ReplayBuffer(settings.buffer_size, widths), self._make_sampler(), mirrors
+            )
         )
         self.streams = [worker.rng for worker in self.workers]
 
@@ -78,6 +90,12 @@ class OffPolicyStage(Stage):
         self.learner = make_learner(settings, Kit(job, settings, self.normalizer.size))
         self._update = Updater(self.learner)
         self.policy = Policy(self.normalizer, self.learner.tested_actor(), job.env.actions)
+
+    def saved_names(self) -> tuple[str, ...]:
+        return (*self.saved, "rewards") if self.rewards.saved else self.saved
+
+    def write_files(self, folder: Path) -> None:
+        self.rewards.write_files(folder)
 
     def cycle(self, limit: int) -> None:
         settings = self.settings
@@ -95,8 +113,8 @@ class OffPolicyStage(Stage):
 
     @torch.no_grad()
     def score(self, episode: list[Step]) -> Scores:
-        obs = self._tensor(np.stack([step.obs for step in episode]))
-        action = self._tensor(np.stack([step.action for step in episode]))
+        obs = self.job.tensor(np.stack([step.obs for step in episode]))
+        action = self.job.tensor(np.stack([step.action for step in episode]))
         value = self.learner.value(self.normalizer(obs), action)
         return super().score(episode) | ({} if value is None else {"mean_Q": value.mean().item()})
 
@@ -142,9 +160,15 @@ class OffPolicyStage(Stage):
         settings = self.settings
         if settings.replay_strategy == "none":
             return UniformSampler()
-        shares = settings.moving_share, settings.other_goal_share
-        task = self.job.goal_task
-        return HindsightSampler(task, settings.replay_strategy, settings.replay_k, *shares)
+        return HindsightSampler(
+            self.job.goal_task,
+            settings.replay_strategy,
+            settings.replay_k,
+            moving_share=settings.moving_share,
+            other_goal_share=settings.other_goal_share,
+            frontier_share=settings.frontier_share,
+            goal_noise=settings.goal_noise,
+        )
 
     def _noise_streams(self) -> Streams:
         """Seeded anew at each step, they repeat their draws and need no place in a checkpoint."""
@@ -153,9 +177,6 @@ class OffPolicyStage(Stage):
             return self.streams
         return [stream(seed, Purpose.HELD_NOISE, i, self.done // repeat) for i in self.job.hosted]
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.job.device)
-
     @torch.no_grad()
     def _collect(self, count: int) -> None:
         for _ in range(count):
@@ -163,7 +184,7 @@ class OffPolicyStage(Stage):
             if self.done < self.settings.start_steps:
                 actions = uniform_actions(streams, self.job.env.actions.size)
             else:
-                obs = self._tensor(np.stack([worker.env.obs for worker in self.workers]))
+                obs = self.job.tensor(np.stack([worker.env.obs for worker in self.workers]))
                 actions = self.exploration(self.learner.actor, self.normalizer(obs), streams)
             for worker, action in zip(self.workers, actions, strict=True):
                 worker.step(action)
@@ -191,9 +212,8 @@ class OffPolicyStage(Stage):
                     history[key].append(value)
                 beat()
         for key, values in history.items():
-            logger.logkv_mean(
-                key, float(sum(values)) / len(values), len(values) * len(self.workers)
-            )
+            mean, weight = float(sum(values)) / len(values), len(values) * len(self.workers)
+            logger.logkv_mean(self.job.prefix + key, mean, weight)
 
     def _batches(self, count: int) -> Iterator[Batch]:
         """Samples and normalizes for many updates at once, since the buffers stand still."""
@@ -207,13 +227,16 @@ class OffPolicyStage(Stage):
             updates = min(most, count - first)
             drawn = [worker.memory.sample(updates * size, worker.rng) for worker in self.workers]
             obs, action, reward, next_obs, terminated = (
-                self._tensor(np.hstack([rows[name].reshape(updates, size, -1) for rows in drawn]))
+                self.job.tensor(
+                    np.hstack([rows[name].reshape(updates, size, -1) for rows in drawn])
+                )
                 for name in ("obs", "action", "reward", "next_obs", "terminated")
             )
+            reward = self.rewards(obs.flatten(0, 1), next_obs.flatten(0, 1), reward.flatten())
             for parts in zip(
                 self.normalizer(obs),
                 action,
-                reward.squeeze(-1) * unit,
+                reward.unflatten(-1, (updates, -1)).movedim(-2, 0) * unit,
                 self.normalizer(next_obs),
                 terminated.squeeze(-1).bool(),
                 strict=True,

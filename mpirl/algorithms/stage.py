@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,7 +24,7 @@ class Stage(Stateful, ABC):
     """
 
     saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates")
-    policy: Policy
+    policy: Policy  # that of the last stage is the run's
     workers: Sequence[Worker[Any]] = ()
     worker_bytes = 0  # the size that a worker's state will reach
 
@@ -60,9 +61,12 @@ class Stage(Stateful, ABC):
             values |= {"action/mean": mean.mean(), "action/std": std.mean()}
         return values
 
-    @abstractmethod
     def start_from_policy(self, policy: Policy) -> None:
         """Take the weights of a policy that has the same description as `self.policy`."""
+        self.policy.networks.load_state_dict(policy.networks.state_dict())
+
+    def write_files(self, folder: Path) -> None:
+        """Add to the run folder what the stage starts from. Rank 0 calls it at each launch."""
 
     @abstractmethod
     def adopt(

@@ -1,1 +1,21 @@
-"""Making and checking environments, and translating their spaces to flat vectors."""
+"""Making and checking environments. Importing this registers mpirl's own, as `mpirl/NAME`."""
+
+from typing import Any
+
+import gymnasium
+
+
+def _register(name: str, entry_point: str, steps: int, **kwargs: Any) -> None:
+    gymnasium.register(
+        f"mpirl/{name}-v0", f"{__name__}.{entry_point}", max_episode_steps=steps, kwargs=kwargs
+    )
+
+
+_register("PointPush", "objects.point_push:PointPush", 40)
+for _task in ("Push", "PickAndPlace", "Slide"):
+    _register(f"Fetch{_task}", "objects.fetch:FetchObjects", 50, task=_task)
+for _count, _steps in ((2, 50), (3, 100), (4, 100)):
+    _register(f"FetchStack{_count}", "objects.stack:FetchStack", _steps, n_objects=_count)
+for _shape in ("Block", "Egg", "Pen"):
+    for _task in ("Rotate", "Translate", "Full"):
+        _register(f"Hand{_shape}{_task}", "objects.hand:HandObject", 100, shape=_shape, task=_task)

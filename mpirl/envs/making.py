@@ -1,8 +1,5 @@
 """From what the user names to a gymnasium environment."""
 
-import contextlib
-import io
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -65,7 +62,7 @@ def _make_named(source: str, kwargs: Mapping[str, Any]) -> Any:
         if old_gym.knows(name) and (module_name == "gym" or name not in gymnasium.registry):
             return old_gym.make(name, kwargs)
     if name not in gymnasium.registry:
-        _register_robots()
+        import_module("mpirl.envs.robots")
     namespace, base, _ = parse_env_id(name)
     version = find_highest_version(namespace, base)
     current = get_env_id(namespace, base, version)
@@ -81,9 +78,3 @@ def _make_named(source: str, kwargs: Mapping[str, Any]) -> Any:
         raise UsageError(
             f"the environment {name} is not available: use the current version, {current}"
         ) from error
-
-
-def _register_robots() -> None:
-    if "gymnasium_robotics" not in sys.modules:
-        with contextlib.redirect_stderr(io.StringIO()):  # it prints release notes on every rank
-            import_module("gymnasium_robotics")

@@ -121,6 +121,18 @@ class ObservationLayout:
                 raise UsageError(f"{name} does not fit its space: {error}") from error
         return np.concatenate(parts, axis=-1)
 
+    def decode(self, flat: np.ndarray) -> dict[Any, Any]:
+        """Undo `encode` for a Dict space, on a batch [B, size]. Tuples come back as dicts."""
+        observation: dict[Any, Any] = {}
+        ends = np.cumsum([leaf.size for leaf in self.leaves])
+        for leaf, part in zip(self.leaves, np.split(flat, ends[:-1], axis=1), strict=True):
+            if leaf.classes:
+                one_hots = np.split(part, np.cumsum(leaf.classes)[:-1], axis=1)
+                part = np.stack([hot.argmax(axis=1) for hot in one_hots], axis=1) + leaf.first_class
+            parent = reduce(lambda node, key: node.setdefault(key, {}), leaf.path[:-1], observation)
+            parent[leaf.path[-1]] = part.reshape(-1, *leaf.shape)
+        return observation
+
 
 class ActionScale:
     """Maps [-1, 1] to the environment's bounds, dimension by dimension."""

@@ -11,6 +11,7 @@ from mpirl.settings import Strategy
 from mpirl.state import Stateful
 
 MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
+FRONTIER_GOALS, FRONTIER_CANDIDATES = 64, 4096  # desired and achieved ones, compared at each draw
 
 
 class UniformSampler(Stateful):
@@ -49,11 +50,15 @@ class HindsightSampler(UniformSampler):
         task: GoalTask,
         strategy: Strategy,
         k: float,
+        *,
         moving_share: float = 0.0,
         other_goal_share: float = 0.0,
+        frontier_share: float = 0.0,
+        goal_noise: float = 0.0,
     ) -> None:
         self.task, self.strategy, self.share = task, strategy, k / (k + 1)
         self.moving_share, self.other_goal_share = moving_share, other_goal_share
+        self.frontier_share, self.goal_noise = frontier_share, goal_noise
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
         self.ends_on_success = False
 
@@ -75,15 +80,35 @@ class HindsightSampler(UniformSampler):
             moving = candidates[self._will_move(buffer, candidates)]
             if len(moving):
                 numbers[places] = np.resize(moving, len(places))
-        return self.read(buffer, numbers, rng)
+        if not self.frontier_share:
+            return self.read(buffer, numbers, rng)
+        places = np.flatnonzero(rng.random(count) < self.frontier_share)
+        sources = goal_sources(self.strategy, buffer, numbers, rng)
+        sources[places] = rng.choice(self._frontier(buffer, rng), len(places))
+        numbers[places] = rng.integers(
+            buffer.episode_range(sources[places])[0], sources[places] + 1
+        )
+        return self.read(buffer, numbers, rng, sources)
 
-    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+    def read(
+        self,
+        buffer: ReplayBuffer,
+        numbers: np.ndarray,
+        rng: np.random.Generator,
+        sources: np.ndarray | None = None,
+    ) -> Rows:
+        """`sources`, if given, are the transitions whose outcomes may become the goals."""
         rows, layout = buffer.take(numbers), self.task.layout
         chosen = np.flatnonzero(rng.random(len(numbers)) < self.share)
         if len(chosen) == 0:
             return rows
-        sources = goal_sources(self.strategy, buffer, numbers[chosen], rng)
+        if sources is None:
+            sources = goal_sources(self.strategy, buffer, numbers[chosen], rng)
+        else:
+            sources = sources[chosen]
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
+        if self.goal_noise:
+            goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:
             other = np.flatnonzero(rng.random(len(chosen)) < self.other_goal_share)
             anywhere = rng.integers(buffer.oldest, buffer.added, len(other))
@@ -94,6 +119,16 @@ class HindsightSampler(UniformSampler):
         rows["reward"][chosen, 0] = self.task.reward(*outcome)
         rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)
         return rows
+
+    def _frontier(self, buffer: ReplayBuffer, rng: np.random.Generator) -> np.ndarray:
+        """For each of some desired goals, the step among many whose outcome came nearest."""
+        layout, stored = self.task.layout, (buffer.oldest, buffer.added)
+        candidates = rng.integers(*stored, FRONTIER_CANDIDATES)
+        achieved = buffer.take_part(candidates, "next_obs", layout.achieved)
+        desired = buffer.take_part(rng.integers(*stored, FRONTIER_GOALS), "obs", layout.desired)
+        achieved, desired = achieved - desired[0], desired - desired[0]  # keeps float32 accurate
+        distances = np.square(achieved).sum(axis=1) - 2 * desired @ achieved.T  # less a constant
+        return candidates[distances.argmin(axis=1)]
 
     def _will_move(self, buffer: ReplayBuffer, numbers: np.ndarray) -> np.ndarray:
         """Whether a step starts short of the goal that its episode achieves in the end."""

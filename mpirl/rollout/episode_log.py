@@ -15,7 +15,11 @@ class EpisodeLog(Stateful):
     saved = ("episodes", "length", "episode_return", "_monitor_bytes", "_action_sums")
     _monitor: MonitorFile | None = None
 
-    def __init__(self, env_name: str, action_size: int, info_keywords: Sequence[str]) -> None:
+    def __init__(
+        self, env_name: str, action_size: int, info_keywords: Sequence[str], prefix: str = ""
+    ) -> None:
+        """An earlier stage has a `prefix` for its keys, and no monitor file."""
+        self._prefix = prefix
         self._env_name, self._info_keywords = env_name, tuple(info_keywords)
         self._monitor_bytes: int | None = None
         self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
@@ -23,7 +27,9 @@ class EpisodeLog(Stateful):
         self.episode_return = 0.0
 
     def open(self, path: Path) -> None:
-        self._monitor = MonitorFile(path, self._env_name, self._info_keywords, self._monitor_bytes)
+        if not self._prefix:
+            columns = self._info_keywords
+            self._monitor = MonitorFile(path, self._env_name, columns, self._monitor_bytes)
 
     def begin_episode(self) -> None:
         self.length, self.episode_return = 0, 0.0
@@ -55,10 +61,10 @@ class EpisodeLog(Stateful):
 
     def _end_episode(self, last: Step) -> None:
         self.episodes += 1
-        logger.logkv_mean("train/return", self.episode_return)
-        logger.logkv_mean("train/length", self.length)
+        logger.logkv_mean(f"{self._prefix}train/return", self.episode_return)
+        logger.logkv_mean(f"{self._prefix}train/length", self.length)
         if last.success is not None:
-            logger.logkv_mean("train/success_rate", last.success)
+            logger.logkv_mean(f"{self._prefix}train/success_rate", last.success)
         if self._monitor is not None:
             extras = {key: last.info[key] for key in self._info_keywords if key in last.info}
             last.info["episode"] = self._monitor.write(self.episode_return, self.length, extras)

@@ -10,6 +10,8 @@ class Purpose(IntEnum):
     WORKER = 1
     TEST = 2
     HELD_NOISE = 3
+    STAGE = 4
+    HELD_OUT = 5
 
 
 def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:

@@ -31,10 +31,10 @@ def banner(loop: Loop) -> str:
         f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
         f"  {layout}, {job.device.type}, {arithmetic}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
-        f"  {'':18}{'per worker':>12}{'total':>12}",
+        f"  {'':20}{'per worker':>12}{'total':>12}",
     ]
     for setting in fields(settings):
         if total := setting.metadata.get("total"):
             each = getattr(settings, setting.name)
-            lines.append(f"  {setting.name:18}{each:>12.10g}{whole_job[total]:>12.10g}")
+            lines.append(f"  {setting.name:20}{each:>12.10g}{whole_job[total]:>12.10g}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(job.notes))])

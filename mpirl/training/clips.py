@@ -45,7 +45,7 @@ class Clips:
             for _ in range(loop.settings.save_video_length):
                 if episode.over:
                     episode = next(episodes)
-                episode.advance(loop.stage.policy)
+                episode.advance(loop.policy)
                 add(take_frame(env))
                 if signals.received():  # the checkpoint matters more
                     break

@@ -81,8 +81,11 @@ def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, An
     if name not in presets:
         raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
     options = presets[name]
+    while "like" in options:
+        options = presets[options.pop("like")] | options
     options.pop("envs", None)
-    return name, options | options.pop("on", {}).get(env, {})
+    exceptions = options.pop("on", {}).get(env, {}) | options.pop("for", {}).get(alg, {})
+    return name, options | exceptions
 
 
 def plain(settings: Settings) -> dict[str, Any]:

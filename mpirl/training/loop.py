@@ -12,6 +12,7 @@ from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stage import Stage
 from mpirl.mpi import check_synced, signals
+from mpirl.nets.policy import Policy
 from mpirl.state import State, Stateful
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import PolicyFiles
@@ -52,13 +53,22 @@ class Loop(Stateful):
         return self.stages[self.stage_number]
 
     @property
+    def policy(self) -> Policy:
+        return self.stages[-1].policy
+
+    @property
+    def updates(self) -> int:
+        return sum(stage.updates for stage in self.stages)
+
+    @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
     @property
     def finished(self) -> bool:
-        spent = all(stage.done >= stage.budget for stage in self.stages)
-        return spent and self.row.get("total/steps") == self.steps
+        spent = self.stage is self.stages[-1] and self.stage.done >= self.stage.budget
+        logged = self.row.get("total/steps"), self.row.get("total/updates")
+        return spent and logged == (self.steps, self.updates)
 
     def run(self) -> str | None:
         """Train to the end of the budget, or return why the run stopped before. Collective."""
@@ -70,11 +80,13 @@ class Loop(Stateful):
             self.policies.forget_best()
             reason = self._run_stage(evaluate_first=True)
         self._save()
-        self.policies.write_current(self.stage.policy)
+        self.policies.write_current(self.policy)
         return None if self.finished else reason
 
     def _run_stage(self, *, evaluate_first: bool) -> str | None:
         stage = self.stage
+        if self.world.rank == 0:
+            stage.write_files(self.folder)
         self._start_workers()
         if evaluate_first:
             self._end_epoch()
@@ -124,29 +136,35 @@ class Loop(Stateful):
             check_synced(stage.state_dict(), self.world, what="networks, targets and statistics")
             scores = stage.evaluate()
         with job.timing("save"):
-            self.policies.add(stage.policy, self.epoch, scores)
+            self.policies.add(self.policy, self.epoch, scores if stage is self.stages[-1] else {})
         self._read_clock()
         new_steps = self.steps - self.row.get("total/steps", 0)
         new_seconds = self.seconds - self.row.get("total/seconds", 0.0)
+        own = {f"test/{name}": score for name, score in scores.items()} | stage.statistics()
         logger.logkvs(
             {
                 "epoch": self.epoch,
                 "total/steps": self.steps,
-                "total/updates": sum(stage.updates for stage in self.stages),
+                "total/updates": self.updates,
                 "total/seconds": self.seconds,
                 "total/steps_per_second": new_steps / new_seconds,
                 **{f"time/{activity}": job.seconds.pop(activity, 0.0) for activity in TIMED},
-                **{f"test/{name}": score for name, score in scores.items()},
-                **stage.statistics(),
+                **({"stage": self.stage_number + 1} if self.stages[1:] else {}),
+                **{stage.job.prefix + key: value for key, value in own.items()},
             }
         )
         self.row = self.world.broadcast_object(logger.dumpkvs())
         absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
-        if absent and self.epoch == 1 and self.world.rank == 0:
+        if (
+            absent
+            and stage is self.stages[-1]
+            and 0 < stage.done <= stage.epoch_length
+            and self.world.rank == 0
+        ):
             logger.warn(f"info_keywords: so far, info has held no number for {', '.join(absent)}")
         self.epoch += 1
         if self.callback is not None:
-            self._callback_stops = bool(self.callback(dict(self.row)))
+            self._callback_stops |= bool(self.callback(dict(self.row)))
 
     def _read_clock(self) -> None:
         """Rank 0's clock counts for all. Collective."""
@@ -159,6 +177,7 @@ class Loop(Stateful):
             learner = {
                 "loop": self.state_dict(),
                 "stages": [stage.state_dict() for stage in self.stages],
+                "stage_names": [stage.job.name for stage in self.stages],
                 "logger": logger.get_current().state_dict(),
                 "exact_on": self._conditions(),
             }

@@ -61,8 +61,10 @@ def _fork(loop: Loop, source: Path) -> list[str]:
             yield checkpoint.workers[old_index][str(stage_number)]
 
     notes = [*checkpoints.notes, f"forked from {checkpoint.path}; steps count from 0 again"]
-    for number, (stage, old) in enumerate(
-        zip(loop.stages, checkpoint.learner["stages"], strict=False)
-    ):
-        notes += stage.adopt(old, partial(inherited, checkpoint, number), changed)
+    names = checkpoint.learner.get("stage_names", [""])
+    for stage in loop.stages:
+        if stage.job.name in names:
+            number = names.index(stage.job.name)
+            old = checkpoint.learner["stages"][number]
+            notes += stage.adopt(old, partial(inherited, checkpoint, number), changed)
     return [note for ranks_notes in world.allgather(notes) for note in ranks_notes]

@@ -27,6 +27,7 @@ def on_a_terminal() -> bool:
 @contextmanager
 def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields a function to call with the latest row."""
+    shown = [stage.job.prefix + key for key in _SHOWN]
     with tqdm(
         total=stage.budget,
         initial=stage.done,
@@ -38,7 +39,7 @@ def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, 
     ) as bar:
 
         def show(row: Mapping[str, Any]) -> None:
-            bar.set_postfix({key: row[key] for key in _SHOWN if key in row}, refresh=False)
+            bar.set_postfix({key: row[key] for key in shown if key in row}, refresh=False)
             bar.update(stage.done - bar.n)
 
         yield show

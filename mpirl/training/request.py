@@ -21,7 +21,6 @@ from mpirl.training.spellings import (
     totalled,
 )
 
-_PATHS = ("config", "log_path", "init_from", "load_path", "save_path")
 # What a params.json says of one launch, or of one run, and does not pass on to the next.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
@@ -82,7 +81,8 @@ class Request:
     def settings(self, time_limit: int | None) -> Settings:
         self._time_limit = time_limit
         values = {setting.name: self[setting.name] for setting in fields(self.algorithm)}
-        values.update({name: str(path) for name in _PATHS if (path := self.path(name))})
+        paths = (setting.name for setting in fields(self.algorithm) if setting.metadata.get("path"))
+        values.update({name: str(path) for name in paths if (path := self.path(name))})
         settings = self.algorithm(**values)
         for setting in fields(settings):
             name, condition = setting.name, setting.metadata.get("only_with")
@@ -97,7 +97,6 @@ class Request:
         return workers.value if workers.spelling.name == "num_env" else None
 
     def path(self, name: str) -> Path | None:
-        """Absolute, since a resume may start in another directory."""
         return None if self[name] is None else Path(os.path.abspath(_path(name, self[name])))
 
     @property

@@ -78,8 +78,8 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             _open_run(loop, request, cleanup)
             _train(loop)
         if job.settings.play and loop.finished and world.rank == 0:
-            play(job, loop.stage.policy)
-        return Run(folder, loop.stage.policy, loop.row, loop.finished)
+            play(job, loop.policy)
+        return Run(folder, loop.policy, loop.row, loop.finished)
 
 
 def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) -> Job:
@@ -127,7 +127,7 @@ def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
     logger_state = load_first_state(loop)
     if world.rank == 0:
         if logger_state is not None:
-            loop.policies.write_current(loop.stage.policy)
+            loop.policies.write_current(loop.policy)
         elif aside := set_results_aside(folder):
             loop.job.notes.append(
                 f"no checkpoint, so the run starts again; see {aside} for its log"
@@ -147,7 +147,7 @@ def _train(loop: Loop) -> None:
     stopped_by = None if loop.finished else loop.run()
     if speaks:
         if settings.save_path is not None and stopped_by in (None, BY_CALLBACK):
-            loop.stage.policy.save(settings.save_path)
+            loop.policy.save(settings.save_path)
         if settings.save_plot and stopped_by in (None, BY_CALLBACK):
             _draw_progress(loop.folder)
         if stopped_by is None:

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from runs import assert_same_run, policy_weights, rows, rows_on_any_layout, tiny, weights
+from runs import assert_same_run, policy_weights, rows, rows_on_any_layout, saved, tiny, weights
 from toy_envs import PointGoal
 
 import mpirl
@@ -23,6 +23,8 @@ FOUR_WORKERS = {
     "workers": 4,
     "hindsight": True,
     "moving_share": 0.5,
+    "frontier_share": 0.3,
+    "mirrors": [{"vectors": [0], "goal": [0], "action": [0]}],
     "noise_repeat": 2,
     "total_timesteps": 248,
     "total_updates_per_step": 1,
@@ -44,6 +46,10 @@ CHANGES = {
     "replay_k": ({"replay_k": 1}, HINDSIGHT),
     "moving_share": ({"moving_share": 0.5}, HINDSIGHT),
     "other_goal_share": ({"other_goal_share": 0.5}, HINDSIGHT),
+    "frontier_share": ({"frontier_share": 0.5}, HINDSIGHT),
+    "goal_noise": ({"goal_noise": 0.1}, HINDSIGHT),
+    "object_timesteps": ({"total_object_timesteps": 80}, {}),
+    "object_batch_size": ({"total_object_batch_size": 11}, {}),
     # A tiny range of returns, so that the floor is reached within a few updates.
     "clip_return": ({"clip_return": False}, {"gamma": 0.01, "reward_scale": 0.001}),
     "initial_alpha": ({"initial_alpha": 0.5}, LEARNED_ALPHA),
@@ -86,6 +92,14 @@ CHANGES = {
         "noise_clip": 0.1,
         "policy_delay": 3,
         "alpha": 0.05,
+        "mirrors": [{"action": [0]}],
+        "aux_form": "summed",
+        "inverse_updates": 4,
+        "object_hidden": 5,
+        "object_layers": 1,
+        "object_gamma": 0.5,
+        "object_noise_eps": 0.5,
+        "object_random_eps": 0.9,
     }.items()
 }
 
@@ -116,7 +130,7 @@ def layouts(tmp_path_factory):
 
 def test_layouts_agree_after_200_updates(alg, layouts):
     alone = layouts[0] / f"{alg}-1"
-    assert rows(alone)[-1]["total/updates"] == 200
+    assert saved(alone)["stages"][-1]["updates"] == 200
     for ranks in (2, 3, 4):
         spread = layouts[0] / f"{alg}-{ranks}"
         np.testing.assert_allclose(weights(spread), weights(alone), rtol=1e-4, atol=1e-5)
@@ -139,11 +153,14 @@ def test_the_same_bits_twice_and_after_a_stop_at_every_epoch(alg, precision, tmp
     tiny(tmp_path / "first", alg, **settings)
     tiny(tmp_path / "second", alg, **settings)
     assert_same_run(tmp_path / "first", tmp_path / "second")
+    # The last row of a stage and the first of the next share a stop.
+    log = rows(tmp_path / "first")
+    stops = len(log) - int(log[-1].get("stage", 1))
     launches = [
         tiny(tmp_path / "broken", alg, resume=True, callback=lambda row: True, **settings).finished
-        for _ in range(4)
+        for _ in range(stops + 1)
     ]
-    assert launches == [False, False, False, True]
+    assert launches == [False] * stops + [True]
     assert_same_run(tmp_path / "first", tmp_path / "broken")
 
 
@@ -185,7 +202,7 @@ def test_the_exported_policy_acts_as_the_live_one(alg, tmp_path):
 
 
 def test_every_setting_has_an_effect(alg, tmp_path):
-    """Those that only say how a run is kept, and the choice of recipe, have tests of their own."""
+    """Those that only say how a run is kept, files and presets have tests of their own."""
     outcomes = {}
 
     def outcome(options):
@@ -195,7 +212,8 @@ def test_every_setting_has_an_effect(alg, tmp_path):
         return outcomes[repr(options)]
 
     for setting in fields(find_algorithm(alg)[1]):
-        shapes_experiment = not setting.metadata["free"] and setting.name not in ("alg", "preset")
+        elsewhere = setting.metadata["free"] or setting.metadata["path"]
+        shapes_experiment = not elsewhere and setting.name not in ("alg", "preset")
         if shapes_experiment or setting.name in CHANGES:
             change, base = CHANGES[setting.name]
             assert outcome(base | change) != outcome(base), setting.name

@@ -6,12 +6,12 @@ import pytest
 from runs import rows, score
 
 import mpirl
-from mpirl.algorithms import ALGORITHMS
 from mpirl.envs.making import make_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = {"hidden": 32, "total_batch_size": 64, "total_start_steps": 200, "precision": "fp32"}
 RETURN, SUCCESS = 0, 1
+ACTOR_CRITICS = "her", "ddpg", "sac", "sac_v", "td3"
 
 
 def assert_learns(folder, env, measure, threshold, episodes=30):
@@ -27,7 +27,7 @@ def train(folder, alg, env, steps, **settings):
     mpirl.train(alg, env, log_path=folder, policy_save_interval=1, **options, **settings)
 
 
-@pytest.mark.parametrize("alg", ALGORITHMS)
+@pytest.mark.parametrize("alg", ACTOR_CRITICS)
 def test_each_algorithm_learns_to_reach_goals(alg, tmp_path):
     train(
         tmp_path,
@@ -42,6 +42,16 @@ def test_each_algorithm_learns_to_reach_goals(alg, tmp_path):
         **SMALL,
     )
     assert_learns(tmp_path, make_env("toy_envs:PointGoal-v0", {}), SUCCESS, 0.8)
+
+
+@pytest.mark.slow
+def test_ddpg_bd_learns_each_stage_of_point_push(tmp_path):
+    mpirl.train("ddpg_bd", "mpirl/PointPush-v0", log_path=tmp_path, policy_save_interval=100)
+    assert_learns(tmp_path, make_env("mpirl/PointPush-v0", {}), SUCCESS, 0.9, episodes=100)
+    first, *_, last = (row for row in rows(tmp_path) if row["stage"] == 1)
+    assert first["object/test/success_rate"] < 0.9 < last["object/test/success_rate"]
+    first, *_, last = (row for row in rows(tmp_path) if row["stage"] == 2)
+    assert last["inverse/test/error"] < 0.01 < first["inverse/test/error"]
 
 
 def test_the_example_algorithm_learns(tmp_path, monkeypatch):

@@ -1,44 +1,17 @@
 """Known answers, worked out by hand. The networks are real ones with weights set by hand."""
 
-import math
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
+from nets_by_hand import BATCH, actor, critics
 
 from mpirl.algorithms import ddpg, sac, sac_v, td3
 from mpirl.algorithms.learner import Batch, critic_loss
-from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
+from mpirl.nets.actor_critic import GaussianActor
 
 ALPHA = torch.tensor(0.2)
-# The second row terminates.
-BATCH = Batch(
-    obs=torch.zeros(2, 1),
-    action=torch.tensor([[0.5], [-0.5]]),
-    reward=torch.ones(2),
-    next_obs=torch.ones(2, 1),
-    terminated=torch.tensor([False, True]),
-    streams=[np.random.default_rng(0)],
-)
-
-
-@torch.no_grad()
-def critics(*values, slope=0.0, inputs=2):
-    """Member i gives values[i] + slope * its last input, for inputs above -10."""
-    network = Critics([inputs, 1], len(values))
-    (weight, bias), (last_weight, last_bias) = network.mlp.layers()
-    weight[:, -1], bias[:], last_weight[:] = 1, 10, slope
-    last_bias[:, 0, 0] = torch.tensor(values) - 10 * slope
-    return network
-
-
-@torch.no_grad()
-def actor(action):
-    network = Actor([1, 1, 1])
-    network.mlp.layers()[-1][1][:] = math.atanh(action)
-    return network
 
 
 class FixedSample(GaussianActor):

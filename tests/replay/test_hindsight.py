@@ -191,3 +191,21 @@ def test_other_goals_are_desired_ones_of_any_step():
     assert other.mean() == pytest.approx(0.3, abs=0.01)
     assert set(rows["obs"][other, 3]) == set(range(10))
     assert (rows["reward"][other] == -1).all()
+
+
+def test_goal_noise_spreads_the_new_goals_and_their_rewards_follow():
+    replay = filled(lambda: toy_envs.PointGoal(speed=0), 20, 20, goal_noise=0.1)
+    rows = replay.sample(4000, np.random.default_rng(1))
+    offset = rows["obs"][:, 4:] - rows["next_obs"][:, 2:4]
+    np.testing.assert_allclose(offset.std(axis=0), 0.1, rtol=0.05)
+    np.testing.assert_array_equal(rows["reward"][:, 0], -1.0 * (np.hypot(*offset.T) >= 0.15))
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_the_frontier_leads_up_to_the_outcome_nearest_to_the_desired_goal(offset):
+    replay = filled(lambda: toy_envs.PointGoal(offset=offset), 60, 60, frontier_share=1)
+    steps = stored(replay)["next_obs"]
+    nearest = np.hypot(*(steps[:, 2:4] - steps[:, 4:]).T).argmin()
+    rows = replay.sample(2000, np.random.default_rng(1))
+    assert {*map(tuple, rows["obs"][:, 4:])} == {tuple(steps[nearest, 2:4])}
+    assert {*map(tuple, rows["next_obs"][:, :2])} == {*map(tuple, steps[: nearest + 1, :2])}

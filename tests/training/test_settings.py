@@ -95,8 +95,9 @@ def test_baselines_names_are_translated():
 
 @pytest.mark.parametrize("alg", ALGORITHMS)
 def test_every_preset_resolves(alg):
-    (presets,) = (f for f in map(read_config, PRESETS.iterdir()) if alg in f.pop("algorithms"))
-    for name, preset in presets.items():
+    files = [file for file in map(read_config, PRESETS.iterdir()) if alg in file.pop("algorithms")]
+    assert files
+    for name, preset in (item for file in files for item in file.items()):
         assert resolve(alg=alg, preset=name).preset == name
         for env in preset.get("envs", ()):
             assert resolve(alg=alg, env=env).preset == name
@@ -123,7 +124,7 @@ def test_every_preset_resolves(alg):
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=ppo2", "unknown algorithm ppo2; use her"),
         ("--alg=json:loads", "is no algorithm"),
-        ("--preset=best", "it has reach, push, baselines, plain, none"),
+        ("--preset=best", "it has reach, baselines, plain, push, pick, .*, none"),
         ("--workers=1", "2 ranks are more than the run's 1 workers"),
         ("--resume", "resume needs log_path"),
         ("sac", "unexpected argument sac"),

@@ -1,0 +1,1 @@
+"""Environments whose objects can move by themselves, and the view that an object has."""

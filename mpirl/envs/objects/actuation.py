@@ -1,0 +1,89 @@
+"""What all environments with an actuated object share: its actions, and the task that it has."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+Observation = dict[str, np.ndarray]
+
+
+def box_of(observation: Observation) -> spaces.Dict:
+    """The unbounded space of observations like this one."""
+    return spaces.Dict(
+        {k: spaces.Box(-np.inf, np.inf, v.shape, np.float64) for k, v in observation.items()}
+    )
+
+
+def require_within(name: str, value: Any, low: float, high: float) -> None:
+    """Whole bounds ask for a whole number."""
+    whole = isinstance(low, int)
+    if not (isinstance(value, int if whole else int | float) and low <= value <= high):
+        kind = "a whole number" if whole else "a number"
+        raise ValueError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
+
+
+class Actuation:
+    """An action holds the robot's values and then, if `actuated`, those of each object.
+
+    They overwrite the components `obj_action_type` of the control `at_rest`.
+    """
+
+    def __init__(
+        self,
+        at_rest: Sequence[float],
+        robot_actions: int,
+        objects: int,
+        *,
+        actuated: bool = False,
+        obj_action_type: Sequence[int] | None = None,
+        observe_obj_grp: bool = False,
+    ) -> None:
+        known = list(range(len(at_rest)))
+        chosen = known if obj_action_type is None else obj_action_type
+        valid = isinstance(chosen, list | tuple | range) and all(type(i) is int for i in chosen)
+        if not (valid and chosen and len(set(chosen) & set(known)) == len(chosen)):
+            raise ValueError(
+                f"obj_action_type must list different components out of {known}, not {chosen!r}"
+            )
+        self.components, self.robot_actions = list(chosen), robot_actions
+        self.available, self.observed = actuated, observe_obj_grp
+        self.active = False  # in this episode
+        self._at_rest = np.tile(np.array(at_rest, dtype=float), (objects, 1))
+        size = robot_actions + actuated * objects * len(chosen)
+        self.action_space = spaces.Box(-1.0, 1.0, (size,), np.float32)
+
+    def begin_episode(self, options: Mapping[str, Any] | None) -> None:
+        self.active = bool((options or {}).get("actuated", self.available))
+        if self.active and not self.available:
+            raise ValueError("an actuated episode needs an environment made with actuated=True")
+
+    def controls(self, action: np.ndarray) -> np.ndarray:
+        """Shape [objects, components]."""
+        controls = self._at_rest.copy()
+        controls[:, self.components] = action[self.robot_actions :].reshape(len(controls), -1)
+        return controls
+
+    def marked(self, observation: np.ndarray) -> np.ndarray:
+        return np.append(observation, float(self.active)) if self.observed else observation
+
+
+class ObjectAlone(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The task of an actuated environment's one object, while the robot repeats `robot_action`."""
+
+    def __init__(self, env: Any, robot_action: float, steps: int) -> None:
+        super().__init__(gymnasium.wrappers.TimeLimit(env, steps))
+        self._views = env.object_views
+        self._robot_action = np.full(env.actuation.robot_actions, robot_action, dtype=np.float32)
+        self.action_space = spaces.Box(-1.0, 1.0, (len(env.actuation.components),), np.float32)
+        self.observation_space = box_of(self.reset(seed=0)[0])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.env.reset(seed=seed)
+        return self._views(observation)[0], info
+
+    def step(self, action: np.ndarray) -> Any:
+        observation, *rest = self.env.step(np.concatenate([self._robot_action, action]))
+        return self._views(observation)[0], *rest

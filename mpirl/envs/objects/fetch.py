@@ -1,0 +1,183 @@
+"""Fetch with 1 to 4 objects. With one passive object, each task equals the stock one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mujoco
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation, require_within
+from mpirl.envs.objects.welded import AT_REST, STEP, WeldedObjects
+from mpirl.envs.robots import fetch, mujoco_utils, rotations
+
+THRESHOLD = 0.05
+CLEARANCE, SPACING = 0.1, 0.07  # of an object's start, from the gripper and from other objects
+GRIPPER_DOWN = (1.0, 0.0, 1.0, 0.0)
+COLOURS = ((1, 0, 0, 1), (0, 0.7, 0, 1), (0, 0.3, 1, 1), (1, 0.8, 0, 1))
+_ON_THE_TABLE = {"gripper_extra_height": 0.0, "block_gripper": True, "target_in_the_air": False}
+_NEAR = {"target_offset": 0.0, "obj_range": 0.15, "target_range": 0.15}
+TASKS: dict[str, dict[str, Any]] = {
+    "Push": {"model_path": "fetch/push.xml", **_ON_THE_TABLE, **_NEAR},
+    "PickAndPlace": {
+        "model_path": "fetch/pick_and_place.xml",
+        "gripper_extra_height": 0.2,
+        "block_gripper": False,
+        "target_in_the_air": True,
+        **_NEAR,
+    },
+    "Slide": {
+        "model_path": "fetch/slide.xml",
+        **_ON_THE_TABLE,
+        "gripper_extra_height": -0.02,
+        "target_offset": np.array([0.4, 0.0, 0.0]),
+        "obj_range": 0.1,
+        "target_range": 0.3,
+    },
+}
+
+
+class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
+    """The observation is ordered by field, then by object, and so are the goals."""
+
+    def __init__(
+        self,
+        task: str,
+        n_objects: int = 1,
+        *,
+        obj_range: float | None = None,
+        reward_type: str = "sparse",
+        actuated: bool = False,
+        obj_action_type: list[int] | None = None,
+        observe_obj_grp: bool = False,
+        **rendering: Any,
+    ) -> None:
+        options = {"actuated": actuated, "obj_action_type": obj_action_type}
+        options["observe_obj_grp"] = observe_obj_grp
+        stock = TASKS[task] | ({} if obj_range is None else {"obj_range": obj_range})
+        require_within("n_objects", n_objects, 1, len(COLOURS))
+        require_within("obj_range", stock["obj_range"], 0.1, 0.2)  # so that all find a place
+        if reward_type not in ("sparse", "dense", "per_object"):
+            raise ValueError(f"reward_type must be sparse, dense or per_object, not {reward_type}")
+        self.task, self.object_names = task, [f"object{i}" for i in range(n_objects)]
+        self.actuation = Actuation(AT_REST, 4, n_objects, **options)  # type: ignore[arg-type]
+        base, (x, y, z) = (
+            (0.05, (1.7, 1.1, 0.41)) if task == "Slide" else (0.405, (1.25, 0.53, 0.4))
+        )
+        start: dict[str, Any] = {"robot0:slide0": base, "robot0:slide1": 0.48, "robot0:slide2": 0}
+        for number, name in enumerate(self.object_names):  # out of the arm's way
+            start[f"{name}:joint"] = [x + SPACING * number, y, z, 1, 0, 0, 0]
+        fetch.MujocoFetchEnv.__init__(
+            self,
+            has_object=True,
+            n_substeps=20,
+            distance_threshold=THRESHOLD,
+            initial_qpos=start,
+            reward_type=reward_type,
+            **stock | rendering,
+        )
+        self.action_space = self.actuation.action_space
+        options |= rendering
+        EzPickle.__init__(
+            self, task, n_objects, obj_range=obj_range, reward_type=reward_type, **options
+        )
+
+    def compute_reward(self, achieved_goal: np.ndarray, goal: np.ndarray, info: Any) -> Any:
+        if self.reward_type != "per_object":
+            return super().compute_reward(achieved_goal, goal, info)
+        errors = (achieved_goal - goal).reshape(*goal.shape[:-1], -1, 3)
+        return -(np.linalg.norm(errors, axis=-1) > THRESHOLD).sum(axis=-1, dtype=np.float32)
+
+    def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
+        """One model serves every object. The robot's action takes the arm out of the way."""
+        options = {"obj_range": self.obj_range, "obj_action_type": self.actuation.components}
+        return [lambda: ObjectAlone(FetchObjects(self.task, actuated=True, **options), 1.0, 50)]
+
+    def object_views(self, observation: Observation) -> list[Observation]:
+        """The stock layout, with nothing of the robot, and the goal in the gripper's place."""
+        own, count = observation["observation"], len(self.object_names)
+        grip_velocity = own[..., 5 + 15 * count : 8 + 15 * count]
+        views = []
+        for first in range(0, 3 * count, 3):
+            position, angles, velocity, spin = (
+                own[..., start + first : start + first + 3]
+                for start in (3, 5 + 6 * count, 5 + 9 * count, 5 + 12 * count)
+            )
+            goal = observation["desired_goal"][..., first : first + 3]
+            view = np.zeros((*own.shape[:-1], 25), dtype=own.dtype)
+            view[..., 3:6], view[..., 6:9], view[..., 11:14] = position, goal - position, angles
+            view[..., 14:17], view[..., 17:20] = -(velocity + grip_velocity), spin
+            views.append({"observation": view, "achieved_goal": position, "desired_goal": goal})
+        return views
+
+    def _edit(self, spec: Any) -> None:
+        first = spec.body("object0")
+        geom, marker = first.geoms[0], spec.site("target0")
+        like = {key: getattr(geom, key) for key in ("type", "size", "mass", "friction", "condim")}
+        for name, colour in list(zip(self.object_names, COLOURS, strict=False))[1:]:
+            body = spec.worldbody.add_body(name=name, pos=first.pos)
+            free, damping = mujoco.mjtJoint.mjJNT_FREE, first.joints[0].damping
+            body.add_joint(name=f"{name}:joint", type=free, damping=damping)
+            body.add_geom(name=name, rgba=colour, **like)
+            body.add_site(name=name)
+            target = name.replace("object", "target")
+            spec.body("floor0").add_site(name=target, size=marker.size, rgba=colour)
+
+    def _set_action(self, action: np.ndarray) -> None:
+        self._lead("robot0:mocap", "robot0:gripper_link", action[:3] * STEP, GRIPPER_DOWN)
+        fingers = self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]
+        self.data.ctrl[:] = self.data.qpos[fingers] + (0 if self.block_gripper else action[3])
+        self._drive_objects(action)
+
+    def _get_obs(self) -> Observation:
+        sim, dt, read = (self.model, self.data), self.dt, mujoco_utils
+        grip = read.get_site_xpos(*sim, "robot0:grip")
+        grip_velocity = read.get_site_xvelp(*sim, "robot0:grip") * dt
+        joints, joint_velocities = read.robot_get_obs(*sim, self._model_names.joint_names)
+        position, frame, velocity, spin = (
+            np.array([getattr(read, f"get_site_{field}")(*sim, name) for name in self.object_names])
+            for field in ("xpos", "xmat", "xvelp", "xvelr")
+        )
+        fields = [grip, position, position - grip, joints[-2:], rotations.mat2euler(frame)]
+        fields += [velocity * dt - grip_velocity, spin * dt, grip_velocity]
+        fields += [joint_velocities[-2:] * dt]
+        return {
+            "observation": self.actuation.marked(np.concatenate(fields, axis=None)),
+            "achieved_goal": position.ravel(),
+            "desired_goal": self.goal.copy(),
+        }
+
+    def _reset_sim(self) -> bool:
+        data, grip = self.data, self.initial_gripper_xpos[:2]
+        data.time, data.qpos, data.qvel = self.initial_time, self.initial_qpos, self.initial_qvel
+        places: list[np.ndarray] = []
+        while len(places) < len(self.object_names):
+            place = grip + self.np_random.uniform(-self.obj_range, self.obj_range, size=2)
+            if np.linalg.norm(place - grip) >= CLEARANCE and self._apart(place, places):
+                data.joint(f"object{len(places)}:joint").qpos[:2] = place
+                places.append(place)
+        mujoco.mj_forward(self.model, data)
+        return True
+
+    def _sample_goal(self) -> np.ndarray:
+        """One gripper can hold up one object, so the other goals lie on the table."""
+        goals = [super()._sample_goal()]
+        goals = self._with_table_goals(goals)
+        return np.concatenate(self.np_random.permutation(goals) if goals[1:] else goals)
+
+    def _with_table_goals(self, goals: list[np.ndarray]) -> list[np.ndarray]:
+        while len(goals) < len(self.object_names):
+            goal = np.append(super()._sample_goal()[:2], self.height_offset)
+            if self._apart(goal, goals):
+                goals = [*goals, goal]
+        return goals
+
+    @staticmethod
+    def _apart(place: np.ndarray, others: list[np.ndarray]) -> bool:
+        return all(np.linalg.norm(place - other) >= SPACING for other in others)
+
+    def _render_callback(self) -> None:
+        floor = self.model.body("floor0").pos
+        for number, goal in enumerate(self.goal.reshape(-1, 3)):
+            self.model.site(f"target{number}").pos = goal - floor
+        mujoco.mj_forward(self.model, self.data)

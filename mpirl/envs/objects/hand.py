@@ -1,0 +1,92 @@
+"""The Shadow hand with a block, an egg or a pen. Passive, each task equals the stock one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation
+from mpirl.envs.objects.welded import AT_REST, WeldedObjects
+from mpirl.envs.robots import hand, rotations
+
+JOINT_ACTIONS, JOINT_VALUES = 20, 48
+TARGET_RANGE = np.array([(-0.04, 0.04), (-0.06, 0.02), (0.0, 0.06)])
+PARTS = {"Rotate": ["Rotate"], "Translate": ["Translate"], "Full": ["Rotate", "Translate"]}
+
+
+class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
+    """The goal is a pose, of which `task` says what counts: Rotate, Translate or Full."""
+
+    object_names = ("object",)
+
+    def __init__(
+        self,
+        shape: str,
+        task: str,
+        *,
+        target_rotation: str = "xyz",
+        reward_type: str = "sparse",
+        actuated: bool = False,
+        obj_action_type: list[int] | None = None,
+        observe_obj_grp: bool = False,
+        **rendering: Any,
+    ) -> None:
+        options = {"actuated": actuated, "obj_action_type": obj_action_type}
+        options["observe_obj_grp"] = observe_obj_grp
+        if target_rotation not in ("xyz", "z", "parallel"):
+            raise ValueError(f"target_rotation must be xyz, z or parallel, not {target_rotation}")
+        self.shape, self.task, self._parts = shape, task, PARTS[task]
+        self.actuation = Actuation(AT_REST, JOINT_ACTIONS, 1, **options)  # type: ignore[arg-type]
+        hand.MujocoManipulateEnv.__init__(
+            self,
+            model_path=f"hand/manipulate_{shape.lower()}.xml",
+            target_position="ignore" if task == "Rotate" else "random",
+            target_rotation=target_rotation,
+            target_position_range=TARGET_RANGE,
+            reward_type=reward_type,
+            randomize_initial_rotation=shape != "Pen",
+            distance_threshold=0.05 if shape == "Pen" else 0.01,
+            **rendering,
+        )
+        self.action_space = self.actuation.action_space
+        options |= rendering
+        EzPickle.__init__(
+            self, shape, task, target_rotation=target_rotation, reward_type=reward_type, **options
+        )
+
+    def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
+        """The full pose has a model for its rotation and one for its translation."""
+        return [partial(self._object_task, part) for part in self._parts]
+
+    def object_views(self, observation: Observation) -> list[Observation]:
+        view = observation["observation"][..., : JOINT_VALUES + 13].copy()
+        view[..., :JOINT_VALUES] = 0
+        return [observation | {"observation": view}] * len(self._parts)
+
+    def _object_task(self, part: str) -> ObjectAlone:
+        env = HandObject(
+            self.shape,
+            part,
+            target_rotation=self.target_rotation,
+            actuated=True,
+            obj_action_type=self.actuation.components,
+        )
+        return ObjectAlone(env, 0.0, steps=100)
+
+    def _goal_distance(self, goal_a: np.ndarray, goal_b: np.ndarray) -> Any:
+        if self.shape == "Pen":  # the stock code for this is wrong on a batch
+            angles = rotations.quat2euler(goal_a[..., 3:])
+            angles[..., 2] = rotations.quat2euler(goal_b[..., 3:])[..., 2]
+            goal_a = np.concatenate([goal_a[..., :3], rotations.euler2quat(angles)], axis=-1)
+        distance, angle = super()._goal_distance(goal_a, goal_b)
+        return distance, angle * (self.task != "Translate")
+
+    def _set_action(self, action: np.ndarray) -> None:
+        super()._set_action(action[:JOINT_ACTIONS])
+        self._drive_objects(action)
+
+    def _get_obs(self) -> Observation:
+        observation = super()._get_obs()
+        return observation | {"observation": self.actuation.marked(observation["observation"])}

@@ -1,0 +1,1 @@
+"""Rewards that are computed from transitions, beside the one that the environment pays."""
