@@ -12,6 +12,9 @@ nav:
   - Train:
       - training.md
       - environments.md
+      - objects.md
+      - data.md
+      - on-policy.md
       - from-baselines.md
       - resuming.md
       - clusters.md

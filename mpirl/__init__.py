@@ -9,6 +9,7 @@ from mpirl.errors import UsageError
 if TYPE_CHECKING:
     from mpirl import extend, logger, mpi, optim, testing
     from mpirl.mpi.launching import launch
+    from mpirl.nets.dynamics import load_dynamics
     from mpirl.nets.policy import load_policy
     from mpirl.training.session import train
 
@@ -17,6 +18,7 @@ __all__ = [
     "UsageError",
     "extend",
     "launch",
+    "load_dynamics",
     "load_policy",
     "logger",
     "mpi",
@@ -25,7 +27,12 @@ __all__ = [
     "train",
 ]
 
-_FUNCTIONS = {"launch": "mpi.launching", "load_policy": "nets.policy", "train": "training.session"}
+_FUNCTIONS = {
+    "launch": "mpi.launching",
+    "load_dynamics": "nets.dynamics",
+    "load_policy": "nets.policy",
+    "train": "training.session",
+}
 
 if "gymnasium" in sys.modules:  # so that gymnasium.make("mpirl:mpirl/PointPush-v0") finds it
     import_module("mpirl.envs")

@@ -5,7 +5,8 @@ from mpirl.algorithms.learner import Batch, Kit, Learner
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.nets.actor_critic import move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise, sample_policy
-from mpirl.settings import OffPolicySettings, setting
+from mpirl.settings import setting
+from mpirl.settings.replay import OffPolicySettings
 
 __all__ = [
     "Batch",

@@ -28,8 +28,9 @@ class MpiOptimizer(Stateful):
     """Data-parallel Adam for any torch model whose parameters share one dtype and device.
 
     Each rank's gradient is clipped to the norm `grad_clip`, and the ranks' gradients are averaged,
-    each counting `weight`. The parameters become views into one flat tensor, so move the model to
-    its device first. They must start equal on all ranks: see `mpirl.mpi.sync_from_root`.
+    each counting `weight`; `max_grad_norm` clips that average. The parameters become views into one
+    flat tensor, so move the model to its device first. They must start equal on all ranks: see
+    `mpirl.mpi.sync_from_root`.
     """
 
     saved = ("_steps", "_mean", "_mean_square")
@@ -44,6 +45,7 @@ class MpiOptimizer(Stateful):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
         comm: Any = None,
     ) -> None:
         self._parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
@@ -54,7 +56,7 @@ class MpiOptimizer(Stateful):
         if not (lr >= 0 and weight >= 0 and (grad_clip is None or grad_clip > 0)):
             raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
         self.lr = lr
-        self._grad_clip, self._weight = grad_clip, weight
+        self._grad_clip, self._weight, self._max_norm = grad_clip, weight, max_grad_norm
         self._adam: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
         self._adam["weight_decay"] = weight_decay
         self._world = as_world(comm)
@@ -122,6 +124,8 @@ class MpiOptimizer(Stateful):
         if scale != 1:
             gradient *= scale
         self._world.allreduce(gradient)
+        if self._max_norm:
+            gradient *= self._max_norm / max(native.norm(len(gradient), gradient), self._max_norm)
         self._steps += 1
         numbers = self.lr, *self._adam.values(), self._steps
         native.adam(len(flat), flat, gradient, mean, mean_square, *numbers)
@@ -133,6 +137,8 @@ class MpiOptimizer(Stateful):
             self._gradient.mul_(scale)
         if self._world.size > 1:
             self._sum_gradients()
+        if self._max_norm:
+            self._gradient.mul_(self._max_norm / max(self._gradient.norm().item(), self._max_norm))
         self._steps += 1
         # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
         steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)

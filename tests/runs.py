@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -10,7 +12,14 @@ import pytest
 import torch
 
 import mpirl
+from mpirl.algorithms import find_algorithm
+from mpirl.datasets.episodes import joined
+from mpirl.datasets.files import save_episodes
+from mpirl.datasets.recording import Recorder
+from mpirl.envs.making import make_env, time_limit
+from mpirl.playback.episodes import Episode
 from mpirl.training.checkpoints import CHECKPOINT_FILE
+from mpirl.training.spellings import spellings_of
 
 TINY = {
     "env": "toy_envs:PointGoal-v0",
@@ -29,18 +38,69 @@ TINY = {
     "save_plot": False,  # it would take longer than the run
 }
 
-OBJECT_MODEL = {
+# For the algorithms that have these settings.
+TINY_WHERE_KNOWN = {
     "total_object_timesteps": 96,
     "total_object_batch_size": 12,
     "inverse_updates": 8,
     "object_hidden": 6,
     "object_layers": 2,
+    "total_exploration_steps": 96,
+    "pretrain_updates": 8,
+    "total_nsteps": 48,
+    "noptepochs": 2,
+    "population": 10,
 }
-TINY_BESIDES = {"ddpg_bd": OBJECT_MODEL}
+TINY_CURIOSITY = {
+    "curiosity_hidden": 8,
+    "curiosity_updates": 3,
+    "total_curiosity_batch_size": 12,
+    "total_curiosity_buffer_size": 72,
+}
+CHOICE = "toy_envs:PointChoice-v0"
+DATA = "the dataset"  # stands for a file of random episodes in the run's environment
+TINY_BESIDES = {
+    "dqn": {"env": CHOICE, "target_interval": 5},
+    "dqfd": {"env": CHOICE, "target_interval": 5, "demo_file": DATA},
+    "bc": {"dataset": DATA},
+    "dynamics": {"dataset": DATA},
+    "icm": TINY_CURIOSITY,
+    "cem": {"total_timesteps": 600, "total_epoch_steps": 200},
+}
+
+
+def known(alg, settings):
+    spellings = spellings_of(find_algorithm(alg)[1])
+    return {name: value for name, value in settings.items() if name in spellings}
+
+
+def record(path, name, episodes=6, driver=None, **kwargs):
+    """A dataset, by default of random episodes. `driver` is a function of the environment."""
+    parts = []
+    env = Recorder(make_env(name, kwargs), parts.append)
+    env.action_space.seed(0)
+    for number in range(episodes):
+        act = (lambda _: driver(env.unwrapped)) if driver else lambda _: env.action_space.sample()
+        Episode(env, 0, number, time_limit(env) or 1000).advance(act, 1000)
+    env.finish()
+    save_episodes(path, replace(joined(parts), env=name, env_kwargs=kwargs))
+    return path
 
 
 def tiny(folder, alg="her", **settings):
-    return mpirl.train(alg, **TINY | TINY_BESIDES.get(alg, {}) | {"log_path": folder} | settings)
+    base = known(alg, TINY | TINY_WHERE_KNOWN) | TINY_BESIDES.get(alg, {})
+    if settings.get("curiosity"):
+        base |= TINY_CURIOSITY
+    if settings.get("dataset"):
+        stepping = "start_steps", "cycle_steps", "buffer_size", "updates_per_step"
+        base = {name: value for name, value in base.items() if not name.endswith(stepping)}
+    settings = base | {"log_path": folder} | settings
+    for name in (
+        name for name, value in settings.items() if isinstance(value, str) and value == DATA
+    ):
+        path = Path(folder).with_name(f"{settings['env'].split(':')[-1]}.npz")
+        settings[name] = path if path.exists() else record(path, settings["env"])
+    return mpirl.train(alg, **settings)
 
 
 def as_flags(settings):
@@ -58,7 +118,7 @@ def rows(folder):
             {
                 key: float(v)
                 for key, v in row.items()
-                if v and "time/" not in key and "second" not in key
+                if v and not re.search("time/|second|fps|[eE]lapsed", key)
             }
             for row in csv.DictReader(file)
         ]
@@ -89,14 +149,15 @@ def saved(folder, name="learner.pt"):
 
 
 def as_vector(state):
-    if isinstance(state, dict):
-        return np.concatenate([np.zeros(0), *map(as_vector, state.values())])
+    if isinstance(state, dict | list):
+        parts = state.values() if isinstance(state, dict) else state
+        return np.concatenate([np.zeros(0), *map(as_vector, parts)])
     return state.double().numpy().ravel() if isinstance(state, torch.Tensor) else np.zeros(0)
 
 
 def weights(folder):
     """Networks, targets, optimizers and statistics of the last checkpoint."""
-    return as_vector(dict(enumerate(saved(folder)["stages"])))
+    return as_vector(saved(folder)["stages"])
 
 
 def policy_weights(path):
@@ -107,7 +168,7 @@ def assert_same_run(a, b):
     np.testing.assert_array_equal(weights(a), weights(b))
     assert rows(a) == rows(b)
     assert episodes(a) == episodes(b)
-    for name in ("policy_best.pt", "policy_latest.pt"):
+    for name in {path.name for folder in (a, b) for path in folder.glob("policy_*t.pt")}:
         np.testing.assert_array_equal(policy_weights(a / name), policy_weights(b / name))
 
 

@@ -16,6 +16,7 @@ from mpirl.mpi.launcher import child_environment
 from mpirl.training.request import Request
 
 ROOT = Path(__file__).parents[1]
+RUN_PAGES = "from-baselines", "resuming", "objects", "data", "on-policy"
 
 
 def blocks(page, language):
@@ -27,9 +28,15 @@ def shortened(command):
         return f"{command} --quiet --no-deps --target=installed"
     if command == "bin/test":
         return f"{command} tests/envs/test_spaces.py"
+    if command.startswith(("mpirl collect", "mpirl inspect")):
+        return re.sub(r"episodes=\d+", "episodes=3", command)
+    if "ddpg_bd" in command and "object_model" not in command:
+        command += " --total_object_timesteps=100 --inverse_updates=10"
+    if "dqfd" in command:
+        command += " --pretrain_updates=10"
     command = re.sub(r"-np \d+", "-np 2", command)
     command = re.sub(r"_timesteps=(?!0)\S+", "_timesteps=120", command)
-    budget = "" if "_timesteps" in command else " --total_timesteps=100"
+    budget = "" if re.search("(num|total)_timesteps", command) else " --total_timesteps=100"
     return f"{command}{budget} --n_test_rollouts=1 --play_episodes=1"
 
 
@@ -60,7 +67,7 @@ def shell(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/from-baselines.md", "docs/resuming.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUN_PAGES)])
 def test_commands_run(page, shell):
     commands = "".join(blocks(page, "sh")).splitlines()
     assert commands

@@ -104,6 +104,18 @@ class PointGoal(gymnasium.Env):
         return [observation]
 
 
+class PointChoice(PointGoal):
+    """It goes left, right, down or up, which are numbered from 1."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.action_space = spaces.Discrete(4, start=1)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return super().step(np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])[action - 1])
+
+
 class TellsEnding(PointGoal):
     def __init__(self):
         super().__init__(ends=True)
@@ -266,6 +278,56 @@ def shifted_rewards():
 
 def nothing():
     return None
+
+
+class Catch(gymnasium.Env):
+    """A paddle in the lowest row of an image must meet a ball that falls from the top."""
+
+    SIZE = 8
+
+    def __init__(self):
+        self.observation_space = spaces.Box(0, 255, (self.SIZE, self.SIZE), np.uint8)
+        self.action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, (self.ball, self.paddle) = 0, self.np_random.integers(self.SIZE, size=2)
+        return self.draw(), {}
+
+    def step(self, action):
+        self.row, self.paddle = self.row + 1, np.clip(self.paddle + action - 1, 0, self.SIZE - 1)
+        over = self.row == self.SIZE - 1
+        caught = bool(over and self.paddle == self.ball)
+        return self.draw(), float(caught), over, False, {"is_success": caught}
+
+    def draw(self):
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        image[self.row, self.ball], image[-1, self.paddle] = 255, 128
+        return image
+
+
+def stacked_catch():
+    return gymnasium.wrappers.FrameStackObservation(Catch(), 3)
+
+
+class Drift(gymnasium.Env):
+    """A point moves by its action, and by `noise`. With `task`, the observation begins with it."""
+
+    def __init__(self, noise=0.0, task=False):
+        self.noise, self.task = noise, [7.0] * task
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2 + task,), np.float64)
+        self.action_space = spaces.Box(-0.1, 0.1, (2,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.t = self.np_random.uniform(-1, 1, 2), 0
+        return np.append(self.task, self.position), {"task_id": seed % 3}
+
+    def step(self, action):
+        self.position = self.position + action + self.np_random.normal(0, self.noise, 2)
+        self.t += 1
+        reward = -np.linalg.norm(self.position)
+        return np.append(self.task, self.position), reward, False, self.t == 20, {}
 
 
 for env in (PointGoal, *PointGoal.__subclasses__(), OptionalInfo):

@@ -8,12 +8,17 @@ import torch
 from stable_baselines3 import HerReplayBuffer
 from turns import BLOCK, TASK, Turns
 
-if __name__ == "__main__":
-    with contextlib.redirect_stderr(io.StringIO()):  # it prints release notes
-        import_module("gymnasium_robotics")
-    torch.set_num_threads(TASK["threads"])
-    library, hindsight = import_module(TASK["library"]), TASK["alg"] == "her"
-    model = getattr(library, "DDPG" if hindsight else TASK["alg"].upper())(
+
+def on_policy(library):
+    """The defaults of both: rollouts of 2,048 steps, and 10 passes in minibatches of 64."""
+    relu = import_module("flax.linen").relu if library.__name__ == "sbx" else torch.nn.ReLU
+    networks = {"net_arch": [64, 64], "activation_fn": relu}
+    return library.PPO("MlpPolicy", TASK["env"], policy_kwargs=networks, device="cpu", seed=0)
+
+
+def off_policy(library):
+    hindsight = TASK["alg"] == "her"
+    return getattr(library, "DDPG" if hindsight else TASK["alg"].upper())(
         # SBX lists this policy for TD3 only, though its DDPG takes the same.
         library.TD3.policy_aliases["MultiInputPolicy"] if hindsight else "MlpPolicy",
         TASK["env"],
@@ -27,11 +32,19 @@ if __name__ == "__main__":
         device="cpu",
         seed=0,
     )
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stderr(io.StringIO()):  # it prints release notes
+        import_module("gymnasium_robotics")
+    torch.set_num_threads(TASK["threads"])
+    is_ppo = TASK["alg"] == "ppo"
+    model = (on_policy if is_ppo else off_policy)(import_module(TASK["library"]))
     model.learn(BLOCK)
     turns = Turns()
     while turns.wait():
         before = model._n_updates
         model.learn(BLOCK, reset_num_timesteps=False)
         model.predict(model._last_obs)  # waits for the work that JAX has queued
-        assert model._n_updates - before == BLOCK
+        assert model._n_updates - before == (10 * BLOCK // 2048 if is_ppo else BLOCK)
         turns.report()

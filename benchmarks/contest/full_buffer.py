@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from mpirl.algorithms.ddpg import HER
 
@@ -14,12 +14,8 @@ class FullFromTheStart(HER):
     def stages(self, job):
         (stage,) = super().stages(job)
         buffer = stage.workers[0].memory.buffer
-        starts = torch.arange(BLOCK) // 50 * 50
-        block = {
-            "table": torch.rand(BLOCK, sum(buffer.widths.values())),
-            "episodes": torch.stack([starts, starts + 50], dim=1),
-            "added": BLOCK,
-        }
+        rng = np.random.default_rng(0)
+        block = {name: rng.random((BLOCK, width)) for name, width in buffer.widths.items()}
         while len(buffer) < buffer.capacity:
-            buffer.absorb(block)
+            buffer.extend(block, np.arange(BLOCK) % 50 == 49)
         return [stage]

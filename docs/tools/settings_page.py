@@ -1,14 +1,14 @@
 """Writes docs/settings.md from the algorithms' dataclasses."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import MISSING, Field, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 from mpirl.commands.train import help_of
-from mpirl.settings import OffPolicySettings, Settings
 from mpirl.training.spellings import spellings_of
 
 PAGE = Path(__file__).parents[1] / "settings.md"
@@ -22,33 +22,45 @@ Each is a flag, a keyword of `mpirl.train` and a name in a `--config` file. A
 names, the first counts per worker, and the second and the default count for the whole job. A resume
 may change the settings marked †.
 """
+_TITLES = {
+    "Settings": "Every run",
+    "InputSettings": "Inputs",
+    "NetworkSettings": "Networks",
+    "ReplaySettings": "Replay",
+    "OffPolicySettings": "Actors and critics",
+    "CloningSettings": "Cloning",
+    "ObjectSettings": "The object model",
+    "SupervisedSettings": "Fitting a dataset",
+    "OnPolicySettings": "Rollouts",
+    "CuriositySettings": "Curiosity",
+}
 _CHOSEN_DEFAULTS = {"workers": "the ranks", "preset": "by `env`", "env": "by `alg`"}
 
 
 def page() -> str:
-    sections = [
-        _section("Every run", Settings, object),
-        _section("Off-policy algorithms", OffPolicySettings, Settings),
-        *(_section(f"`{name}`", find_algorithm(name)[1], OffPolicySettings) for name in ALGORITHMS),
-        _other_spellings(),
-    ]
-    return "\n".join([_INTRODUCTION, *sections])
+    algorithms = {find_algorithm(name)[1]: name for name in ALGORITHMS}
+    bases = (base for each in algorithms for base in reversed(each.__mro__) if is_dataclass(base))
+    sections = [_section(settings, algorithms) for settings in dict.fromkeys(bases)]
+    return "\n".join([_INTRODUCTION, *sections, _other_spellings(algorithms)])
 
 
-def _section(title: str, settings: Any, base: Any) -> str:
-    """What `settings` adds to `base`, and the defaults that it changes."""
-    inherited = {} if base is object else {s.name: _default(s) for s in fields(base)}
+def _section(settings: Any, algorithms: dict[Any, str]) -> str:
+    """What `settings` adds to its bases, and the defaults that it changes."""
+    bases = (base for base in reversed(settings.__bases__) if is_dataclass(base))
+    inherited = {s.name: _default(s) for base in bases for s in fields(base)}
     changed = [
         f"`{s.metadata['total'] or s.name}={_default(s)}`"
         for s in fields(settings)
-        if inherited.get(s.name, _default(s)) != _default(s)
+        if s.name in settings.__annotations__ and inherited.get(s.name, _default(s)) != _default(s)
     ]
-    lines = [f"## {title}", ""]
-    if title.startswith("`"):
-        lines += [settings.__doc__, ""]
-    lines += ["| Setting | Default | Meaning |", "|---|---|---|", *_rows(settings, inherited)]
+    users = [f"`{name}`" for each, name in algorithms.items() if issubclass(each, settings)]
+    title = f"`{algorithms[settings]}`" if settings in algorithms else _TITLES[settings.__name__]
+    about = settings.__doc__ + (f" For {', '.join(users)}." if inherited and users[1:] else "")
+    lines = [f"## {title}", "", fill(about, 110)]
+    if rows := [*_rows(settings, inherited)]:
+        lines += ["", "| Setting | Default | Meaning |", "|---|---|---|", *rows]
     if changed:
-        lines += ["", f"Its other defaults: {', '.join(changed)}."]
+        lines += ["", fill(f"Its other defaults: {', '.join(changed)}.", 110)]
     return "\n".join(lines) + "\n"
 
 
@@ -68,10 +80,11 @@ def _default(setting: Field[Any]) -> str:
     return value if isinstance(value, str) else "none" if value is None else json.dumps(value)
 
 
-def _other_spellings() -> str:
-    rows = (
+def _other_spellings(algorithms: Iterable[Any]) -> str:
+    rows = dict.fromkeys(
         f"| `{spelling.name}` | {spelling.help} |\n"
-        for spelling in spellings_of(OffPolicySettings).values()
+        for algorithm in algorithms
+        for spelling in spellings_of(algorithm).values()
         if spelling.help
     )
     return f"## Other spellings\n\n| Name | Meaning |\n|---|---|\n{''.join(rows)}"

@@ -13,7 +13,17 @@ ALGORITHMS = {
     "sac_v": "mpirl.algorithms.sac_v:ValueSAC",
     "td3": "mpirl.algorithms.td3:TD3",
     "ddpg_bd": "mpirl.algorithms.objects.ddpg_bd:DDPGBD",
+    "dqn": "mpirl.algorithms.dqn:DQN",
+    "dqfd": "mpirl.algorithms.dqn:DQfD",
+    "bc": "mpirl.algorithms.offline.bc:BC",
+    "dynamics": "mpirl.algorithms.offline.dynamics:Dynamics",
+    "ppo": "mpirl.algorithms.on_policy.ppo:PPO",
+    "trpo": "mpirl.algorithms.on_policy.trpo:TRPO",
+    "icm": "mpirl.algorithms.on_policy.trpo:CuriousTRPO",
+    "ppo_bd": "mpirl.algorithms.objects.ppo_bd:PPOBD",
+    "cem": "mpirl.algorithms.cem:CEM",
 }
+BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 
 
 def find_algorithm(source: object) -> tuple[str, type[Settings]]:
@@ -21,7 +31,8 @@ def find_algorithm(source: object) -> tuple[str, type[Settings]]:
     if isinstance(source, type):
         name, algorithm = f"{source.__module__}:{source.__qualname__}", source
     else:
-        name, algorithm = str(source), _load(str(source))
+        name = BASELINES_NAMES.get(str(source), str(source))
+        algorithm = _load(name)
     if not (isinstance(algorithm, type) and issubclass(algorithm, Settings)):
         raise UsageError(f"{name} is no algorithm: derive it from mpirl.extend.OffPolicySettings")
     if "__dataclass_fields__" not in vars(algorithm):

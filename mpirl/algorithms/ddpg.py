@@ -9,17 +9,18 @@ import torch
 from annotated_types import Lt
 from torch import Tensor
 
+from mpirl.algorithms.cloning import CloningSettings, with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
-from mpirl.settings import NonNegative, OffPolicySettings, PositiveCount, Share, setting
+from mpirl.settings import Layers, NonNegative, PositiveCount, Share, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(OffPolicySettings):
+class DDPG(CloningSettings):
     """Deep deterministic policy gradient."""
 
     noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions, within [-1, 1].")
@@ -47,7 +48,7 @@ class HER(DDPG):
 
     env = "FetchReach-v4"
     replay_strategy = "future"
-    layers = 3
+    layers: Layers = 3
     gamma = 0.98
     updates_per_step = 0.5
     tau = 0.05
@@ -85,11 +86,10 @@ def ddpg_target(
 
 def ddpg_critic_loss(critic: Critics, batch: Batch, target: Tensor) -> Tensor:
     """Each critic's mean squared error, summed."""
-    return (critic(batch.obs, batch.action) - target).square().sum() / len(batch.obs)
+    return batch.mean_loss(critic(batch.obs, batch.action) - target)
 
 
-def ddpg_actor_loss(actor: Actor, critic: Critics, obs: Tensor, action_l2: float) -> Tensor:
-    action = actor(obs)
+def ddpg_actor_loss(critic: Critics, obs: Tensor, action: Tensor, action_l2: float) -> Tensor:
     return action_l2 * action.square().mean() - critic(obs, action).sum() / len(obs)
 
 
@@ -112,8 +112,9 @@ class DDPGLearner(Learner):
         critic_loss = ddpg_critic_loss(self.critic, batch, target)
         self.critic_optimizer.minimize(critic_loss)
 
-        actor_loss = ddpg_actor_loss(self.actor, self.critic, batch.obs, settings.action_l2)
-        self.actor_optimizer.minimize(actor_loss)
+        action = self.actor(batch.obs)
+        actor_loss = ddpg_actor_loss(self.critic, batch.obs, action, settings.action_l2)
+        self.actor_optimizer.minimize(with_cloning(actor_loss, action, batch, self.value, settings))
 
         if self.branch(batch):
             move_towards(self.target_actor, self.actor, settings.tau)

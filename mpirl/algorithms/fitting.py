@@ -1,7 +1,7 @@
 """A stage that takes no steps: it fits a network to examples, and tests it on held-out ones."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Protocol
+from collections.abc import Mapping
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from mpirl import logger
 from mpirl.algorithms.job import Job
-from mpirl.algorithms.stage import Stage
+from mpirl.algorithms.offline.examples import Examples
+from mpirl.algorithms.stage import UPDATES_PER_CYCLE, Stage, parts_of
 from mpirl.mpi.watchdog import beat
 from mpirl.nets.arithmetic import computing_with
+from mpirl.nets.policy import Policy
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.evaluation import Scores
-from mpirl.state import State, adopt_if_fits
-
-UPDATES_PER_CYCLE = 50
 
 
 class Lesson(Protocol):
@@ -30,9 +29,10 @@ class Lesson(Protocol):
 
 
 class FittingStage(Stage):
-    """Its unit is an update."""
+    """Its unit is `stride` updates."""
 
-    saved = (*Stage.saved, "network", "optimizer")
+    saved: ClassVar[tuple[str, ...]] = (*Stage.saved, "network", "optimizer")
+    stride = 1
 
     def __init__(
         self,
@@ -41,33 +41,43 @@ class FittingStage(Stage):
         optimizer: MpiOptimizer,
         lesson: Lesson,
         updates: int,
-        epoch_length: int,
     ) -> None:
-        super().__init__(job, updates, epoch_length)
+        super().__init__(job, updates, parts_of(updates))
         self.network, self.optimizer, self.lesson = network, optimizer, lesson
 
     def cycle(self, limit: int) -> None:
         job = self.job
         with job.timing("learn"), computing_with(job.arithmetic):
-            for _ in range(min(limit, UPDATES_PER_CYCLE)):
+            self.done += min(limit, -(-UPDATES_PER_CYCLE // self.stride))
+            while self.updates < self.done * self.stride:
                 loss = self.lesson.loss()
                 self.optimizer.minimize(loss)
-                logger.logkv_mean(f"{job.prefix}loss", loss.item(), len(job.hosted))
-                self.done = self.updates = self.done + 1
+                logger.logkv_mean(f"{job.prefix}loss/fit", loss.item(), len(job.hosted))
+                self.updates += 1
                 beat()
 
     @torch.no_grad()
     def evaluate(self) -> Scores:
-        job, scores = self.job, self.lesson.test()
-        mine = np.array([score.item() for score in scores.values()]) * len(job.hosted)
-        means = job.world.allreduce(mine) / job.settings.workers
-        return dict(zip(scores, means.tolist(), strict=True))
+        scores = self.lesson.test()
+        means = self.job.mean(np.array([score.item() for score in scores.values()]))
+        return super().evaluate() | dict(zip(scores, means.tolist(), strict=True))
 
-    def adopt(
+
+class DatasetStage(FittingStage):
+    """A run's last stage, on a dataset. An update stands in for a step of one worker."""
+
+    saved = (*FittingStage.saved, "data")
+
+    def __init__(
         self,
-        shared: State,
-        inherited: Callable[[int], Iterable[State]],
-        changed: Collection[str],
-    ) -> list[str]:
-        misfits = adopt_if_fits(self, ("network", "optimizer"), shared)
-        return [f"not kept, since the shapes differ: {self.job.prefix}{name}" for name in misfits]
+        job: Job,
+        network: nn.Module,
+        optimizer: MpiOptimizer,
+        lesson: Lesson,
+        examples: Examples,
+        policy: Policy | None = None,
+    ) -> None:
+        settings = job.settings
+        super().__init__(job, network, optimizer, lesson, settings.num_timesteps)
+        self.stride, self.epoch_length = settings.workers, settings.epoch_steps
+        self.data, self.workers, self.policy = examples.data, examples.workers, policy

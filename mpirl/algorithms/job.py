@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpirl.envs.actions import ActionChoice
 from mpirl.envs.goals import GoalTask, has_goals
 from mpirl.envs.making import env_name, make_env, time_limit
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.nets.arithmetic import Arithmetic
+from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
 from mpirl.rollout.streams import Purpose, episode_seed, stream
@@ -53,6 +55,32 @@ class Job:
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.env.actions, ActionChoice)
+
+    def require_actions(self, *, discrete: bool) -> None:
+        if discrete != self.is_discrete:
+            needed = (
+                "a Discrete action space" if discrete else "continuous actions (a Box of floats)"
+            )
+            raise UsageError(
+                f"this algorithm needs {needed}, but they are {self.env.env.action_space}"
+            )
+
+    def make_normalizer(self, *, standardize: bool = True) -> Normalizer:
+        rules, layout = InputRules.of(self.settings), self.env.layout
+        if (rules.relative_goals or not rules.observe_achieved_goal) and not layout.goal_size:
+            raise UsageError(
+                "relative_goals and observe_achieved_goal need an environment with goals"
+            )
+        rules = replace(rules, normalize_observations=rules.normalize_observations and standardize)
+        return Normalizer(layout, rules).to(self.device)
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Over all workers, of `values` that are means over this rank's. Collective."""
+        return self.world.allreduce(values * (len(self.hosted) / self.settings.workers))
+
     def require_goals(self) -> None:
         if not has_goals(self.env):
             raise UsageError(
@@ -75,8 +103,8 @@ class Job:
             raise UsageError(f"the environment of {name} has other spaces than that of training")
         return env
 
-    def make_workers(self, make_memory: Callable[[], M]) -> list[Worker[M]]:
-        """The workers that this rank hosts."""
+    def make_workers(self, make_memory: Callable[[int], M]) -> list[Worker[M]]:
+        """The workers that this rank hosts. `make_memory` gets the index."""
         settings, workers = self.settings, []
         for index in self.hosted:
             env = self.make_env(settings.env_kwargs, f"worker {index}")
@@ -84,7 +112,7 @@ class Job:
             name, keywords = env_name(settings.env), settings.info_keywords
             log = EpisodeLog(name, env.actions.size, keywords, self.prefix)
             self.cleanup.callback(log.close)
-            workers.append(Worker(index, env, make_memory(), rng, log))
+            workers.append(Worker(index, env, make_memory(index), rng, log))
         return workers
 
     @contextmanager

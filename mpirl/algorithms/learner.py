@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from mpirl.nets.mlp import MLP
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.exploration import Streams
 from mpirl.rollout.streams import Purpose, stream
-from mpirl.settings import OffPolicySettings
+from mpirl.settings.networks import NetworkSettings
 from mpirl.state import Stateful, is_state
 
 Metrics = dict[str, Tensor]
+A = TypeVar("A", bound=Actor)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,22 @@ class Batch:
     reward_unit: float = 1.0  # what scaling made of a reward of 1
     sparse: bool = False  # whether every reward so far, on any rank, was -1 or 0
     streams: Streams = ()
+    demo: Tensor | None = None  # [B], 1 for a demonstration and else 0
+    weight: Tensor | None = None  # [B], which undoes the bias of prioritized replay
+    discount: Tensor | None = None  # [B], gamma^(k-1) where `reward` sums k steps
+    ahead: "Batch | None" = None  # its n-step form, for a learner that takes both
+    errors: list[Tensor] = field(default_factory=list)  # the first sets the priorities
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """The weighted mean over the rows of [B], or the sum of such means over [critics, B]."""
+        return (losses if self.weight is None else losses * self.weight).sum() / len(self.obs)
+
+    def mean_loss(self, error: Tensor, loss: Callable[[Tensor], Tensor] = torch.square) -> Tensor:
+        """That `mean` of the `loss` of TD errors, which become the rows' priorities."""
+        if self.weight is not None:
+            sizes = error.detach().abs().view(-1, len(self.obs))
+            self.errors.append(sizes.sum(dim=0) / len(sizes))
+        return self.mean(loss(error))
 
     def noise(self) -> Tensor:
         """Fresh standard normal noise shaped like `action`, from each row's own worker."""
@@ -44,37 +62,44 @@ class Batch:
         return torch.from_numpy(noise).to(self.action.device)
 
     def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
-        """The one-step target r + gamma (1 - terminated) next_value, shaped like `reward`."""
+        """The target r + gamma (1 - terminated) next_value, shaped like `reward`."""
         if next_value.shape != self.reward.shape:
             raise ValueError(f"next_value has shape {tuple(next_value.shape)}, not [B]")
+        if self.discount is not None:
+            next_value = next_value * self.discount
         return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)
 
 
 class Kit:
     """Makes networks and optimizers that fit the environment, the settings and the ranks."""
 
-    def __init__(self, job: Job, settings: OffPolicySettings, obs_size: int) -> None:
+    def __init__(self, job: Job, settings: NetworkSettings, obs_size: int) -> None:
         self._job, self._settings, self.device = job, settings, job.device
         self.obs_size, self.action_size = obs_size, job.env.actions.size
         self._hidden = [settings.hidden] * settings.layers
-        self._rng = stream(job.settings.seed, Purpose.SHARED)  # so all ranks start alike
+        self.rng = stream(job.settings.seed, Purpose.SHARED)  # so all ranks start alike
 
     def actor(self) -> Actor:
-        return Actor([self.obs_size, *self._hidden, self.action_size], self._rng).to(self.device)
+        self._job.require_actions(discrete=False)
+        return self.actor_of(Actor)
 
     def gaussian_actor(self) -> GaussianActor:
+        self._job.require_actions(discrete=False)
+        return self.actor_of(GaussianActor)
+
+    def actor_of(self, kind: type[A], **options: Any) -> A:
         sizes = [self.obs_size, *self._hidden, self.action_size]
-        return GaussianActor(sizes, self._rng).to(self.device)
+        return kind(sizes, self.rng, **options).to(self.device)
 
     def critics(self, count: int, *, of_actions: bool = True) -> Critics:
         inputs = self.obs_size + (self.action_size if of_actions else 0)
-        return Critics([inputs, *self._hidden], count, self._rng).to(self.device)
+        return Critics([inputs, *self._hidden], count, self.rng).to(self.device)
 
     def network(self, inputs: int, outputs: int) -> MLP:
-        return MLP([inputs, *self._hidden, outputs], rng=self._rng).to(self.device)
+        return MLP([inputs, *self._hidden, outputs], rng=self.rng).to(self.device)
 
     def optimizer(
-        self, parameters: Iterable[Tensor], lr: float, *, decay: bool = True
+        self, parameters: Iterable[Tensor], lr: float, *, decay: bool = True, **options: Any
     ) -> MpiOptimizer:
         return MpiOptimizer(
             parameters,
@@ -83,6 +108,7 @@ class Kit:
             weight=len(self._job.hosted),
             weight_decay=self._settings.weight_decay if decay else 0.0,
             comm=self._job.world,
+            **options,
         )
 
 
@@ -90,6 +116,7 @@ class Learner(Stateful, ABC):
     """Checkpoints hold each attribute that is a number, an array, or networks and optimizers."""
 
     actor: Actor
+    takes_both_returns: ClassVar[bool] = False  # 1-step batches, with the n-step ones as `ahead`
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
@@ -113,6 +140,6 @@ class Learner(Stateful, ABC):
         return tuple(name for name, part in vars(self).items() if is_state(part))
 
 
-def critic_loss(values: Tensor, target: Tensor) -> Tensor:
+def critic_loss(values: Tensor, target: Tensor, batch: Batch) -> Tensor:
     """Half the mean squared error of each critic, summed. `values` is [critics, B]."""
-    return (values - target).square().sum() / (2 * len(target))
+    return batch.mean_loss(values - target) / 2

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mpirl.algorithms.cloning import CloningSettings, with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Critics, GaussianActor, move_towards, target_of
 from mpirl.rollout.exploration import sample_policy
-from mpirl.settings import Condition, NonNegative, OffPolicySettings, Positive, setting
+from mpirl.settings import Condition, NonNegative, Positive, setting
 
 _LEARNED = Condition("alpha=none, a learned temperature", lambda s: s.alpha is None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(OffPolicySettings):
+class SAC(CloningSettings):
     """Soft actor-critic, with twin critics."""
 
     alpha: NonNegative | None = setting(None, "A fixed temperature. With `none`, it is learned.")
@@ -95,11 +96,13 @@ class SACLearner(SoftLearner):
         alpha = self.update_temperature(log_prob)
 
         target = sac_target(self.actor, self.target_critics, batch, alpha, self.settings.gamma)
-        q_loss = critic_loss(self.critics(batch.obs, batch.action), target)
+        q_loss = critic_loss(self.critics(batch.obs, batch.action), target, batch)
         self.critic_optimizer.minimize(q_loss)
 
         actor_loss = -soft_value(self.critics(batch.obs, action), log_prob, alpha).mean()
-        self.actor_optimizer.minimize(actor_loss)
+        self.actor_optimizer.minimize(
+            with_cloning(actor_loss, action, batch, self.value, self.settings)
+        )
 
         move_towards(self.target_critics, self.critics, self.settings.tau)
         entropy = -log_prob.detach().mean()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mpirl.algorithms.cloning import with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Metrics, critic_loss
 from mpirl.algorithms.off_policy import OffPolicyStage
@@ -44,12 +45,14 @@ class ValueSACLearner(SoftLearner):
             q_target = batch.bootstrap(self.target_value.first(batch.next_obs), self.settings.gamma)
             v_target = soft_value(self.critics(batch.obs, action), log_prob, alpha)
 
-        q_loss = critic_loss(self.critics(batch.obs, batch.action), q_target)
+        q_loss = critic_loss(self.critics(batch.obs, batch.action), q_target, batch)
         self.critic_optimizer.minimize(q_loss)
-        v_loss = critic_loss(self.state_value(batch.obs), v_target)
+        v_loss = critic_loss(self.state_value(batch.obs), v_target, batch)
         self.value_optimizer.minimize(v_loss)
         actor_loss = sac_v_actor_loss(self.critics, batch.obs, action, log_prob, alpha)
-        self.actor_optimizer.minimize(actor_loss)
+        self.actor_optimizer.minimize(
+            with_cloning(actor_loss, action, batch, self.value, self.settings)
+        )
 
         move_towards(self.target_value, self.state_value, self.settings.tau)
         losses = {"loss/critic": q_loss, "loss/value": v_loss, "loss/actor": actor_loss}

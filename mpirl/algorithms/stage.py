@@ -1,9 +1,10 @@
 """All that the training loop knows of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +13,16 @@ from mpirl.algorithms.job import Job
 from mpirl.envs.stepping import Step
 from mpirl.nets.policy import Policy
 from mpirl.rollout.evaluation import Scores, outcome
-from mpirl.rollout.worker import Worker
-from mpirl.state import State, Stateful
+from mpirl.rollout.worker import Student, Worker
+from mpirl.state import State, Stateful, adopt_if_fits
+
+UPDATES_PER_CYCLE = 50  # where no steps come between them
+EARLY_EPOCHS = 4
+
+
+def parts_of(budget: int) -> int:
+    """The length of an epoch in a stage that comes before the last."""
+    return -(-budget // EARLY_EPOCHS)
 
 
 class Stage(Stateful, ABC):
@@ -24,8 +33,12 @@ class Stage(Stateful, ABC):
     """
 
     saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates")
-    policy: Policy  # that of the last stage is the run's
-    workers: Sequence[Worker[Any]] = ()
+    policy: Policy | None = None  # that of the last stage is the run's
+    workers: Sequence[Student[Any]] = ()
+    aliases: Mapping[str, str] = MappingProxyType(
+        {}
+    )  # further keys of a row, and those that they repeat
+    companions: Sequence["Stage"] = ()  # earlier stages that go on in this one's cycles
     worker_bytes = 0  # the size that a worker's state will reach
 
     def __init__(self, job: Job, budget: int, epoch_length: int) -> None:
@@ -41,6 +54,8 @@ class Stage(Stateful, ABC):
     def evaluate(self) -> Scores:
         """What is logged under `test/`, equal on all ranks. Collective."""
         job = self.job
+        if self.policy is None:
+            return {}
         episodes = job.settings.n_test_rollouts * job.settings.workers
         return job.tester.evaluate(self.policy, episodes, job.world, self.score)
 
@@ -49,11 +64,13 @@ class Stage(Stateful, ABC):
 
     def statistics(self) -> dict[str, float]:
         """Further values for an epoch's row, equal on all ranks. Collective."""
-        if not self.workers:
-            return {}
-        mine = [(worker.log.episodes, worker.log.take_action_sums()) for worker in self.workers]
+        values = {} if self.policy is None else self.policy.normalizer.statistics()
+        logs = [worker.log for worker in self.workers if isinstance(worker, Worker)]
+        if not logs:
+            return values
+        mine = [(log.episodes, log.take_action_sums()) for log in logs]
         episodes, sums = zip(*chain(*self.job.world.allgather(mine)), strict=True)
-        values: dict[str, float] = {"train/episode": sum(episodes)}
+        values["train/episode"] = sum(episodes)
         count, total, squares = np.sum(sums, axis=0)
         if count.all():
             mean = total / count
@@ -63,12 +80,12 @@ class Stage(Stateful, ABC):
 
     def start_from_policy(self, policy: Policy) -> None:
         """Take the weights of a policy that has the same description as `self.policy`."""
+        assert self.policy is not None
         self.policy.networks.load_state_dict(policy.networks.state_dict())
 
     def write_files(self, folder: Path) -> None:
-        """Add to the run folder what the stage starts from. Rank 0 calls it at each launch."""
+        """Add to the run folder models other than the policy. Rank 0 calls it at each epoch."""
 
-    @abstractmethod
     def adopt(
         self,
         shared: State,
@@ -80,3 +97,6 @@ class Stage(Stateful, ABC):
         `inherited(i)` gives the states of the old workers that fall to worker i, and `changed` the
         names of the settings that differ.
         """
+        parts = [name for name in self.saved_names() if name not in (*Stage.saved, "data")]
+        misfits = ", ".join(self.job.prefix + name for name in adopt_if_fits(self, parts, shared))
+        return [f"not kept, since the shapes differ: {misfits}"] if misfits else []

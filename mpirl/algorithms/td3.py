@@ -1,21 +1,25 @@
 """Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1)."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mpirl.algorithms.cloning import CloningSettings, with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
 from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.offline.stages import OfflineStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
-from mpirl.settings import NonNegative, OffPolicySettings, PositiveCount, Share, setting
+from mpirl.settings import Condition, NonNegative, PositiveCount, Share, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(OffPolicySettings):
+class TD3(CloningSettings):
     """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds."""
 
     noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions.")
@@ -23,8 +27,20 @@ class TD3(OffPolicySettings):
     target_noise: NonNegative = setting(0.2, "Deviation of the noise on the target's action.")
     noise_clip: NonNegative = setting(0.5, "Clip on that noise.")
     policy_delay: PositiveCount = setting(2, "Critic updates for each of the actor and targets.")
+    dataset: str | None = setting(
+        None,
+        "An episode file to learn from offline, as TD3+BC. Steps then count updates.",
+        path=True,
+    )
+    bc_alpha: NonNegative = setting(
+        2.5,
+        "Offline, the weight of Q over its mean size, beside cloning.",
+        only_with=Condition("dataset", lambda s: s.dataset is not None),
+    )
 
     def stages(self, job: Job) -> list[Stage]:
+        if self.dataset is not None:
+            return [OfflineStage(job, partial(TD3BCLearner, job=job), self.dataset)]
         return [OffPolicyStage(job, TD3Learner, GaussianNoise(self.noise_eps, self.random_eps))]
 
 
@@ -36,8 +52,13 @@ def td3_target(actor: Actor, critics: Critics, batch: Batch, settings: TD3) -> T
     return batch.bootstrap(critics(batch.next_obs, next_action).amin(dim=0), settings.gamma)
 
 
-def td3_actor_loss(actor: Actor, critics: Critics, obs: Tensor) -> Tensor:
-    return -critics.first(obs, actor(obs)).mean()
+def td3_actor_loss(critics: Critics, obs: Tensor, action: Tensor) -> Tensor:
+    return -critics.first(obs, action).mean()
+
+
+def td3_bc_loss(value: Tensor, action: Tensor, batch: Batch, weight: float) -> Tensor:
+    """Fujimoto and Gu 2021, equation 3."""
+    return (action - batch.action).square().mean() - weight * value.mean()
 
 
 class TD3Learner(Learner):
@@ -50,19 +71,37 @@ class TD3Learner(Learner):
 
     def update(self, batch: Batch) -> Metrics:
         target = td3_target(self.target_actor, self.target_critics, batch, self.settings)
-        losses = {"loss/critic": critic_loss(self.critics(batch.obs, batch.action), target)}
+        losses = {"loss/critic": critic_loss(self.critics(batch.obs, batch.action), target, batch)}
         self.critic_optimizer.minimize(losses["loss/critic"])
 
-        if self.branch(batch):
-            losses["loss/actor"] = td3_actor_loss(self.actor, self.critics, batch.obs)
+        if batch.number % self.settings.policy_delay == 0:
+            losses["loss/actor"] = self.actor_loss(self.actor(batch.obs), batch)
             self.actor_optimizer.minimize(losses["loss/actor"])
             move_towards(self.target_actor, self.actor, self.settings.tau)
             move_towards(self.target_critics, self.critics, self.settings.tau)
         return losses
 
-    def branch(self, batch: Batch) -> bool:
+    def actor_loss(self, action: Tensor, batch: Batch) -> Tensor:
+        loss = td3_actor_loss(self.critics, batch.obs, action)
+        return with_cloning(loss, action, batch, self.value, self.settings)
+
+    def branch(self, batch: Batch) -> bool | None:
         """Whether the actor is due. The number is equal on all ranks, so they reduce together."""
         return batch.number % self.settings.policy_delay == 0
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
+
+
+class TD3BCLearner(TD3Learner):
+    def __init__(self, settings: TD3, kit: Kit, job: Job) -> None:
+        super().__init__(settings, kit)
+        self._mean_of_all = job.mean
+
+    def actor_loss(self, action: Tensor, batch: Batch) -> Tensor:
+        value = self.value(batch.obs, action)
+        size = self._mean_of_all(np.array([value.abs().mean().item()])).item()
+        return td3_bc_loss(value, action, batch, self.settings.bc_alpha / max(size, 1e-8))
+
+    def branch(self, batch: Batch) -> None:
+        """The loss reads a tensor's value."""

@@ -1,41 +1,40 @@
 """Runs a learner's updates: from a tape where it can, and otherwise as they are written."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from mpirl.algorithms.learner import Batch, Learner, Metrics
-from mpirl.nets.arithmetic import current_arithmetic
-from mpirl.nets.kernels.tape import Tape
+from mpirl.nets.kernels.tape import Tapes
 
-TENSORS = "obs", "action", "reward", "next_obs", "terminated"
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    own = [value for value in vars(batch).values() if isinstance(value, Tensor)]
+    return own + (_tensors(batch.ahead) if batch.ahead else [])
+
+
+def _with_tensors(batch: Batch, tensors: Iterator[Tensor]) -> Batch:
+    own: dict[str, Any] = {
+        k: next(tensors) for k, v in vars(batch).items() if isinstance(v, Tensor)
+    }
+    return replace(batch, **own, ahead=batch.ahead and _with_tensors(batch.ahead, tensors))
 
 
 class Updater:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._tapes: dict[Hashable, Tape[Metrics]] = {}
+        self._tapes = Tapes()
         self._constants: Hashable = None  # the batch's numbers that the tapes have built in
 
-    def __call__(self, batch: Batch) -> Mapping[str, Tensor | float]:
-        """Returns the metrics. Collective."""
-        branch = self._learner.branch(batch)
-        if branch is None or current_arithmetic().path is None:
-            return {key: value.detach() for key, value in self._learner.update(batch).items()}
-
+    def __call__(self, batch: Batch) -> tuple[Metrics, list[Tensor]]:
+        """The metrics, and the batch's `errors`. The next call may overwrite them. Collective."""
         constants = batch.reward_unit, batch.sparse
         if constants != self._constants:
-            self._constants, self._tapes = constants, {}
-        tensors = [getattr(batch, name) for name in TENSORS]
-        if branch in self._tapes:
-            self._tapes[branch].replay(*tensors)
-        else:
-            self._tapes[branch] = Tape(partial(self._update_with, batch), *tensors)
-        return {key: value.item() for key, value in self._tapes[branch].result.items()}
+            self._constants, self._tapes = constants, Tapes()
 
-    def _update_with(self, batch: Batch, *tensors: Tensor) -> Metrics:
-        inputs: dict[str, Any] = dict(zip(TENSORS, tensors, strict=True))
-        return self._learner.update(replace(batch, **inputs))
+        def update(*tensors: Tensor) -> tuple[Metrics, list[Tensor]]:
+            return self._learner.update(_with_tensors(batch, iter(tensors))), batch.errors
+
+        return self._tapes.call(self._learner.branch(batch), update, *_tensors(batch))

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     output = asked.output or beside
     difference = export(policy, output)
     print(f"wrote {output}; its actions are within {difference:.1e} of the policy's")
-    leaves, action = policy.normalizer.layout.leaves, policy.actions.low
+    leaves, action = policy.normalizer.layout.leaves, policy.actions
     for role, name, dtype, shape in (
         *(("input", input_name(leaf), leaf.dtype, leaf.shape) for leaf in leaves),
         ("output", output_name(leaves), action.dtype, action.shape),

@@ -13,7 +13,8 @@ from mpirl.errors import STOPPED_EARLY, UsageError
 _USAGE = """\
 usage: [mpirun -np N] python -m mpirl.run [--alg=NAME] [--env=ID] [--SETTING=VALUE ...]
 
-With no flags, her learns FetchReach-v4. Algorithms: {algorithms}.
+With no flags, her learns FetchReach-v4. Algorithms:
+{algorithms}.
 Flags override a --config file, which overrides the environment's preset and the defaults.
 Where two flags are listed, the first counts per worker, and the second and the default
 count for the whole job. 1e6 is a valid count.
@@ -53,7 +54,7 @@ def parse_flags(arguments: list[str]) -> dict[str, Any]:
 
 def describe_settings(alg: Any) -> str:
     from mpirl.algorithms import ALGORITHMS, find_algorithm
-    from mpirl.settings import OffPolicySettings
+    from mpirl.settings.replay import OffPolicySettings
 
     usage = _USAGE.format(algorithms=", ".join(ALGORITHMS))
     if isinstance(alg, str):
@@ -61,7 +62,9 @@ def describe_settings(alg: Any) -> str:
         title = f"Settings of {alg}. {algorithm.__doc__}"
     else:
         algorithm = OffPolicySettings
-        title = "Settings that all share. --alg=NAME --help adds an algorithm's own, and defaults."
+        title = (
+            "Settings of sac, td3 and the like. --alg=NAME --help gives any one's, with defaults."
+        )
     entries = (
         textwrap.fill(f"{flag:<27} {text}", 100, initial_indent="  ", subsequent_indent=" " * 30)
         for flag, text in _entries(algorithm, with_defaults=isinstance(alg, str))

@@ -87,11 +87,8 @@ def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:
             f"the policy does not fit {name}: it observes {shapes(ours)}, "
             f"and the environment gives {shapes(theirs)}"
         )
-    bounds = [
-        f"{scale.low.tolist()} to {scale.high.tolist()}" for scale in (policy.actions, env.actions)
-    ]
-    if bounds[0] != bounds[1]:
+    if str(policy.actions) != str(env.actions):
         raise UsageError(
-            f"the policy does not fit {name}: it acts from {bounds[0]}, "
-            f"and the environment takes {bounds[1]}"
+            f"the policy does not fit {name}: it gives {policy.actions}, "
+            f"and the environment takes {env.actions}"
         )

@@ -11,6 +11,7 @@ def _register(name: str, entry_point: str, steps: int, **kwargs: Any) -> None:
     )
 
 
+_register("MountainCarGoal", "mountain_car:MountainCarGoal", 200)
 _register("PointPush", "objects.point_push:PointPush", 40)
 for _task in ("Push", "PickAndPlace", "Slide"):
     _register(f"Fetch{_task}", "objects.fetch:FetchObjects", 50, task=_task)

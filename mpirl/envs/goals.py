@@ -34,7 +34,7 @@ def _random_steps(env: FlatEnv, rng: np.random.Generator) -> list[Step]:
     for number in range(PROBE_STEPS):
         if number % PROBE_EPISODE_STEPS == 0 or steps[-1].ends_episode:
             env.reset(number)
-        step = env.step(rng.uniform(-1, 1, env.actions.size))
+        step = env.step(env.actions.random(rng))
         # Copied, since the environment may reuse the dict and its arrays.
         info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in step.info.items()}
         steps.append(step._replace(info=info))

@@ -41,6 +41,7 @@ class InfoFields:
                 isinstance(info.get(key), int | float | np.number | np.bool_) for info in examples
             )
         )
+        self.asked = set(asked)
         self._blanks: dict[str, np.ndarray] = {}
         for key in sorted({*asked, *numbers}):
             seen = np.asarray(next((info[key] for info in examples if key in info), 0.0))

@@ -1,4 +1,4 @@
-"""Observations as flat float32 vectors, and actions in [-1, 1]. Each describes itself as data."""
+"""Observations as flat float32 vectors, whose layout describes itself as data."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -121,45 +121,24 @@ class ObservationLayout:
                 raise UsageError(f"{name} does not fit its space: {error}") from error
         return np.concatenate(parts, axis=-1)
 
-    def decode(self, flat: np.ndarray) -> dict[Any, Any]:
-        """Undo `encode` for a Dict space, on a batch [B, size]. Tuples come back as dicts."""
-        observation: dict[Any, Any] = {}
-        ends = np.cumsum([leaf.size for leaf in self.leaves])
+    def split(self, flat: np.ndarray) -> list[np.ndarray]:
+        """From a batch [B, size] to that of each leaf, whose one-hots are numbers again."""
+        ends, arrays = np.cumsum([leaf.size for leaf in self.leaves]), []
         for leaf, part in zip(self.leaves, np.split(flat, ends[:-1], axis=1), strict=True):
             if leaf.classes:
                 one_hots = np.split(part, np.cumsum(leaf.classes)[:-1], axis=1)
                 part = np.stack([hot.argmax(axis=1) for hot in one_hots], axis=1) + leaf.first_class
-            parent = reduce(lambda node, key: node.setdefault(key, {}), leaf.path[:-1], observation)
-            parent[leaf.path[-1]] = part.reshape(-1, *leaf.shape)
-        return observation
+            arrays.append(part.reshape(len(flat), *leaf.shape))
+        return arrays
 
+    def nest(self, arrays: list[np.ndarray]) -> Any:
+        """The leaves' arrays as the environment gives them, with dicts standing in for tuples."""
+        root: dict[Any, Any] = {}
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            *parents, last = ("", *leaf.path)
+            reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = array
+        return root[""]
 
-class ActionScale:
-    """Maps [-1, 1] to the environment's bounds, dimension by dimension."""
-
-    def __init__(self, low: Any, high: Any, dtype: str) -> None:
-        self.low, self.high = np.array(low, dtype=dtype), np.array(high, dtype=dtype)
-        self.size = self.low.size
-        self._half_range = (self.high.astype(float) - self.low) / 2
-        self._middle = self.low + self._half_range
-
-    @classmethod
-    def of(cls, space: spaces.Space[Any]) -> "ActionScale":
-        if not isinstance(space, spaces.Box) or not np.issubdtype(space.low.dtype, np.floating):
-            raise UsageError(
-                f"this algorithm needs continuous actions (a Box of floats), but they are {space}"
-            )
-        # The largest float often stands in for infinity.
-        if not (np.abs([space.low, space.high], dtype=float) < 1e30).all():
-            raise UsageError(
-                "the actions are unbounded: give the action space a finite low and high"
-            )
-        return cls(space.low, space.high, str(space.dtype))
-
-    def describe(self) -> dict[str, Any]:
-        return {"low": self.low.tolist(), "high": self.high.tolist(), "dtype": str(self.low.dtype)}
-
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        shaped = action.reshape(action.shape[:-1] + self.low.shape)
-        scaled = (self._middle + self._half_range * shaped).astype(self.low.dtype)
-        return np.minimum(np.maximum(scaled, self.low), self.high)
+    def decode(self, flat: np.ndarray) -> Any:
+        """Undo `encode`, on a batch [B, size]."""
+        return self.nest(self.split(flat))

@@ -1,12 +1,13 @@
-"""An environment that speaks in flat, finite vectors and in actions within [-1, 1]."""
+"""An environment that speaks in flat, finite vectors and in actions within [-1, 1] or one-hot."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpirl.envs.actions import actions_of
 from mpirl.envs.making import Env
-from mpirl.envs.spaces import ActionScale, ObservationLayout
+from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.watchdog import beat
 
@@ -39,7 +40,7 @@ class FlatEnv:
     def __init__(self, env: Env, name: str) -> None:
         self.env, self.name = env, name
         self.layout = ObservationLayout.of(env.observation_space)
-        self.actions = ActionScale.of(env.action_space)
+        self.actions = actions_of(env.action_space)
         self.obs = np.zeros(self.layout.size, dtype=np.float32)
         self.steps = 0  # for messages; the owner may set it
 

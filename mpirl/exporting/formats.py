@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 
+from mpirl.envs.actions import ActionChoice
 from mpirl.envs.spaces import Leaf
 from mpirl.errors import TrainingError, UsageError
 from mpirl.exporting.graph import PolicyGraph, input_name, output_name
-from mpirl.exporting.probes import as_observation, probe_arrays
+from mpirl.exporting.probes import probe_arrays
 from mpirl.files import writing
 from mpirl.logger.formats import require_extra
 from mpirl.nets.policy import Policy
@@ -49,7 +50,9 @@ def export(policy: Policy, path: Path) -> float:
             node.meta.pop("stack_trace", None)
         data, run = convert(program, leaves)
         difference = max(_difference(policy, run, size) for size in _CHECKED_BATCHES)
-        largest = np.abs([policy.actions.low, policy.actions.high]).max()
+        largest = np.abs(
+            policy.actions.to_env(np.outer([-1, 1], np.ones(policy.actions.size)))
+        ).max()
         if not difference <= TOLERANCE * largest:
             raise TrainingError(
                 f"the export's actions differ from the policy's by {difference:.3g}, "
@@ -65,8 +68,10 @@ def _any_batch(leaves: Leaves) -> tuple[Any, ...]:
 
 def _difference(policy: Policy, run: Runner, batch_size: int) -> float:
     arrays = probe_arrays(policy, batch_size)
-    ours, theirs = policy(as_observation(policy.normalizer.layout.leaves, arrays)), run(arrays)
+    ours, theirs = policy(policy.normalizer.layout.nest(arrays)), run(arrays)
     differences = np.abs(ours - theirs) if ours.shape == theirs.shape else np.array(np.inf)
+    if isinstance(policy.actions, ActionChoice):  # rounding may tip a near tie
+        return float(max(int(np.count_nonzero(differences)) - batch_size // 100, 0))
     return float(np.nan_to_num(differences, nan=np.inf, posinf=np.inf).max())
 
 

@@ -1,7 +1,5 @@
 """Observations on which to compare an export with its policy. They need no environment."""
 
-from typing import Any
-
 import numpy as np
 
 from mpirl.envs.spaces import Leaf
@@ -24,18 +22,6 @@ def probe_arrays(policy: Policy, count: int) -> list[np.ndarray]:
         flat[:, layout.desired] += flat[:, layout.achieved]
     parts = np.split(flat, np.cumsum([leaf.size for leaf in layout.leaves])[:-1], axis=1)
     return [_raw(leaf, part, rng) for leaf, part in zip(layout.leaves, parts, strict=True)]
-
-
-def as_observation(leaves: tuple[Leaf, ...], arrays: list[np.ndarray]) -> Any:
-    """Nested as the environment gives it, with dicts standing in for tuples."""
-    root: dict[Any, Any] = {}
-    for leaf, array in zip(leaves, arrays, strict=True):
-        *parents, last = ("", *leaf.path)
-        node = root
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = array
-    return root[""]
 
 
 def _raw(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The tensorboard format. Of the optional package it uses only the messages and their framing."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from mpirl.logger.values import Row
 from mpirl.logger.writers import FileWriter
@@ -53,6 +55,17 @@ class TensorBoardWriter(FileWriter):
             if not isinstance(value, str)
         ]
         self._append_event(step=self._step, summary={"value": scalars})
+
+    def write_histograms(self, arrays: Mapping[str, Any]) -> None:
+        for tag, array in arrays.items():
+            values = np.ravel(array).astype(float)
+            counts, edges = np.histogram(values, bins=30)
+            histogram = {"bucket": counts, "bucket_limit": edges[1:], "num": len(values)}
+            histogram |= {"min": edges[0], "max": edges[-1]}
+            histogram |= {"sum": values.sum(), "sum_squares": values @ values}
+            self._append_event(
+                step=self._step, summary={"value": [{"tag": tag, "histo": histogram}]}
+            )
 
     def _append_event(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -49,6 +49,7 @@ def read_tb(path: str | os.PathLike[str]) -> "DataFrame":
     for file in files:
         for event in read_events(file):
             for scalar in event.summary.value:
-                steps.setdefault(event.step, {})[scalar.tag] = scalar.simple_value
+                if scalar.HasField("simple_value"):
+                    steps.setdefault(event.step, {})[scalar.tag] = scalar.simple_value
     rows = [steps.get(step, {}) for step in range(1, max(steps, default=0) + 1)]
     return pd.DataFrame(rows).sort_index(axis="columns")

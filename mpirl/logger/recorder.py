@@ -29,6 +29,7 @@ class Logger:
         self.world = world
         self.level = INFO
         self.values: dict[str, Value] = {}
+        self.histograms: dict[str, Any] = {}  # arrays, for the formats that can show them
         self._counts: dict[str, float] = {}  # the samples behind each mean; other values weigh 1
         self._dumps = 0
         self._folder = Path(directory).absolute()
@@ -91,6 +92,8 @@ class Logger:
         if row:
             for writer in self._writers:
                 writer.write_row(row, self._dumps)
+                writer.write_histograms(self.histograms)
+        self.histograms = {}
         return row
 
     def state_dict(self) -> dict[str, Any]:

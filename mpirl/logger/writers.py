@@ -8,9 +8,9 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from tqdm import tqdm
 
@@ -42,6 +42,9 @@ class Writer:
 
     def write_text(self, text: str) -> None:
         """Write `text` and a line end."""
+
+    def write_histograms(self, arrays: Mapping[str, Any]) -> None:
+        """They belong to the row just written."""
 
 
 class StdoutWriter(Writer):

@@ -54,9 +54,6 @@ class GaussianActor(Actor):
         return tanh_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
 
 
-ACTORS = {actor.kind: actor for actor in (Actor, GaussianActor)}
-
-
 def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """A reparameterized sample and its log-probability (Haarnoja et al. 2018, appendix C)."""
     unsquashed = torch.addcmul(mean, log_std.exp(), noise)

@@ -42,6 +42,9 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
         """[B, inputs] to [members, B, outputs]; `members` runs only the first so many."""
         arithmetic, flat = current_arithmetic(), self.flat
+        if len(self.sizes) == 2:
+            ((weight, bias),) = self.layers(members)
+            return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
         if arithmetic.path and x.ndim == 2 and x.numel():
             return run_mlp(arithmetic.path, self.sizes, members or flat.shape[0], flat, x)
         (weight, bias), *middle, (last_weight, last_bias) = self.layers(members)

@@ -26,9 +26,12 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
 
     def add(self, rows: np.ndarray, world: World) -> None:
-        """Merge in each rank's new rows (Chan et al. 1979). Collective."""
-        *moments, count = mpi_moments(rows, comm=world)
-        mean, std = (torch.as_tensor(x, device=self.mean.device) for x in moments)
+        """Merge in each rank's new rows. Collective."""
+        self.merge(*mpi_moments(rows, comm=world))
+
+    def merge(self, their_mean: np.ndarray, their_std: np.ndarray, count: int) -> None:
+        """Chan et al. 1979."""
+        mean, std = (torch.as_tensor(x, device=self.mean.device) for x in (their_mean, their_std))
         self.count += count
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
@@ -83,7 +86,15 @@ class Normalizer(nn.Module):
     def add(self, obs: np.ndarray, world: World) -> None:
         """Learn from each rank's new observations. Collective."""
         if self.rules.normalize_observations:
-            self.moments.add(self._arrange(torch.from_numpy(obs)).numpy(), world)
+            self.merge(*mpi_moments(self.arranged(obs), comm=world))
+
+    def arranged(self, obs: np.ndarray) -> np.ndarray:
+        """What the statistics are of."""
+        return self._arrange(torch.from_numpy(obs)).numpy()
+
+    def merge(self, mean: np.ndarray, std: np.ndarray, count: int) -> None:
+        if self.rules.normalize_observations:
+            self.moments.merge(mean, std, count)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_(self.moments.variance.sqrt().clamp(min=self.rules.norm_eps))
 

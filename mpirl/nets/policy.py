@@ -8,13 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from mpirl.envs.spaces import ActionScale, ObservationLayout
+from mpirl.envs.actions import Actions, described_actions
+from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
-from mpirl.nets.actor_critic import ACTORS, Actor
+from mpirl.nets.actor_critic import Actor, GaussianActor
 from mpirl.nets.normalizer import InputRules, Normalizer
+from mpirl.nets.q_network import QNetwork
+from mpirl.nets.stochastic import Categorical, Gaussian
 from mpirl.nets.stored import FileFormat
 
 POLICY_FILE = FileFormat("mpirl policy file", version=1)
+ACTORS: dict[str, type[Actor]] = {
+    actor.kind: actor for actor in (Actor, GaussianActor, QNetwork, Gaussian, Categorical)
+}
 BEST_POLICY = "policy_best.pt"
 LATEST_POLICY = "policy_latest.pt"
 
@@ -22,7 +28,7 @@ LATEST_POLICY = "policy_latest.pt"
 class Policy:
     """Raw observation in, deterministic action in the environment's units out."""
 
-    def __init__(self, normalizer: Normalizer, actor: Actor, actions: ActionScale) -> None:
+    def __init__(self, normalizer: Normalizer, actor: Actor, actions: Actions) -> None:
         self.normalizer, self.actor, self.actions = normalizer, actor, actions
         self.networks = nn.ModuleDict({"normalizer": normalizer, "actor": actor})
 
@@ -32,7 +38,7 @@ class Policy:
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
-        """From flat observations [..., size] to actions in [-1, 1]."""
+        """From flat observations [..., size] to actions in [-1, 1], or one-hot."""
         rows = torch.from_numpy(obs.reshape(-1, obs.shape[-1])).to(self.normalizer.shift.device)
         return self.actor(self.normalizer(rows)).cpu().numpy().reshape(*obs.shape[:-1], -1)
 
@@ -64,8 +70,8 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
         network = content["network"]
         policy = Policy(
             Normalizer(layout, InputRules(**content["inputs"])),
-            ACTORS[network["kind"]](network["sizes"]),
-            ActionScale(**content["actions"]),
+            ACTORS[network.pop("kind")](**network),
+            described_actions(content["actions"]),
         )
         policy.networks.load_state_dict(content["weights"])
     except (KeyError, TypeError, RuntimeError) as error:

@@ -35,11 +35,11 @@ class ReplayBuffer:
         return 4 * sum(widths.values()) + 16
 
     def __len__(self) -> int:
-        return min(self.added, self.capacity)
+        return self.added - self.oldest
 
     @property
     def oldest(self) -> int:
-        return self.added - len(self)
+        return max(self.added - self.capacity, 0)
 
     def add(self, **values: Any) -> None:
         row = self.added % self.capacity
@@ -48,6 +48,18 @@ class ReplayBuffer:
         self._episodes[row] = self._episode_start, _OPEN
         self.added += 1
 
+    def extend(self, rows: Rows, last: np.ndarray) -> None:
+        """Add many at once. `last` marks those that end an episode."""
+        numbers = self.added + np.arange(len(last))
+        bounds = np.concatenate([[self._episode_start], numbers[last] + 1, [_OPEN]])
+        in_progress = np.arange(max(self._episode_start, self.oldest), self.added)
+        self._episodes[in_progress % self.capacity, 1] = bounds[1]
+        kept = slice(-self.capacity, None)
+        places, episode = numbers[kept] % self.capacity, (last.cumsum() - last)[kept]
+        self._table[places] = np.hstack([rows[name][kept] for name in self._columns])
+        self._episodes[places] = np.stack([bounds[episode], bounds[episode + 1]], axis=1)
+        self._episode_start, self.added = int(bounds[-2]), self.added + len(last)
+
     def end_episode(self) -> None:
         kept = np.arange(max(self._episode_start, self.oldest), self.added)
         self._episodes[kept % self.capacity, 1] = self.added
@@ -55,6 +67,10 @@ class ReplayBuffer:
 
     def take(self, numbers: np.ndarray) -> Rows:
         """Copies of these transitions."""
+        return self.take_table(numbers)
+
+    def take_table(self, numbers: np.ndarray) -> Rows:
+        """Without the columns that a subclass stores elsewhere."""
         table = self._table.take(numbers % self.capacity, axis=0)
         return {name: table[:, column] for name, column in self._columns.items()}
 
@@ -69,27 +85,13 @@ class ReplayBuffer:
     def state_dict(self) -> State:
         return {
             "widths": self.widths,
-            "table": capture(self._table[: len(self)]),
-            "episodes": capture(self._episodes[: len(self)]),
+            "table": capture(self._table[: self.added]),
+            "episodes": capture(self._episodes[: self.added]),
             "episode_start": self._episode_start,
             "added": self.added,
         }
 
     def load_state_dict(self, state: State) -> None:
         self.added, self._episode_start = state["added"], state["episode_start"]
-        self._table[: len(self)] = state["table"].numpy()
-        self._episodes[: len(self)] = state["episodes"].numpy()
-
-    def absorb(self, state: State) -> int:
-        """Append the newest transitions of another buffer's state, and return how many."""
-        self.end_episode()
-        stored, added = len(state["table"]), state["added"]
-        count = min(stored, self.capacity)
-        first, renumbering = added - count, self.added - (added - count)
-        for numbers in np.array_split(np.arange(first, added), count // 2**16 + 1):
-            source, target = numbers % max(stored, 1), (numbers + renumbering) % self.capacity
-            self._table[target] = state["table"].numpy()[source]
-            episodes = state["episodes"].numpy()[source]
-            self._episodes[target] = episodes.clip(first, added) + renumbering
-        self._episode_start = self.added = self.added + count
-        return count
+        self._table[: self.added] = state["table"].numpy()
+        self._episodes[: self.added] = state["episodes"].numpy()

@@ -7,7 +7,7 @@ import numpy as np
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import Rows
-from mpirl.settings import Mirror
+from mpirl.settings.replay import Mirror
 
 
 class Reflection:
@@ -37,7 +37,7 @@ class Reflection:
         return action * self._action_sign
 
     def apply(self, rows: Rows, part: np.ndarray) -> None:
-        for name in ("obs", "next_obs"):
+        for name in rows.keys() & {"obs", "next_obs", "far_obs"}:
             rows[name][part] = self.of_obs(rows[name][part])
         rows["action"][part] = self.of_action(rows["action"][part])
 

@@ -1,23 +1,31 @@
-"""One worker's memory: a buffer, read through a sampler."""
+"""One worker's memory: a buffer and perhaps demonstrations, read through a sampler."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.replay.lookahead import look_ahead
 from mpirl.replay.mirrors import Reflection, reflect
+from mpirl.replay.priorities import Priorities
 from mpirl.replay.samplers import UniformSampler
 from mpirl.state import Stateful
 
 
+@dataclass
 class Replay(Stateful):
-    saved = ("buffer", "sampler")
+    buffer: ReplayBuffer
+    sampler: UniformSampler
+    reflections: Sequence[Reflection] = ()
+    n_step: int = 1
+    demos: ReplayBuffer | None = None  # read by all workers of a rank, and never changed
+    demo_rows: int = 0  # in a minibatch, unless priorities decide
+    priorities: Priorities | None = None
 
-    def __init__(
-        self, buffer: ReplayBuffer, sampler: UniformSampler, reflections: Sequence[Reflection] = ()
-    ) -> None:
-        self.buffer, self.sampler, self.reflections = buffer, sampler, reflections
+    def saved_names(self) -> tuple[str, ...]:
+        return ("buffer", "sampler", "priorities") if self.priorities else ("buffer", "sampler")
 
     def add(self, step: Step) -> None:
         self.buffer.add(**self.sampler.columns(step))
@@ -26,10 +34,42 @@ class Replay(Stateful):
         self.buffer.end_episode()
 
     def sample(self, count: int, rng: np.random.Generator) -> Rows:
-        return reflect(self.sampler.sample(self.buffer, count, rng), self.reflections, rng)
+        return self._complete(self.buffer, self.sampler.sample(self.buffer, count, rng), rng)
+
+    def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
+        """Columns [count, size, width]. With priorities, `count` is 1 and `chance` holds N P(i)."""
+        sources = self.buffer, self.demos
+        if self.priorities:
+            *numbers, chance = self.priorities.draw(size, rng)
+            pairs = zip(sources, numbers, strict=True)
+            drawn = [(b, self.sampler.read(b, n, rng)) for b, n in pairs if b and len(n)]
+        else:
+            shown = self.demo_rows if self.buffer else size
+            shares = zip(sources, (size - shown, shown), strict=True)
+            drawn = [(b, self.sampler.sample(b, count * n, rng)) for b, n in shares if b and n]
+        parts = []
+        for buffer, rows in drawn:
+            rows = self._complete(buffer, rows, rng)
+            if self.demos:
+                rows["demo"] = np.full_like(rows["reward"], buffer is self.demos)
+            parts.append(
+                {k: v.reshape(count, len(v) // count, v.shape[1]) for k, v in rows.items()}
+            )
+        if parts[1:]:
+            parts = [{name: np.hstack([part[name] for part in parts]) for name in parts[0]}]
+        return parts[0] | ({"chance": chance.reshape(1, size, 1)} if self.priorities else {})
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
-        """The newest transitions as updates will see them, with hindsight goals."""
         buffer = self.buffer
-        numbers = np.arange(max(buffer.added - count, buffer.oldest), buffer.added)
+        return self.read(
+            buffer, np.arange(max(buffer.added - count, buffer.oldest), buffer.added), rng
+        )
+
+    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+        """These transitions as updates will see them: mirrored, and with hindsight goals."""
         return reflect(self.sampler.read(buffer, numbers, rng), self.reflections, rng)
+
+    def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
+        if self.n_step > 1:
+            rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
+        return reflect(rows, self.reflections, rng)

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from mpirl.datasets.episodes import Episodes
+from mpirl.datasets.matching import info_rows
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.settings import Strategy
+from mpirl.settings.replay import Strategy
 from mpirl.state import Stateful
 
 MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
@@ -23,11 +25,19 @@ class UniformSampler(Stateful):
     def columns(self, step: Step) -> dict[str, Any]:
         return step._asdict()
 
+    def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
+        """The columns of many steps of a dataset."""
+        return episodes.transitions(steps)
+
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
         return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
 
     def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
-        return buffer.take(numbers)
+        return buffer.take(numbers) | {"number": numbers[:, None]}
+
+    def following(self, later: Rows, first: Rows) -> Rows:
+        """Reads like `first` the transitions that follow it, as many for each of its rows."""
+        return later
 
 
 def goal_sources(
@@ -69,8 +79,15 @@ class HindsightSampler(UniformSampler):
     def columns(self, step: Step) -> dict[str, Any]:
         """`failed` marks a termination that another goal would not have prevented."""
         info = self.task.info_fields.encode(step.info)
-        failed = step.terminated and not self._ended_by_goal(step, info)
+        failed = step.terminated and not self._ended_by_goal(step.next_obs, step.success, info)
         return super().columns(step) | {"failed": failed, "info": info}
+
+    def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
+        rows, info = episodes.transitions(steps), info_rows(episodes, steps, self.task)
+        failed = rows["terminated"].copy()
+        for row in np.flatnonzero(failed):
+            failed[row] = not self._ended_by_goal(rows["next_obs"][row], None, info[row])
+        return rows | {"failed": failed, "info": info}
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
         numbers = rng.integers(buffer.oldest, buffer.added, count)
@@ -98,8 +115,9 @@ class HindsightSampler(UniformSampler):
         sources: np.ndarray | None = None,
     ) -> Rows:
         """`sources`, if given, are the transitions whose outcomes may become the goals."""
-        rows, layout = buffer.take(numbers), self.task.layout
-        chosen = np.flatnonzero(rng.random(len(numbers)) < self.share)
+        rows, layout = super().read(buffer, numbers, rng), self.task.layout
+        rows["relabelled"] = rng.random((len(numbers), 1)) < self.share
+        chosen = np.flatnonzero(rows["relabelled"])
         if len(chosen) == 0:
             return rows
         if sources is None:
@@ -113,8 +131,17 @@ class HindsightSampler(UniformSampler):
             other = np.flatnonzero(rng.random(len(chosen)) < self.other_goal_share)
             anywhere = rng.integers(buffer.oldest, buffer.added, len(other))
             goal[other] = buffer.take_part(anywhere, "obs", layout.desired)
-        rows["obs"][chosen, layout.desired] = rows["next_obs"][chosen, layout.desired] = goal
+        return self._relabel(rows, chosen, goal)
 
+    def following(self, later: Rows, first: Rows) -> Rows:
+        each = len(later["obs"]) // len(first["obs"])
+        chosen = np.flatnonzero(first["relabelled"].repeat(each))
+        goal = first["obs"][chosen // each, self.task.layout.desired]
+        return self._relabel(later, chosen, goal) if len(chosen) else later
+
+    def _relabel(self, rows: Rows, chosen: np.ndarray, goal: np.ndarray) -> Rows:
+        layout = self.task.layout
+        rows["obs"][chosen, layout.desired] = rows["next_obs"][chosen, layout.desired] = goal
         outcome = rows["next_obs"][chosen, layout.achieved], goal, rows["info"][chosen]
         rows["reward"][chosen, 0] = self.task.reward(*outcome)
         rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)
@@ -146,11 +173,11 @@ class HindsightSampler(UniformSampler):
         """Whether the reward is as good as that for standing right on the goal."""
         return self.task.reward(achieved, goal, info) >= self.task.reward(goal, goal, info)
 
-    def _ended_by_goal(self, step: Step, info: np.ndarray) -> bool:
-        layout, obs = self.task.layout, step.next_obs[None]
+    def _ended_by_goal(self, next_obs: np.ndarray, success: float | None, info: np.ndarray) -> bool:
+        layout, obs = self.task.layout, next_obs[None]
         outcome = obs[:, layout.achieved], obs[:, layout.desired], info[None]
         if self.task.tells_ending:
             return bool(self.task.terminated(*outcome).item())
-        succeeded = bool(self._reaches(*outcome).item() if step.success is None else step.success)
+        succeeded = bool(self._reaches(*outcome).item() if success is None else success)
         self.ends_on_success |= succeeded
         return succeeded

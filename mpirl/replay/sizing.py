@@ -27,11 +27,13 @@ def node_memory(
     return min(limits)
 
 
-def require_memory(worker_bytes: int, workers: int, world: World) -> None:
+def require_memory(
+    worker_bytes: int, workers: int, world: World, setting: str = "buffer_size"
+) -> None:
     on_this_node = min(workers, math.ceil(workers / world.size) * world.local_size)
     needed, available = on_this_node * worker_bytes, node_memory()
     if needed > available:
         raise UsageError(
-            f"the replay buffers need {needed / 1e9:,.1f} GB of memory on a node that offers "
-            f"{available / 1e9:,.1f} GB: lower --buffer_size"
+            f"the buffers need {needed / 1e9:,.1f} GB of memory on a node that offers "
+            f"{available / 1e9:,.1f} GB: lower --{setting}"
         )

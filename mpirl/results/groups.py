@@ -11,7 +11,7 @@ from typing import Any
 from mpirl.errors import UsageError
 from mpirl.results.runs import Run
 from mpirl.results.text import note, printable, shown
-from mpirl.settings import OffPolicySettings
+from mpirl.settings.replay import OffPolicySettings
 
 # These may change on a resume, but a comparison can well be about them.
 _FREE_BUT_COMPARED = ("precision", "kernels", "device", "init_from", "load_path")

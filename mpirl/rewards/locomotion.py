@@ -31,10 +31,18 @@ class LocomotionRewards(Rewards):
         self._layouts = [model.normalizer.layout for model in self._by_view]
 
     def __call__(self, obs: Tensor, next_obs: Tensor, reward: Tensor) -> Tensor:
+        return combined(reward, self.auxiliary(obs, next_obs), self.form)
+
+    def auxiliary(self, obs: Tensor, next_obs: Tensor) -> Tensor:
+        """Shape [K, B], as is `novelty`."""
         triples = zip(self._by_view, self.seen(obs), self.seen(next_obs), strict=True)
         auxiliary = torch.stack([model.reward(now, then) for model, now, then in triples])
         logger.logkv_mean("aux_reward", auxiliary.mean().item(), len(obs))
-        return combined(reward, auxiliary, self.form)
+        return auxiliary
+
+    def novelty(self, obs: Tensor) -> Tensor:
+        pairs = zip(self._by_view, self.seen(obs), strict=True)
+        return torch.stack([m.novelty(m.normalizer(view)) for m, view in pairs if m.novelty])
 
     def write_files(self, folder: Path) -> None:
         save_object_models(folder / OBJECT_MODEL, self._by_view[: len(self.models)])

@@ -13,6 +13,7 @@ from mpirl.nets.actor_critic import Actor, Critics
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.stored import FileFormat
+from mpirl.rewards.novelty import Novelty
 
 OBJECT_MODEL_FILE = FileFormat("mpirl object model", version=1)
 OBJECT_MODEL = "object_model.pt"
@@ -29,8 +30,16 @@ def locomotion_reward(actor: Any, critic: Any, inverse: Any, z: Tensor, next_z: 
 class ObjectModel(nn.Module):
     """The object's policy and critic, and the model of which action explains a motion."""
 
-    def __init__(self, normalizer: Normalizer, actor: Actor, critic: Critics, inverse: MLP) -> None:
+    def __init__(
+        self,
+        normalizer: Normalizer,
+        actor: Actor,
+        critic: Critics,
+        inverse: MLP,
+        novelty: Novelty | None = None,
+    ) -> None:
         super().__init__()
+        self.novelty = novelty  # of normalized views, for a gate
         self.normalizer, self.actor, self.critic, self.inverse = normalizer, actor, critic, inverse
 
     def infer(self, z: Tensor, next_z: Tensor) -> Tensor:
@@ -47,6 +56,7 @@ class ObjectModel(nn.Module):
             "observations": self.normalizer.layout.describe(),
             "inputs": self.normalizer.describe(),
             "sizes": self.actor.sizes,
+            "novelty": self.novelty is not None,
             "weights": {name: value.cpu() for name, value in self.state_dict().items()},
         }
 
@@ -59,6 +69,7 @@ class ObjectModel(nn.Module):
             Actor(content["sizes"]),
             Critics([inputs + actions, *hidden], 1),
             MLP([2 * inputs, *hidden, actions]),
+            Novelty([inputs, *hidden, hidden[-1]]) if content["novelty"] else None,
         )
         model.load_state_dict(content["weights"])
         return model

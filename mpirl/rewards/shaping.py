@@ -1,5 +1,6 @@
 """What a stage asks of the rewards that it learns from."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -19,3 +20,8 @@ class Rewards(Stateful):
 
 
 TASK_REWARD = Rewards()
+TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda reward: reward,
+    "clip": lambda reward: reward.clamp(-1, 1),
+    "log": lambda reward: reward.sign() * reward.abs().log1p(),
+}

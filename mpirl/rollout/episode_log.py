@@ -25,6 +25,7 @@ class EpisodeLog(Stateful):
         self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
         self.episodes = self.length = 0
         self.episode_return = 0.0
+        self.ended: list[tuple[float, int]] | None = None  # if set, it gets returns and lengths
 
     def open(self, path: Path) -> None:
         if not self._prefix:
@@ -61,6 +62,8 @@ class EpisodeLog(Stateful):
 
     def _end_episode(self, last: Step) -> None:
         self.episodes += 1
+        if self.ended is not None:
+            self.ended.append((self.episode_return, self.length))
         logger.logkv_mean(f"{self._prefix}train/return", self.episode_return)
         logger.logkv_mean(f"{self._prefix}train/length", self.length)
         if last.success is not None:

@@ -18,10 +18,6 @@ def standard_normal(streams: Streams, rows_each: int, size: int) -> np.ndarray:
     return np.concatenate([rng.standard_normal((rows_each, size), np.float32) for rng in streams])
 
 
-def uniform_actions(streams: Streams, size: int) -> np.ndarray:
-    return np.stack([rng.uniform(-1, 1, size) for rng in streams])
-
-
 @dataclass(frozen=True)
 class GaussianNoise:
     """Adds noise of deviation `noise_eps`; with probability `random_eps`, acts uniformly."""
@@ -42,3 +38,17 @@ def sample_policy(actor: GaussianActor, obs: Tensor, streams: Streams) -> np.nda
     """Explore with the policy's own randomness."""
     noise = torch.from_numpy(standard_normal(streams, 1, actor.sizes[-1])).to(obs.device)
     return actor.sample(obs, noise)[0].cpu().numpy()
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy:
+    """Takes a uniform choice with the chance that `epsilon` gives at the time."""
+
+    epsilon: Callable[[], float]
+
+    def __call__(self, actor: Actor, obs: Tensor, streams: Streams) -> np.ndarray:
+        actions, epsilon = actor(obs).cpu().numpy(), self.epsilon()
+        for action, rng in zip(actions, streams, strict=True):
+            if rng.random() < epsilon:
+                action[:] = np.arange(len(action)) == rng.integers(len(action))
+        return actions

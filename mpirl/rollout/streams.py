@@ -12,6 +12,7 @@ class Purpose(IntEnum):
     HELD_NOISE = 3
     STAGE = 4
     HELD_OUT = 5
+    POPULATION = 6
 
 
 def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:

@@ -2,7 +2,7 @@
 
 from array import array
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,18 +20,33 @@ class Memory(Protocol):
     def end_episode(self) -> None: ...
 
 
+T = TypeVar("T")
 M = TypeVar("M", bound=Memory)
 
 
-class Worker(Stateful, Generic[M]):
+class Student(Stateful, Generic[T]):
+    """A worker that takes no steps."""
+
+    saved: ClassVar[tuple[str, ...]] = ("rng", "memory")
+
+    def __init__(self, index: int, memory: T, rng: np.random.Generator) -> None:
+        self.index, self.memory, self.rng = index, memory, rng
+
+    def start(self, folder: Path) -> bool:
+        """Whether it goes on exactly as it was saved."""
+        return True
+
+
+class Worker(Student[M]):
     """Simulators cannot be pickled, so an episode in progress is saved as its seed and actions."""
 
-    saved = ("rng", "memory", "log", "_episode_seed")
+    saved = (*Student.saved, "log", "_episode_seed")
 
     def __init__(
         self, index: int, env: FlatEnv, memory: M, rng: np.random.Generator, log: EpisodeLog
     ) -> None:
-        self.index, self.env, self.memory, self.rng, self.log = index, env, memory, rng, log
+        super().__init__(index, memory, rng)
+        self.env, self.log = env, log
         self._episode_seed: int | None = None
         self._actions = array("f")
 

@@ -20,7 +20,7 @@ from mpirl.training.lock import LOCK_FILE, locked
 
 _RESULTS = re.compile(
     r"(log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv|policy_.*\.pt)"
-    r"|videos|object_model\.pt"
+    r"|videos|(object|dynamics|curiosity)_model\.pt"
 )
 
 
@@ -103,8 +103,10 @@ class PolicyFiles(Stateful):
     def forget_best(self) -> None:
         self._best_score = []
 
-    def add(self, policy: Policy, epoch: int, scores: Scores) -> None:
+    def add(self, policy: Policy | None, epoch: int, scores: Scores) -> None:
         """The best has the highest success rate, then the highest return, then came last."""
+        if policy is None:
+            return
         score = [scores.get("success_rate", 0.0), scores.get("return", 0.0)]
         snapshot, names = policy.snapshot(), [LATEST_POLICY]
         if score >= self._best_score:
@@ -115,10 +117,11 @@ class PolicyFiles(Stateful):
         for name in names:
             self._write(name, snapshot)
 
-    def write_current(self, policy: Policy) -> None:
+    def write_current(self, policy: Policy | None) -> None:
         """Bring the latest and the best in line with a checkpoint, just saved or just loaded."""
-        self._write(LATEST_POLICY, policy.snapshot())
-        self._write(BEST_POLICY, self._best)
+        if policy is not None:
+            self._write(LATEST_POLICY, policy.snapshot())
+            self._write(BEST_POLICY, self._best)
 
     def _write(self, name: str, snapshot: dict[str, Any]) -> None:
         if self._is_writer:

@@ -53,7 +53,7 @@ class Loop(Stateful):
         return self.stages[self.stage_number]
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> Policy | None:
         return self.stages[-1].policy
 
     @property
@@ -81,12 +81,11 @@ class Loop(Stateful):
             reason = self._run_stage(evaluate_first=True)
         self._save()
         self.policies.write_current(self.policy)
+        self._write_files()
         return None if self.finished else reason
 
     def _run_stage(self, *, evaluate_first: bool) -> str | None:
         stage = self.stage
-        if self.world.rank == 0:
-            stage.write_files(self.folder)
         self._start_workers()
         if evaluate_first:
             self._end_epoch()
@@ -105,8 +104,13 @@ class Loop(Stateful):
                 self.after_cycle()
         return None
 
+    def _write_files(self) -> None:
+        if self.world.rank == 0:
+            self.stage.write_files(self.folder)
+
     def _start_workers(self) -> None:
-        mine = [worker.index for worker in self.stage.workers if not worker.start(self.folder)]
+        workers = [w for stage in (self.stage, *self.stage.companions) for w in stage.workers]
+        mine = [worker.index for worker in workers if not worker.start(self.folder)]
         restarted = [index for indices in self.world.allgather(mine) for index in indices]
         if restarted and self.world.rank == 0:
             logger.warn(
@@ -137,6 +141,7 @@ class Loop(Stateful):
             scores = stage.evaluate()
         with job.timing("save"):
             self.policies.add(self.policy, self.epoch, scores if stage is self.stages[-1] else {})
+            self._write_files()
         self._read_clock()
         new_steps = self.steps - self.row.get("total/steps", 0)
         new_seconds = self.seconds - self.row.get("total/seconds", 0.0)
@@ -153,6 +158,7 @@ class Loop(Stateful):
                 **{stage.job.prefix + key: value for key, value in own.items()},
             }
         )
+        logger.logkvs({new: logger.getkvs().get(key) for new, key in stage.aliases.items()})
         self.row = self.world.broadcast_object(logger.dumpkvs())
         absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
         if (

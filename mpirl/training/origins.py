@@ -19,7 +19,8 @@ def load_first_state(loop: Loop) -> State | None:
     settings, notes = loop.settings, loop.job.notes
     checkpoint = loop.checkpoints.newest(loop.job.hosted) if settings.resume else None
     if checkpoint is not None:
-        loop.restore(checkpoint)
+        with together(loop.world):
+            loop.restore(checkpoint)
         if loop.stage.done > loop.stage.budget:
             raise shared(UsageError(f"the run has taken {loop.steps} steps, more than this budget"))
         notes += [*loop.checkpoints.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
@@ -35,6 +36,7 @@ def load_first_state(loop: Loop) -> State | None:
 
 def _start_from_policy(loop: Loop, path: str) -> None:
     stage, policy = loop.stages[-1], load_policy(path)
+    assert stage.policy is not None
     theirs, ours = policy.describe(), stage.policy.describe()
     for part in ours:
         if theirs[part] != ours[part]:
@@ -58,7 +60,7 @@ def _fork(loop: Loop, source: Path) -> list[str]:
 
     def inherited(checkpoint: Checkpoint, stage_number: int, index: int) -> Iterator[State]:
         for old_index in range(index, old_workers, workers):
-            yield checkpoint.workers[old_index][str(stage_number)]
+            yield checkpoint.workers[old_index].get(str(stage_number), {})
 
     notes = [*checkpoints.notes, f"forked from {checkpoint.path}; steps count from 0 again"]
     names = checkpoint.learner.get("stage_names", [""])

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.algorithms import find_algorithm
+from mpirl.datasets.files import read_header
+from mpirl.datasets.matching import STAND_IN
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
 from mpirl.nets.policy import load_policy
@@ -24,6 +26,7 @@ from mpirl.training.spellings import (
 # What a params.json says of one launch, or of one run, and does not pass on to the next.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
+_OF_A_POLICY = ("load_path", "save_path", "play", "save_video_interval", "policy_save_interval")
 
 
 def _path(name: str, value: Any) -> Path:
@@ -47,6 +50,12 @@ class Request:
         asked = {**config, **flags}
         earlier_path, earlier = _earlier_run(asked)
 
+        if asked.get("alg") == "trpo_mpi":
+            flags, config = (
+                _as_total(flags),
+                config if "format_version" in config else _as_total(config),
+            )
+
         alg, self.algorithm = find_algorithm(asked.get("alg", earlier.get("alg", Settings.alg)))
         self._spellings = spellings_of(self.algorithm)
         if earlier.get("alg", alg) != alg:  # whatever the two algorithms share carries over
@@ -58,6 +67,8 @@ class Request:
         chosen = self._file_layer(earlier, earlier_path) | from_config | from_flags
 
         self._given = self._defaults() | chosen
+        chosen = chosen | self._task_of_dataset(chosen)
+        self._given |= chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
         self._values["preset"] = preset
         self._given |= check_options(recipe, self._spellings, f"preset {preset}")
@@ -66,7 +77,10 @@ class Request:
                 IMPLIED_CYCLE.get(given.spelling.name, {}), self._spellings
             )
         if not earlier and (policy_path := self.path("load_path")):
-            self._given |= check_options(_settings_of_policy(policy_path), self._spellings)
+            shapes = _settings_of_policy(policy_path).items()
+            self._given |= check_options(
+                {k: v for k, v in shapes if k in self._given}, self._spellings
+            )
         self._given |= chosen
 
         if self["workers"] < ranks:
@@ -89,6 +103,9 @@ class Request:
             changed = name in self._typed and values[name] != setting.default
             if changed and condition and not condition.holds(settings):
                 raise UsageError(f"{name} has an effect only with {condition.text}")
+        for name in () if settings.has_policy else _OF_A_POLICY:
+            if name in self._typed and values[name]:
+                raise UsageError(f"{name} has no effect, since {settings.alg} has no policy")
         return settings
 
     @property
@@ -118,6 +135,10 @@ class Request:
             self._values[name] = check_value(name, value, self._spellings[name].hint)
         return self._values[name]
 
+    def per_rank(self, name: str) -> int:
+        """As baselines counts it, where the workers of `num_env` share it."""
+        return self[name] * (self.num_env or 1)
+
     def divide(self, what: str, total: int, parts: int) -> int:
         each = -(-total // parts)
         if each * parts != total:
@@ -125,6 +146,21 @@ class Request:
                 f"{what} is rounded up from {total} to {each * parts} ({parts} equal parts)"
             )
         return each
+
+    def _task_of_dataset(self, chosen: Layer) -> Layer:
+        """Unless the user names an environment, a dataset does; or its spaces stand in for one."""
+        paths = {name: self.path(name) for name in ("dataset", "demo_file") if name in self._given}
+        path, env = next(filter(None, paths.values()), None), chosen.get("env")
+        if path is None or (env and env.value != "none"):
+            return {}
+        header = read_header(path)
+        if header["env"] and not env and self.algorithm.has_policy:
+            task = {name: header[name] for name in ("env", "env_kwargs") if name not in chosen}
+        elif paths.get("dataset"):
+            task = {"env": STAND_IN, "env_kwargs": {"path": str(path)}, "n_test_rollouts": 0}
+        else:
+            task = {}
+        return check_options(task, self._spellings)
 
     def _defaults(self) -> Layer:
         layer = {}
@@ -169,6 +205,13 @@ class Request:
         return Given(replace(given.spelling, translate=translate), given.value)
 
 
+def _as_total(options: Mapping[str, Any]) -> dict[str, Any]:
+    """baselines' TRPO alone counts its budget over all ranks."""
+    if "total_timesteps" in options:
+        return dict(options)
+    return {"total_timesteps" if k == "num_timesteps" else k: v for k, v in options.items()}
+
+
 def _without(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
@@ -176,7 +219,8 @@ def _without(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _settings_of_policy(path: Path) -> dict[str, Any]:
     policy = load_policy(path)
     _, *widths, _ = policy.actor.sizes
-    return {"hidden": widths[0], "layers": len(widths), **policy.normalizer.describe()}
+    sizes = {"layers": len(widths)} | ({"hidden": widths[0]} if widths else {})
+    return sizes | policy.normalizer.describe()
 
 
 def _earlier_run(asked: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -35,7 +35,7 @@ class Run:
     """What `train` returns, on every rank."""
 
     path: Path  # the run folder
-    policy: Policy  # the latest one
+    policy: Policy  # the latest one; None for `dynamics`
     metrics: Row  # the last row of the log
     finished: bool  # false if a signal, `max_seconds` or the callback stopped it; it can be resumed
 
@@ -77,9 +77,9 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
                 _on_first_rank(world, lambda: _record_clips(loop))
             _open_run(loop, request, cleanup)
             _train(loop)
-        if job.settings.play and loop.finished and world.rank == 0:
+        if job.settings.play and loop.finished and loop.policy and world.rank == 0:
             play(job, loop.policy)
-        return Run(folder, loop.policy, loop.row, loop.finished)
+        return Run(folder, cast(Policy, loop.policy), loop.row, loop.finished)
 
 
 def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) -> Job:
@@ -146,12 +146,18 @@ def _train(loop: Loop) -> None:
     loop.after_cycle()  # for a clip of the untrained policy
     stopped_by = None if loop.finished else loop.run()
     if speaks:
-        if settings.save_path is not None and stopped_by in (None, BY_CALLBACK):
+        if settings.save_path is not None and loop.policy and stopped_by in (None, BY_CALLBACK):
             loop.policy.save(settings.save_path)
         if settings.save_plot and stopped_by in (None, BY_CALLBACK):
-            _draw_progress(loop.folder)
+            _draw_progress(loop)
         if stopped_by is None:
-            logger.log(f"finished after {loop.steps} steps; the policies are in {loop.folder}")
+            work = (
+                f"{loop.steps} steps"
+                if loop.steps or not loop.updates
+                else f"{loop.updates} updates"
+            )
+            result = "policies are" if loop.policy else "model is"
+            logger.log(f"finished after {work}; the {result} in {loop.folder}")
         else:
             logger.log(
                 f"stopped by {stopped_by} at step {loop.steps}; "
@@ -160,13 +166,14 @@ def _train(loop: Loop) -> None:
     loop.world.barrier()
 
 
-def _draw_progress(folder: Path) -> None:
+def _draw_progress(loop: Loop) -> None:
     """The run is saved by now, so a picture that cannot be made is no reason to fail."""
     with patience():  # matplotlib lists the fonts on its first use
         from mpirl.results.run_figure import PICTURE, draw_run
         from mpirl.results.runs import STEPS, find_runs
 
         try:
-            draw_run(find_runs([folder])[0], folder / PICTURE, STEPS)
+            run = find_runs([loop.folder])[0]
+            draw_run(run, loop.folder / PICTURE, STEPS if loop.steps else "total/updates")
         except UsageError as error:
             logger.warn(f"drew no {PICTURE}: {error}")

@@ -24,6 +24,8 @@ class Context(Protocol):
 
     def divide(self, what: str, total: int, parts: int) -> int: ...
 
+    def per_rank(self, name: str) -> int: ...
+
 
 Translation = Callable[[Any, Context], Any]
 
@@ -59,16 +61,31 @@ def _cycles(count: int, run: Context) -> int:
     return count * run["cycle_steps"]
 
 
+def _rollouts(count: int, run: Context) -> int:
+    return count * run["nsteps"]
+
+
 _RENAMED = {
     "num_hidden": "hidden",
     "num_layers": "layers",
     "pi_lr": "actor_lr",
     "Q_lr": "critic_lr",
+    "target_network_update_freq": "target_interval",
+    "learning_starts": "start_steps",
+    "timesteps_per_batch": "nsteps",
     "clip_norm": "grad_clip",
     "nb_rollout_steps": "cycle_steps",
 }
 _TRANSLATED = (
     Spelling("lr", ("actor_lr", "critic_lr"), Positive, help="Both learning rates."),
+    Spelling("lr", ("critic_lr",), Positive, help="The same as --critic_lr."),
+    Spelling(
+        "demo_batch_size",
+        ("demo_share",),
+        PositiveCount,
+        lambda rows, run: rows / run.per_rank("batch_size"),
+        "demo_share, in samples of batch_size.",
+    ),
     Spelling(
         "hindsight",
         ("replay_strategy",),
@@ -97,11 +114,18 @@ _TRANSLATED = (
         lambda episodes, run: episodes * run.time_limit,
         "cycle_steps, in episodes.",
     ),
+    Spelling("log_interval", ("epoch_steps",), PositiveCount, _rollouts, "Rollouts per epoch."),
     Spelling("n_batches", (RATE,), Count, _per_cycle, "Updates per cycle."),
     Spelling("nb_train_steps", (RATE,), Count, _per_cycle, "Updates per cycle."),
     Spelling("n_cycles", ("epoch_steps",), PositiveCount, _cycles, "Cycles per epoch."),
     Spelling("nb_epoch_cycles", ("epoch_steps",), PositiveCount, _cycles, "Cycles per epoch."),
 )
+# The settings that a translation reads, besides those that it stores.
+_NEEDS = {
+    "log_interval": ["nsteps"],
+    "n_cycles": ["cycle_steps"],
+    "nb_epoch_cycles": ["cycle_steps"],
+}
 # What baselines means by a cycle, where a flag counts in cycles and none says how long they are.
 IMPLIED_CYCLE = {
     "n_batches": {"rollout_batch_size": 1},
@@ -119,7 +143,6 @@ FORMULAS: dict[tuple[str, str], Translation] = {
     ),
 }
 
-_NO_DEMOS = "mpirl does not learn from demonstrations"
 # baselines' flags without a meaning here: the values that ask for nothing, and the reason.
 NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "network": (("mlp",), "the only network is mlp; set its size with --hidden and --layers"),
@@ -134,13 +157,10 @@ NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "popart": ((False,), "use --normalize_rewards"),
     "nb_epochs": ((), "the budget counts steps: use --num_timesteps"),
     "nb_eval_steps": ((), "tests count episodes: use --n_test_rollouts"),
+    "value_network": (("copy",), "the value network is always one of its own"),
+    "save_interval": ((0,), "use --policy_save_interval, which counts epochs"),
+    "exploration_fraction": ((), "use --total_exploration_steps"),
     "nsteps": ((), "it belongs to on-policy algorithms; the nearest setting is --cycle_steps"),
-    "bc_loss": ((0,), _NO_DEMOS),
-    "q_filter": ((0,), _NO_DEMOS),
-    **dict.fromkeys(
-        ("demo_file", "num_demo", "demo_batch_size", "prm_loss_weight", "aux_loss_weight"),
-        ((), _NO_DEMOS),
-    ),
 }
 
 
@@ -156,6 +176,8 @@ def spellings_of(algorithm: type[Settings]) -> dict[str, Spelling]:
         Spelling(old, (new,), hints.get(new), help=f"The same as --{new}.")
         for old, new in _RENAMED.items()
     )
-    others = [s for s in (*renamed, *_TRANSLATED) if set(s.stores) <= hints.keys()]
-    # An algorithm's own setting wins over a translation of the same name.
-    return {spelling.name: spelling for spelling in (*others, *found)}
+    others = [
+        s for s in (*renamed, *_TRANSLATED) if {*s.stores, *_NEEDS.get(s.name, ())} <= hints.keys()
+    ]
+    # Of two with one name, the algorithm's own setting wins, or else the earlier translation.
+    return {spelling.name: spelling for spelling in (*reversed(others), *found)}

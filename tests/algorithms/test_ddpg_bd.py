@@ -56,7 +56,9 @@ def test_each_critic_has_its_own_clipped_target_and_the_summed_form_a_wider_clip
 def test_the_losses_sum_over_the_critics():
     pair = critics(1.0, 3.0, slope=2)  # on BATCH: (2, 0) and (4, 2)
     assert ddpg.ddpg_critic_loss(pair, BATCH, torch.ones(2, 2)).item() == pytest.approx(1 + 5)
-    assert ddpg.ddpg_actor_loss(actor(0.5), pair, BATCH.obs, 1).item() == pytest.approx(0.25 - 6)
+    assert ddpg.ddpg_actor_loss(pair, BATCH.obs, actor(0.5)(BATCH.obs), 1).item() == pytest.approx(
+        0.25 - 6
+    )
 
 
 def test_without_an_auxiliary_reward_the_robot_learns_as_her(run, tmp_path, monkeypatch):

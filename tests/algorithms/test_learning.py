@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
-from runs import rows, score
+from runs import episodes, record, rows, score
 
 import mpirl
+from mpirl.commands import collect
+from mpirl.datasets.files import load_episodes
 from mpirl.envs.making import make_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -14,10 +17,10 @@ RETURN, SUCCESS = 0, 1
 ACTOR_CRITICS = "her", "ddpg", "sac", "sac_v", "td3"
 
 
-def assert_learns(folder, env, measure, threshold, episodes=30):
+def assert_learns(folder, env, measure, threshold, episodes=30, policy="policy_latest.pt"):
     before, after = (
         score(mpirl.load_policy(folder / name), env, episodes)[measure]
-        for name in ("policy_0.pt", "policy_latest.pt")
+        for name in ("policy_0.pt", policy)
     )
     assert before < threshold <= after
 
@@ -54,11 +57,99 @@ def test_ddpg_bd_learns_each_stage_of_point_push(tmp_path):
     assert last["inverse/test/error"] < 0.01 < first["inverse/test/error"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("alg", "steps"), [("ppo", 40_000), ("trpo", 40_000), ("cem", 80_000), ("dqn", 30_000)]
+)
+def test_cartpole_is_balanced_on_default_settings(alg, steps, tmp_path):
+    """By the best policy, since a later one may have lost its balance again."""
+    mpirl.train(alg, log_path=tmp_path, total_timesteps=steps, policy_save_interval=100)
+    assert_learns(tmp_path, make_env("CartPole-v1", {}), RETURN, 400, 10, "policy_best.pt")
+
+
+@pytest.mark.slow
+def test_curiosity_finds_the_goal_on_default_settings(tmp_path):
+    found = {}
+    for alg in ("trpo", "icm"):
+        train(tmp_path / alg, alg, "mpirl/MountainCarGoal-v0", 60_000)
+        found[alg] = sum(float(reward) for reward, _ in episodes(tmp_path / alg)[0])
+    assert found["icm"] >= 3 > found["trpo"]
+
+
+@pytest.mark.slow
+def test_ppo_bd_learns_to_reach_goals_on_default_settings(tmp_path):
+    env, brief = "toy_envs:PointGoal-v0", {"total_object_timesteps": 3000, "inverse_updates": 500}
+    train(tmp_path, "ppo_bd", env, 30_000, lr=2e-3, gamma=0.9, **brief)
+    assert_learns(tmp_path, make_env(env, {}), SUCCESS, 0.7)
+
+
+def towards_goal(env):
+    return np.float32((env.goal - env.position) / 0.2).clip(-1, 1)
+
+
+@pytest.mark.parametrize("alg", ["bc", "td3"])
+def test_a_dataset_alone_teaches_to_reach_goals(alg, tmp_path):
+    env = "toy_envs:PointGoal-v0"
+    data = record(tmp_path / "scripted.npz", env, 100, towards_goal)
+    small = {"hidden": 32, "total_batch_size": 64, "lr": 3e-3, "relative_goals": True}
+    train(tmp_path / "run", alg, env, 600, dataset=data, **small)
+    assert_learns(tmp_path / "run", make_env(env, {}), SUCCESS, 0.8)
+
+
+@pytest.mark.slow
+def test_demonstrations_teach_reach_and_are_cloned_on_default_settings(tmp_path):
+    collect.main(
+        [str(data := tmp_path / "a.npz"), "--expert", "--env=FetchReach-v4", "--episodes=20"]
+    )
+    train(tmp_path / "run", "her", "FetchReach-v4", 2000, demo_file=data)
+    assert_learns(tmp_path / "run", make_env("FetchReach-v4", {}), SUCCESS, 0.9, 10)
+    shown = load_episodes(data).transitions(np.arange(1000))
+    before, after = (
+        np.square(
+            mpirl.load_policy(tmp_path / "run" / name).act(shown["obs"]) - shown["action"]
+        ).mean()
+        for name in ("policy_0.pt", "policy_latest.pt")
+    )
+    assert after < before / 2
+
+
+@pytest.mark.slow
+def test_dqfd_balances_before_its_first_step_on_default_settings(tmp_path):
+    collect.main(
+        [str(data := tmp_path / "a.npz"), "--expert", "--env=CartPole-v1", "--episodes=20"]
+    )
+    options = {"demo_file": data, "total_timesteps": 0, "policy_save_interval": 100}
+    policy = mpirl.train("dqfd", log_path=tmp_path / "run", **options).policy
+    assert_learns(tmp_path / "run", make_env("CartPole-v1", {}), RETURN, 150, 10)
+    shown = load_episodes(data).transitions(np.arange(10_000))
+    assert (policy.act(shown["obs"]) == shown["action"]).mean() >= 0.9
+
+
+@pytest.mark.slow
+def test_dqfd_learns_from_images(tmp_path):
+    def follow(env):
+        return 1 + np.sign(env.ball - env.paddle)
+
+    env = "toy_envs:stacked_catch"
+    data = record(tmp_path / "scripted.npz", env, 100, follow)
+    small = {"pretrain_updates": 400, "total_batch_size": 32, "hidden": 64, "lr": 1e-3}
+    train(tmp_path / "run", "dqfd", env, 500, demo_file=data, **small)
+    assert_learns(tmp_path / "run", make_env(env, {}), SUCCESS, 0.9, 100)
+
+
 def test_the_example_algorithm_learns(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     assert len((EXAMPLES / "redq.py").read_text().splitlines()) < 80
     train(tmp_path, "redq:REDQ", "toy_envs:Target", 1000, critics=3, **SMALL)
     assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
+
+
+@pytest.mark.slow
+def test_the_example_object_view_teaches_on_default_settings(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    env, brief = "cart_and_crate:CartAndCrate", {"total_object_timesteps": 3000, "hidden": 64}
+    train(tmp_path, "ddpg_bd", env, 6000, inverse_updates=500, **brief)
+    assert_learns(tmp_path, make_env(env, {}), SUCCESS, 0.8)
 
 
 ODD_TARGETS = {

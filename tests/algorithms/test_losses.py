@@ -50,17 +50,19 @@ def test_the_her_target_stays_within_possible_returns(settings, sparse, next_val
 def test_the_ddpg_losses():
     critic = critics(1.0, slope=2)  # 2 and 0 on the batch
     assert ddpg.ddpg_critic_loss(critic, BATCH, torch.tensor([3.0, 3])).item() == pytest.approx(5)
-    assert ddpg.ddpg_actor_loss(actor(0.5), critic, BATCH.obs, 0.4).item() == pytest.approx(-1.9)
+    assert ddpg.ddpg_actor_loss(
+        critic, BATCH.obs, actor(0.5)(BATCH.obs), 0.4
+    ).item() == pytest.approx(-1.9)
 
 
 def test_twin_critics_sum_half_their_mean_squared_errors():
-    assert critic_loss(torch.tensor([[1.0, 2], [3, 6]]), torch.tensor([1.0, 4])).item() == 3
+    assert critic_loss(torch.tensor([[1.0, 2], [3, 6]]), torch.tensor([1.0, 4]), BATCH).item() == 3
 
 
 def test_the_td3_target_and_actor_loss():
     target = td3.td3_target(actor(0), critics(3.0, 2.5), BATCH, td3.TD3())
     assert target.tolist() == pytest.approx([3.475, 1])
-    loss = td3.td3_actor_loss(actor(0.5), critics(3.0, 2.5, slope=2), BATCH.obs)
+    loss = td3.td3_actor_loss(critics(3.0, 2.5, slope=2), BATCH.obs, actor(0.5)(BATCH.obs))
     assert loss.item() == pytest.approx(-4)
 
 

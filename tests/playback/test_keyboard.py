@@ -18,6 +18,7 @@ from drawn_envs import Lamp
 from PIL import ImageGrab
 
 from mpirl import UsageError
+from mpirl.datasets.files import load_episodes
 from mpirl.playback.keyboard import Axes, Joystick, keyboard_for
 
 
@@ -39,14 +40,14 @@ def wait_for(condition):
 
 
 @contextmanager
-def playing(display, *flags):
+def playing(display, *flags, verb="play"):
     """Yields a function that runs xdotool, and a list that gets the command's output at the end."""
     env = os.environ | {"DISPLAY": display, "SDL_VIDEODRIVER": "x11"}
 
     def xdotool(words):
         subprocess.run(["xdotool", *words.split()], env=env, check=True, timeout=60)
 
-    command, lines = [sys.executable, "-m", "mpirl", "play", *flags], []
+    command, lines = [sys.executable, "-m", "mpirl", verb, *flags], []
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as player:
         try:
             xdotool("search --sync --onlyvisible --class . windowfocus --sync")
@@ -76,6 +77,15 @@ def test_a_discrete_task_steps_once_for_each_tap(display, tmp_path):
         xdotool("key 2 0 9 p 1 p 1 r 0")
     assert events(diary) == ["reset", 3, 3, 1, 1, 2, 2, "reset", 1, 1]
     assert lines == ["episode 0: return 12, 6 steps", "episode 1: return 2, 2 steps"]
+
+
+def test_what_is_played_by_hand_can_be_collected(display, tmp_path):
+    flags = [tmp_path / "a.npz", *lamp(tmp_path / "diary", choices=3), "--episodes=5"]
+    with playing(display, *flags, verb="collect") as (xdotool, _):
+        xdotool("key 0 r 1")
+        wait_for(lambda: events(tmp_path / "diary")[-2:] == ["reset", 2])
+    episodes = load_episodes(tmp_path / "a.npz")
+    assert episodes.actions.tolist() == [1, 2] and episodes.truncations.all()
 
 
 def test_held_keys_move_a_box_in_real_time(display, tmp_path):

@@ -12,6 +12,7 @@ from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler
 from mpirl.replay.sizing import node_memory
+from mpirl.replay.transfer import absorb, restored
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.worker import Worker
 
@@ -148,7 +149,7 @@ def test_absorbing_keeps_the_newest_rows_and_their_episodes_apart(episodes, step
     source = filled(lambda: toy_envs.Counter(episodes), steps, old)
     target = Replay(ReplayBuffer(new, source.buffer.widths), source.sampler)
     for _ in range(2):
-        target.buffer.absorb(source.buffer.state_dict())
+        absorb(target.buffer, restored(source.buffer.state_dict()))
     twice = np.tile(stored(source)["obs"], (2, 1))
     np.testing.assert_array_equal(stored(target)["obs"], twice[-new:])
     obs = target.sample(200, np.random.default_rng(0))["obs"]

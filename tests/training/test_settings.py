@@ -96,7 +96,7 @@ def test_baselines_names_are_translated():
 @pytest.mark.parametrize("alg", ALGORITHMS)
 def test_every_preset_resolves(alg):
     files = [file for file in map(read_config, PRESETS.iterdir()) if alg in file.pop("algorithms")]
-    assert files
+    assert resolve(alg=alg, preset="none").preset == "none"
     for name, preset in (item for file in files for item in file.items()):
         assert resolve(alg=alg, preset=name).preset == name
         for env in preset.get("envs", ()):
@@ -122,7 +122,7 @@ def test_every_preset_resolves(alg):
         ("--alg=td3 --replay_k=1", "only with hindsight"),
         ("--network=cnn", "the only network is mlp"),
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
-        ("--alg=ppo2", "unknown algorithm ppo2; use her"),
+        ("--alg=acktr", "unknown algorithm acktr; use her"),
         ("--alg=json:loads", "is no algorithm"),
         ("--preset=best", "it has reach, baselines, plain, push, pick, .*, none"),
         ("--workers=1", "2 ranks are more than the run's 1 workers"),

@@ -2,19 +2,21 @@
 learns which action explains a motion.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpirl.algorithms.ddpg import HER, DDPGLearner
 from mpirl.algorithms.fitting import FittingStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
 from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.algorithms.stage import Stage, parts_of
 from mpirl.envs.making import EnvSource, env_name, make_env
 from mpirl.envs.objects.views import ObjectViews
 from mpirl.envs.spaces import ObservationLayout
@@ -22,6 +24,7 @@ from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import Rows
 from mpirl.rewards.locomotion import Form, LocomotionRewards
+from mpirl.rewards.novelty import Novelty
 from mpirl.rewards.object_model import OBJECT_MODEL, ObjectModel, load_object_models
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.settings import (
@@ -36,9 +39,8 @@ from mpirl.settings import (
     setting,
 )
 
-EPOCHS = 4  # of each of these stages
 HELD_OUT_SHARE, HELD_OUT_ROWS = 0.1, 4096  # the newest of each buffer; and how many a test draws
-_LEARNED = Condition("no object_model", lambda settings: settings.object_model is None)
+LEARNED = Condition("no object_model", lambda settings: settings.object_model is None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,22 +54,22 @@ class ObjectSettings(Settings):
         20_000,
         "Steps in which the object moves itself.",
         total="total_object_timesteps",
-        only_with=_LEARNED,
+        only_with=LEARNED,
     )
     object_batch_size: PositiveCount = setting(
         256,
         "Samples in each update of the object model.",
         total="total_object_batch_size",
-        only_with=_LEARNED,
+        only_with=LEARNED,
     )
     inverse_updates: PositiveCount = setting(
-        4000, "Updates of the inverse model.", only_with=_LEARNED
+        4000, "Updates of the inverse model, and of a gate's predictor.", only_with=LEARNED
     )
-    object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=_LEARNED)
-    object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=_LEARNED)
-    object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=_LEARNED)
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=_LEARNED)
-    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=_LEARNED)
+    object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=LEARNED)
+    object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=LEARNED)
+    object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=LEARNED)
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=LEARNED)
+    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=LEARNED)
 
     def of_object(self, task: EnvSource) -> HER:
         workers, steps = self.workers, self.object_timesteps
@@ -77,7 +79,7 @@ class ObjectSettings(Settings):
             num_timesteps=steps,
             buffer_size=steps,
             start_steps=steps // 20,
-            epoch_steps=-(-steps // EPOCHS),
+            epoch_steps=parts_of(steps),
             cycle_steps=-(-HER.cycle_steps // workers),
             updates_per_step=HER.updates_per_step * workers,
             n_test_rollouts=self.n_test_rollouts,
@@ -91,38 +93,81 @@ class ObjectSettings(Settings):
         )
 
 
-class InverseLesson:
-    """I(z, z') is to equal the stored action, on hindsight batches of the object's buffers."""
+def inverse_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
+    return (model.infer(z, next_z) - action).square().mean()
 
-    def __init__(self, model: ObjectModel, source: OffPolicyStage) -> None:
-        self._model, self._source = model, source
+
+def distillation_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
+    assert model.novelty is not None
+    return model.novelty(next_z).mean()
+
+
+@dataclass(frozen=True)
+class ObjectLesson:
+    """Lowers an `error` on hindsight batches of the object's buffers."""
+
+    model: ObjectModel
+    source: OffPolicyStage
+    error: Callable[[ObjectModel, Tensor, Tensor, Tensor], Tensor]
 
     def loss(self) -> Tensor:
-        streams, size = self._source.streams, self._source.settings.batch_size
-        return self._error(streams, size, held_out=False)
+        return self._error(self.source.streams, self.source.settings.batch_size, held_out=False)
 
     def test(self) -> dict[str, Tensor]:
-        job = self._source.job
+        job = self.source.job
         streams = [stream(job.settings.seed, Purpose.HELD_OUT, index) for index in job.hosted]
         size = -(-HELD_OUT_ROWS // job.settings.workers)
         return {"error": self._error(streams, size, held_out=True)}
 
     def _error(self, streams: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
         drawn: list[Rows] = []
-        for worker, rng in zip(self._source.workers, streams, strict=True):
+        for worker, rng in zip(self.source.workers, streams, strict=True):
             buffer = worker.memory.buffer
             border = buffer.added - max(1, int(HELD_OUT_SHARE * len(buffer)))
             span = (border, buffer.added) if held_out else (buffer.oldest, border)
             drawn.append(worker.memory.sampler.read(buffer, rng.integers(*span, size), rng))
         obs, next_obs, action = (
-            self._source.job.tensor(np.concatenate([rows[name] for rows in drawn]))
+            self.source.job.tensor(np.concatenate([rows[name] for rows in drawn]))
             for name in ("obs", "next_obs", "action")
         )
-        normalize = self._model.normalizer
-        return (self._model.infer(normalize(obs), normalize(next_obs)) - action).square().mean()
+        return self.error(
+            self.model, self.model.normalizer(obs), self.model.normalizer(next_obs), action
+        )
 
 
-def locomotion_stages(job: Job, form: Form) -> tuple[list[Stage], LocomotionRewards]:
+def _learning(
+    job: Job, her: HER, env: FlatEnv, suffix: str, novelty: bool
+) -> tuple[list[Stage], ObjectModel]:
+    """The stages of one object model."""
+    assert isinstance(job.settings, ObjectSettings)
+    moving = OffPolicyStage(
+        job.for_stage(f"object{suffix}", her, env), DDPGLearner, her.exploration()
+    )
+    normalizer, learner = moving.trainer.normalizer, moving.trainer.learner
+    assert isinstance(learner, DDPGLearner)
+    kit, hidden = Kit(moving.job, her, normalizer.size), [her.hidden] * her.layers
+    inverse = kit.network(2 * kit.obs_size, kit.action_size)
+    model = ObjectModel(normalizer, learner.actor, learner.critic, inverse)
+    fitted: list[tuple[str, nn.Module, Any]] = [("inverse", inverse, inverse_error)]
+    if novelty:
+        model.novelty = Novelty([kit.obs_size, *hidden, her.hidden], kit.rng).to(job.device)
+        fitted.append(("novelty", model.novelty, distillation_error))
+    stages: list[Stage] = [moving]
+    for name, network, error in fitted:
+        optimizer, lesson = (
+            kit.optimizer(network.parameters(), 1e-3),
+            ObjectLesson(model, moving, error),
+        )
+        own_job = replace(moving.job, name=name + suffix)
+        stages.append(
+            FittingStage(own_job, network, optimizer, lesson, job.settings.inverse_updates)
+        )
+    return stages, model
+
+
+def locomotion_stages(
+    job: Job, form: Form, *, novelty: bool = False
+) -> tuple[list[Stage], LocomotionRewards]:
     """The stages that learn the object models, or none if they are loaded; and their rewards."""
     settings = job.settings
     assert isinstance(settings, ObjectSettings)
@@ -136,21 +181,11 @@ def locomotion_stages(job: Job, form: Form) -> tuple[list[Stage], LocomotionRewa
     models = [] if settings.object_model is None else _load(settings, envs)
     for number, (task, env) in enumerate(zip(views.tasks, envs, strict=True) if not models else ()):
         suffix = str(number + 1) if len(envs) > 1 else ""
-        her = settings.of_object(task)
-        moving = OffPolicyStage(
-            job.for_stage(f"object{suffix}", her, env),
-            DDPGLearner,
-            her.exploration(),
-        )
-        fitting = replace(moving.job, name=f"inverse{suffix}")
-        kit = Kit(fitting, her, moving.normalizer.size)
-        inverse = kit.network(2 * kit.obs_size, kit.action_size)
-        assert isinstance(moving.learner, DDPGLearner)
-        model = ObjectModel(moving.normalizer, moving.learner.actor, moving.learner.critic, inverse)
-        optimizer, updates = kit.optimizer(inverse.parameters(), 1e-3), settings.inverse_updates
-        lesson, epoch = InverseLesson(model, moving), -(-updates // EPOCHS)
-        stages += [moving, FittingStage(fitting, inverse, optimizer, lesson, updates, epoch)]
+        learning, model = _learning(job, settings.of_object(task), env, suffix, novelty)
+        stages += learning
         models.append(model)
+    if novelty and not all(model.novelty for model in models):
+        raise UsageError(f"rnd_gate needs a model learned with it, unlike {settings.object_model}")
     rewards = LocomotionRewards(views, [model.to(job.device) for model in models], form)
     rewards.seen(torch.zeros(3, job.env.layout.size))  # refuses views that do not fit their task
     return stages, rewards

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def _ufunc(function: np.ufunc) -> Callable[..., Step]:
-    return lambda out, *operands: partial(function, *operands, out)
+    return lambda out, *operands: partial(function, *operands, out=out)
 
 
 def _scaled(function: np.ufunc) -> Callable[..., Step]:
@@ -63,6 +63,16 @@ _MAKERS: dict[Any, Callable[..., Step]] = {
     aten.neg: _ufunc(np.negative),
     aten.exp: _ufunc(np.exp),
     aten.tanh: _ufunc(np.tanh),
+    aten.abs: _ufunc(np.abs),
+    aten.sgn: _ufunc(np.sign),
+    aten.gt: _ufunc(np.greater),
+    aten.ge: _ufunc(np.greater_equal),
+    aten.lt: _ufunc(np.less),
+    aten.le: _ufunc(np.less_equal),
+    aten.amax: _reduction(np.maximum),
+    aten.minimum: _ufunc(np.minimum),
+    aten.maximum: _ufunc(np.maximum),
+    aten.where.self: lambda out, mask, a, b: lambda: np.copyto(out, np.where(mask, a, b)),
     aten.eq: _ufunc(np.equal),
     aten.sum: _reduction(np.add),
     aten.amin: _reduction(np.minimum),

@@ -5,7 +5,7 @@ autograd. A tape runs the update once, backward passes included, and keeps every
 a plain list of calls that overwrite those tensors, as a CUDA graph is on a GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpirl.nets.arithmetic import current_arithmetic
 from mpirl.nets.kernels.steps import Step, step_for
 
 T = TypeVar("T")
@@ -75,3 +76,21 @@ class Tape(Generic[T]):
         with torch.no_grad():
             for step in self._steps:
                 step()
+
+
+class Tapes:
+    """Calls functions through a tape for each branch and shape, wherever the kernels run."""
+
+    def __init__(self) -> None:
+        self._tapes: dict[Hashable, Tape[Any]] = {}
+
+    def call(self, branch: Hashable, function: Callable[..., T], *inputs: Tensor) -> T:
+        """A `branch` of None is never taped. The next call may overwrite the result's tensors."""
+        if branch is None or current_arithmetic().path is None:
+            return function(*inputs)
+        key = branch, inputs[0].shape
+        if key in self._tapes:
+            self._tapes[key].replay(*inputs)
+        else:
+            self._tapes[key] = Tape(function, *inputs)
+        return self._tapes[key].result

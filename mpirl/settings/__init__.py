@@ -1,12 +1,10 @@
 """The settings that algorithms share. Flags, keywords and `params.json` all derive from them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
-from annotated_types import Ge, Gt, Interval, Len
-from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict
+from annotated_types import Ge, Gt, Interval
 
 T = TypeVar("T")
 
@@ -14,26 +12,13 @@ MAX_COUNT = 10**15
 Count = Annotated[int, Interval(ge=0, le=MAX_COUNT)]
 PositiveCount = Annotated[int, Interval(ge=1, le=MAX_COUNT)]
 TwoOrMore = Annotated[int, Interval(ge=2, le=MAX_COUNT)]
+BatchSize = Annotated[int, Interval(ge=1, le=10**6)]
 Width = Annotated[int, Interval(ge=1, le=8192)]
 Layers = Annotated[int, Interval(ge=1, le=32)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
-Strategy = Literal["future", "final", "episode", "none"]
-
-
-@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
-class Mirror(TypedDict, total=False):
-    """A reflection that leaves the task as it is. Lists hold places, counted from 0."""
-
-    sizes: Annotated[list[Count], Len(3, 3)]  # of the observation, goal and action that it is for
-    plane: float
-    positions: list[Count]  # of the observation, reflected in the plane
-    vectors: list[Count]  # of the observation, negated
-    swapped: list[Annotated[list[Count], Len(2, 2)]]  # of the observation, such as left and right
-    goal: list[Count]  # reflected in the plane
-    action: list[Count]  # negated
 
 
 @dataclass(frozen=True)
@@ -69,9 +54,12 @@ def setting(
 class Settings:
     """Settings of every run."""
 
+    has_policy: ClassVar[bool] = True  # if not, it needs no environment either
+
     alg: str = setting("her", "The algorithm: a name, or module:Class for your own.")
     env: str | Callable[..., Any] = setting(
-        "Pendulum-v1", "A gymnasium id, module:Id-v0 or module:factory."
+        "Pendulum-v1",
+        "A gymnasium id, module:Id-v0 or module:factory. A dataset names its own, or has `none`.",
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment, as JSON.")
     eval_env_kwargs: dict[str, Any] = setting({}, "What differs from env_kwargs in test episodes.")
@@ -153,7 +141,8 @@ class Settings:
     def __init_subclass__(cls) -> None:
         """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help."""
         hints = get_type_hints(cls, include_extras=True)
-        for inherited in fields(cls):
+        bases = (base for base in reversed(cls.__bases__) if is_dataclass(base))
+        for inherited in {each.name: each for base in bases for each in fields(base)}.values():
             value = vars(cls).get(inherited.name, inherited)
             if not isinstance(value, Field):
                 cls.__annotations__[inherited.name] = hints[inherited.name]
@@ -162,69 +151,3 @@ class Settings:
     def stages(self, job: Any) -> Sequence[Any]:
         """The algorithm's stages, in order, given the `Job`. No collective may happen here."""
         raise NotImplementedError
-
-
-_NORMALIZING = Condition("normalize_observations", lambda s: s.normalize_observations)
-_HINDSIGHT = Condition("hindsight", lambda s: s.replay_strategy != "none")
-
-
-@dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(Settings):
-    """Settings of the algorithms that learn from a replay buffer."""
-
-    batch_size: Annotated[int, Interval(ge=1, le=10**6)] = setting(
-        256, "Samples in each update.", total="total_batch_size"
-    )
-    buffer_size: PositiveCount = setting(1_000_000, "Transitions kept.", total="total_buffer_size")
-    start_steps: Count = setting(
-        1000, "Steps of uniform actions before the first update.", total="total_start_steps"
-    )
-    cycle_steps: PositiveCount = setting(
-        48, "Steps between two blocks of updates.", total="total_cycle_steps"
-    )
-    updates_per_step: Annotated[float, Interval(ge=0, le=10**5)] = setting(
-        1.0, "Updates for each step; may be fractional.", total="total_updates_per_step"
-    )
-    noise_repeat: PositiveCount = setting(1, "Steps for which exploration keeps its random draws.")
-
-    hidden: Width = setting(256, "Width of the hidden layers.")
-    layers: Layers = setting(2, "Number of hidden layers.")
-    gamma: Share = setting(0.99, "Discount per step. `1-1/T` takes it from the time limit T.")
-    actor_lr: Positive = setting(1e-3, "The actor's learning rate.")
-    critic_lr: Positive = setting(1e-3, "The critics' learning rate.")
-    tau: PositiveShare = setting(0.005, "Share of the way that a target network moves.")
-    grad_clip: Positive | None = setting(None, "Largest norm of a rank's gradient.")
-    weight_decay: NonNegative = setting(0.0, "L2 penalty on the networks, added inside Adam.")
-
-    reward_scale: Positive = setting(1.0, "Multiplies the rewards in updates, not in the log.")
-    normalize_rewards: bool = setting(False, "Divide rewards by their running root mean square.")
-    normalize_observations: bool = setting(True, "Standardize inputs by running statistics.")
-    norm_eps: Positive = setting(
-        1e-4, "Floor on the standard deviation of an input.", only_with=_NORMALIZING
-    )
-    norm_clip: Positive = setting(10.0, "Clip on standardized inputs.", only_with=_NORMALIZING)
-    clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
-    mirrors: list[Mirror] = setting([], "Symmetries of the task, as JSON, that reflect samples.")
-
-    replay_strategy: Strategy = setting("none", "Where in the episode hindsight goals come from.")
-    replay_k: NonNegative = setting(
-        4.0, "Relabel a sample with probability k/(k+1).", only_with=_HINDSIGHT
-    )
-    moving_share: Share = setting(
-        0.0,
-        "Share of a batch drawn from steps after which the achieved goal still moves.",
-        only_with=_HINDSIGHT,
-    )
-    other_goal_share: Share = setting(
-        0.0, "Share of the new goals that are desired goals of any episode.", only_with=_HINDSIGHT
-    )
-    frontier_share: Share = setting(
-        0.0,
-        "Share of a batch that leads up to the achieved goals nearest to desired ones.",
-        only_with=_HINDSIGHT,
-    )
-    goal_noise: NonNegative = setting(
-        0.0, "Deviation of the noise on new goals, in their own units.", only_with=_HINDSIGHT
-    )
-    relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
-    observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")

@@ -1,0 +1,136 @@
+"""The cross-entropy method (Rubinstein 1999), with decaying noise (Szita and Lőrincz 2006)."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from annotated_types import Interval
+
+from mpirl import logger
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.stepping import Step
+from mpirl.errors import UsageError
+from mpirl.nets.actor_critic import Actor
+from mpirl.nets.arithmetic import computing_with
+from mpirl.nets.kernels.tape import Tapes
+from mpirl.nets.policy import Policy
+from mpirl.nets.stochastic import Categorical
+from mpirl.rollout.evaluation import Scores, outcome
+from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.settings import (
+    Condition,
+    Count,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    PositiveShare,
+    Width,
+    setting,
+)
+from mpirl.settings.networks import InputSettings
+
+MAX_WEIGHTS = 10**8  # of a whole population
+
+
+@dataclass(frozen=True, kw_only=True)
+class CEM(InputSettings):
+    """The cross-entropy method: a Gaussian over a policy's weights follows the best samples."""
+
+    env = "CartPole-v1"
+    num_timesteps: Count = 300_000
+    epoch_steps: PositiveCount = 20_000
+    population: Annotated[int, Interval(ge=1, le=10**6)] = setting(
+        60, "Policies in an iteration. Each plays one episode."
+    )
+    elite_share: PositiveShare = setting(0.2, "Share of them that the Gaussian is fitted to.")
+    initial_std: Positive = setting(1.0, "Of each weight, at the start.")
+    extra_variance: NonNegative = setting(0.25, "Added at first, so that it does not collapse.")
+    extra_iterations: PositiveCount = setting(20, "Iterations in which that falls to 0.")
+    layers: Annotated[int, Interval(ge=0, le=32)] = setting(0, "Hidden layers; 0 is linear.")
+    hidden: Width = setting(
+        16, "Their width.", only_with=Condition("layers", lambda s: s.layers > 0)
+    )
+
+    @property
+    def elites(self) -> int:
+        return round(self.elite_share * self.population)
+
+    def stages(self, job: Job) -> list[Stage]:
+        if self.elites < 2:
+            raise UsageError(
+                f"elite_share={self.elite_share} of population={self.population} is {self.elites}, "
+                "but a variance needs at least 2 elites"
+            )
+        return [CEMStage(job, self)]
+
+
+def refit(population: np.ndarray, scores: np.ndarray, elites: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance of the best. Of equals, the earlier is the better."""
+    best = population[np.argsort(-scores, kind="stable")[:elites]]
+    return best.mean(axis=0), best.var(axis=0)
+
+
+class CEMStage(Stage):
+    """An update is an iteration. Nothing depends on the workers or the ranks, down to the bits:
+    an episode's randomness follows from its iteration and its place in the population.
+    """
+
+    saved = (*Stage.saved, "networks", "variance")
+    policy: Policy
+
+    def __init__(self, job: Job, settings: CEM) -> None:
+        super().__init__(job, settings.num_timesteps, settings.epoch_steps)
+        self.settings, normalizer = settings, job.make_normalizer()
+        sizes = [normalizer.size, *[settings.hidden] * settings.layers, job.env.actions.size]
+        kind = Categorical if job.is_discrete else Actor
+        self.policy = Policy(normalizer, kind(sizes).to(job.device), job.env.actions)
+        self.networks, self._member = self.policy.networks, kind(sizes).to(job.device)
+        self.variance = np.full(self._member.mlp.flat.numel(), settings.initial_std**2)
+        if len(self.variance) * settings.population > MAX_WEIGHTS:
+            raise UsageError(f"a population may hold {MAX_WEIGHTS:,} weights: lower it, or hidden")
+        self._env, self._tapes = job.make_env(settings.env_kwargs, "a member's episode"), Tapes()
+        job.notes.append("the budget is rounded up to a whole iteration")
+
+    @torch.no_grad()
+    def cycle(self, limit: int) -> None:
+        job, settings, mean = self.job, self.settings, self.policy.actor.mlp.flat
+        rng = stream(settings.seed, Purpose.POPULATION, self.updates)
+        extra = settings.extra_variance * max(1 - self.updates / settings.extra_iterations, 0)
+        noise = rng.standard_normal((settings.population, len(self.variance)))
+        population = mean.cpu().numpy() + np.sqrt(self.variance + extra) * noise
+        seeds = [episode_seed(rng) for _ in population]
+        with job.timing("env"), computing_with(job.arithmetic.in_float32()):
+            mine = [self._play(population[i], seeds[i]) for i in job.world.share(len(population))]
+            played = [episode for part in job.world.allgather(mine) for episode in part]
+        with job.timing("learn"):
+            returns = np.array([scores["return"] for scores, _ in played])
+            centre, self.variance = refit(population, returns, settings.elites)
+            mean.copy_(torch.from_numpy(centre))
+            for scores, moments in played:
+                self.policy.normalizer.merge(*moments)
+                self.steps += int(scores["length"])
+                for name, value in scores.items() if job.world.rank == 0 else ():
+                    logger.logkv_mean(f"train/{name}", value)
+        self.updates += 1
+        self.done = min(self.steps // settings.workers, self.budget)
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | {"weight_std": float(np.sqrt(self.variance).mean())}
+
+    def _play(
+        self, weights: np.ndarray, seed: int
+    ) -> tuple[Scores, tuple[np.ndarray, np.ndarray, int]]:
+        env, normalizer, steps = self._env, self.policy.normalizer, list[Step]()
+
+        def act(obs: torch.Tensor) -> torch.Tensor:
+            return self._member(normalizer(obs))
+
+        self._member.mlp.flat.copy_(torch.from_numpy(weights))
+        env.reset(seed)
+        while len(steps) < self.job.tester.max_steps and not (steps and steps[-1].ends_episode):
+            action = self._tapes.call(True, act, self.job.tensor(env.obs[None]))
+            steps.append(env.step(action.cpu().numpy()[0]))
+        seen = normalizer.arranged(np.stack([step.obs for step in steps])).astype(float)
+        return outcome(steps), (seen.mean(axis=0), seen.std(axis=0), len(seen))

@@ -1,0 +1,52 @@
+"""The cloning loss on demonstrations, with its Q-filter (Nair et al. 2018)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mpirl.algorithms.learner import Batch
+from mpirl.settings import NonNegative, setting
+from mpirl.settings.replay import WITH_DEMOS, OffPolicySettings
+
+DEMO_ROWS = 128  # baselines sums over as many, and its weights are made for that
+
+Value = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloningSettings(OffPolicySettings):
+    """Settings of the actors that can imitate demonstrations."""
+
+    bc_loss: bool = setting(True, "With demo_file, add the cloning error to the actor's loss.")
+    q_filter: bool = setting(False, "Clone only where the critic prefers the demonstration.")
+    prm_loss_weight: NonNegative = setting(
+        0.001, "Weight of the actor's own loss, beside cloning.", only_with=WITH_DEMOS
+    )
+    aux_loss_weight: NonNegative = setting(
+        0.0078,
+        f"Weight of the cloning error, summed as over {DEMO_ROWS} rows.",
+        only_with=WITH_DEMOS,
+    )
+
+
+def cloning_error(action: Tensor, batch: Batch, value: Value | None) -> Tensor:
+    """The sum of |action - demonstrated|^2. With `value`, only where it prefers the latter."""
+    assert batch.demo is not None
+    counts = batch.demo
+    if value is not None:
+        with torch.no_grad():
+            counts = counts * (value(batch.obs, batch.action) > value(batch.obs, action))
+    return (counts * (action - batch.action).square().sum(dim=-1)).sum()
+
+
+def with_cloning(
+    loss: Tensor, action: Tensor, batch: Batch, value: Value, settings: CloningSettings
+) -> Tensor:
+    """The actor's `loss`, whose `action` it is, and what demonstrations add to it."""
+    if batch.demo is None or not settings.bc_loss:
+        return loss
+    rows = len(action) * settings.demo_rows / settings.batch_size
+    error = cloning_error(action, batch, value if settings.q_filter else None)
+    return settings.prm_loss_weight * loss + settings.aux_loss_weight * DEMO_ROWS / rows * error

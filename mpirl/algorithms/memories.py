@@ -1,0 +1,88 @@
+"""Puts a worker's replay memory together from the settings."""
+
+from collections.abc import Callable
+from functools import partial
+
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.stored_data import StoredData
+from mpirl.envs.images import image_shape, stacked_frames
+from mpirl.errors import UsageError
+from mpirl.replay.buffer import ReplayBuffer
+from mpirl.replay.frames import FrameBuffer
+from mpirl.replay.mirrors import fitting
+from mpirl.replay.priorities import Priorities, PriorityRule
+from mpirl.replay.replay import Replay
+from mpirl.replay.samplers import HindsightSampler, UniformSampler
+from mpirl.replay.sizing import require_memory
+from mpirl.replay.transfer import fill
+from mpirl.settings.replay import ReplaySettings
+
+
+class Memories:
+    """With `frames`, a buffer stores the frames of images once."""
+
+    def __init__(self, job: Job, settings: ReplaySettings, *, frames: bool = False) -> None:
+        self._job, self._settings, env = job, settings, job.env
+        self._mirrors = fitting(settings.mirrors, env.layout, env.actions.size)
+        if len(self._mirrors) < len(settings.mirrors):
+            job.notes.append("mirrors whose sizes are not this environment's are left out")
+        self._loader = self._sampler()
+        widths = self._loader.widths(env.layout.size, env.actions.size)
+        self._buffer: Callable[[int], ReplayBuffer] = partial(ReplayBuffer, widths=widths)
+        self._depth, self.row_bytes = 0, ReplayBuffer.row_bytes(widths)
+        if frames and image_shape(env.layout):
+            self._depth = stacked_frames(env.env)
+            self._buffer = partial(FrameBuffer, widths=widths, depth=self._depth)
+            self.row_bytes = FrameBuffer.row_bytes(widths, self._depth)
+        self.demo_data = None if settings.demo_file is None else StoredData(job, settings.demo_file)
+        self.demos = self._demos(self.demo_data) if self.demo_data else None
+
+    def empty(self) -> Replay:
+        settings = self._settings
+        require_memory(settings.buffer_size * self.row_bytes, settings.workers, self._job.world)
+        return self.around(self._buffer(settings.buffer_size))
+
+    def filled(self, data: StoredData, steps: range) -> ReplayBuffer:
+        episodes = data.episodes.episode_of[steps[-1]] - data.episodes.episode_of[steps[0]] + 1
+        buffer = self._buffer(len(steps) + self._depth * int(episodes))
+        fill(buffer, self._loader, data.episodes, steps)
+        return buffer
+
+    def around(self, buffer: ReplayBuffer) -> Replay:
+        settings, priorities, sampler = self._settings, None, self._sampler()
+        sampler.load_state_dict(self._loader.state_dict())  # what it has learned from the data
+        if settings.prioritized_replay:
+            bonuses = settings.prioritized_replay_eps, settings.demo_priority_bonus
+            rule = PriorityRule(settings.prioritized_replay_alpha, *bonuses)
+            priorities = Priorities(buffer, len(self.demos or ()), rule)
+        return Replay(
+            buffer,
+            sampler,
+            self._mirrors,
+            settings.n_step,
+            self.demos,
+            settings.demo_rows,
+            priorities,
+        )
+
+    def _demos(self, data: StoredData) -> ReplayBuffer:
+        ends, wanted = data.episodes.ends, self._settings.num_demo
+        if wanted and wanted > len(ends):
+            raise UsageError(
+                f"num_demo={wanted} is more than the {len(ends)} episodes in {data.path}"
+            )
+        return self.filled(data, range(ends[(wanted or 0) - 1]))
+
+    def _sampler(self) -> UniformSampler:
+        settings = self._settings
+        if settings.replay_strategy == "none":
+            return UniformSampler()
+        return HindsightSampler(
+            self._job.goal_task,
+            settings.replay_strategy,
+            settings.replay_k,
+            moving_share=settings.moving_share,
+            other_goal_share=settings.other_goal_share,
+            frontier_share=settings.frontier_share,
+            goal_noise=settings.goal_noise,
+        )

@@ -1,0 +1,1 @@
+"""Learning from a dataset alone, with no steps in an environment."""

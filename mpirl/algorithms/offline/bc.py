@@ -1,0 +1,54 @@
+"""Behaviour cloning (Pomerleau 1989): the policy is fitted to the actions of a dataset."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mpirl.algorithms.fitting import DatasetStage
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.offline.examples import Columns, Examples, SupervisedSettings
+from mpirl.algorithms.stage import Stage
+from mpirl.mpi.world import World
+from mpirl.nets.actor_critic import Actor
+from mpirl.nets.policy import Policy
+from mpirl.nets.stochastic import Categorical
+from mpirl.settings.networks import InputSettings, NetworkSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class BC(SupervisedSettings, NetworkSettings, InputSettings):
+    """Behaviour cloning of a dataset."""
+
+    def stages(self, job: Job) -> list[Stage]:
+        examples = Examples(job, self.dataset, self.validation_share, rewards=False)
+        normalizer = job.make_normalizer()
+        seen = examples.spread_over(examples.training_steps)["obs"]
+        normalizer.add(seen.cpu().numpy(), World(None))
+        kit = Kit(job, self, normalizer.size)
+        actor = kit.actor_of(Categorical) if job.is_discrete else kit.actor()
+        policy = Policy(normalizer, actor, job.env.actions)
+        optimizer = kit.optimizer(actor.parameters(), self.lr)
+        lesson = CloningLesson(policy, examples, self.batch_size)
+        return [DatasetStage(job, policy.networks, optimizer, lesson, examples, policy)]
+
+
+def bc_loss(actor: Actor, inputs: Tensor, action: Tensor) -> Tensor:
+    """The cross-entropy of a choice, or else the squared distance to the action."""
+    if isinstance(actor, Categorical):
+        return -actor.log_prob(actor.head(inputs), action).mean()
+    return (actor(inputs) - action).square().sum(dim=-1).mean()
+
+
+class CloningLesson:
+    def __init__(self, policy: Policy, examples: Examples, batch_size: int) -> None:
+        self._policy, self._examples, self._batch_size = policy, examples, batch_size
+
+    def loss(self) -> Tensor:
+        return self._loss(self._examples.batch(self._batch_size))
+
+    def test(self) -> dict[str, Tensor]:
+        return {"error": self._loss(self._examples.spread_over(self._examples.held_out_steps))}
+
+    def _loss(self, rows: Columns) -> Tensor:
+        return bc_loss(self._policy.actor, self._policy.normalizer(rows["obs"]), rows["action"])

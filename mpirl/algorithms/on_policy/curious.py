@@ -1,0 +1,250 @@
+"""Curiosity as an extra reward of rollouts: its settings, its pools and its training."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl import logger
+from mpirl.algorithms.fitting import FittingStage
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.offline.examples import Examples
+from mpirl.algorithms.on_policy.stage import OnPolicySettings, Shaper
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.images import image_shape
+from mpirl.errors import UsageError
+from mpirl.mpi.watchdog import beat
+from mpirl.mpi.world import World
+from mpirl.replay.buffer import ReplayBuffer
+from mpirl.replay.frames import FrameBuffer
+from mpirl.replay.samplers import UniformSampler
+from mpirl.replay.sizing import require_memory
+from mpirl.rewards.curiosity import (
+    CURIOSITY_MODEL,
+    ICM,
+    RND,
+    Bonus,
+    CuriosityForm,
+    CuriosityModel,
+    Encoder,
+    Encoding,
+    top_share,
+)
+from mpirl.rollout.store import Columns
+from mpirl.rollout.streams import Purpose, stream
+from mpirl.settings import (
+    BatchSize,
+    Condition,
+    Count,
+    Positive,
+    PositiveCount,
+    Share,
+    Width,
+    setting,
+)
+
+HELD_OUT_SHARE = 0.1
+_INPUTS = "obs", "action", "next_obs"
+_CURIOUS = Condition("curiosity", lambda s: s.curiosity != "none")
+_ICM = Condition("curiosity=icm", lambda s: s.curiosity == "icm")
+
+
+def _option(default: Any, help: str, only_with: Condition = _CURIOUS, **options: Any) -> Any:
+    return setting(default, help, only_with=only_with, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CuriositySettings(OnPolicySettings):
+    """Settings of an exploration bonus."""
+
+    curiosity: Literal["none", "icm", "rnd"] = setting(
+        "none", "The bonus: a forward model's error, or random network distillation."
+    )
+    external_weight: Share = _option(0.01, "The reward is w r + (1 - w) bonus; this is w.")
+    curiosity_bonus: Bonus = _option("squared", "How the error is measured.", _ICM)
+    curiosity_top_share: Share = _option(0.0, "Keep the highest of an episode's bonuses; 0 all.")
+    curiosity_encoder: Encoding = _option("identity", "What makes features of an observation.")
+    curiosity_features: Width = _option(
+        10,
+        "Their number.",
+        Condition("curiosity_encoder=dense or conv", lambda s: s.curiosity_encoder != "identity"),
+    )
+    curiosity_hidden: Width = _option(64, "Width of its networks' two hidden layers.")
+    curiosity_forward_weight: Share = _option(0.8, "The inverse model gets the rest.", _ICM)
+    curiosity_lr: Positive = _option(1e-3, "Its learning rate.")
+    curiosity_updates: Count = _option(100, "Its updates after each rollout.")
+    curiosity_batch_size: BatchSize = _option(
+        128, "Samples in each.", total="total_curiosity_batch_size"
+    )
+    curiosity_buffer_size: PositiveCount = _option(
+        1_000_000, "Visited transitions kept.", total="total_curiosity_buffer_size"
+    )
+    curiosity_model: str | None = _option(
+        None, "A curiosity_model.pt, or its run folder, to start from.", path=True
+    )
+    curiosity_load: Literal["all", "encoder"] = _option(
+        "all",
+        "What to take of it.",
+        Condition("curiosity_model", lambda s: bool(s.curiosity_model)),
+    )
+    curiosity_freeze: Literal["none", "encoder", "all"] = _option(
+        "none", "What rollouts leave as it is."
+    )
+    curiosity_dataset: str | None = _option(None, "An episode file to pre-train on.", path=True)
+    curiosity_pretrain_updates: PositiveCount = _option(
+        2000, "Updates on it.", Condition("curiosity_dataset", lambda s: bool(s.curiosity_dataset))
+    )
+    curiosity_histograms: bool = _option(
+        False, "Send its weights to the tensorboard log format at each epoch.", free=True
+    )
+
+    def curiosity_parts(self, job: Job) -> tuple[list[Stage], list[Shaper]]:
+        """The stage that pre-trains, if any, and what adds the bonus."""
+        if self.curiosity == "none":
+            return [], []
+        own_job = job.for_stage("curiosity", self, job.env)
+        curiosity = Curiosity(own_job, self, resumes=self.resume)
+        return ([curiosity.pretraining()] if self.curiosity_dataset else []), [curiosity]
+
+
+class Curiosity(Shaper):
+    """Its job has random streams of its own, so the policy's draws are those without it."""
+
+    def __init__(self, job: Job, settings: CuriositySettings, *, resumes: bool) -> None:
+        self._job, self._settings = job, settings
+        self._kit = Kit(job, settings, job.env.layout.size)
+        self.model = model = self._make_model().to(job.device)
+        has_own = resumes and any(Path(str(settings.log_path)).glob("checkpoints/[0-9]*"))
+        if settings.curiosity_model and not has_own:
+            alone = settings.curiosity_load == "encoder"
+            model.load(Path(settings.curiosity_model), encoder_alone=alone)
+        self._is_informed = bool(settings.curiosity_dataset) or (
+            bool(settings.curiosity_model) and settings.curiosity_load == "all"
+        )
+        frozen = {"none": (), "encoder": model.encoder.parameters(), "all": model.parameters()}
+        still = {*map(id, frozen[settings.curiosity_freeze])}
+        learning = [part for part in model.parameters() if id(part) not in still]
+        self.optimizer = self._kit.optimizer(learning, settings.curiosity_lr) if learning else None
+
+        widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
+        kind = FrameBuffer if settings.curiosity_encoder == "conv" else ReplayBuffer
+        size = settings.curiosity_buffer_size
+        require_memory(
+            size * kind.row_bytes(widths), settings.workers, job.world, "curiosity_buffer_size"
+        )
+        self._pools = {index: kind(size, widths) for index in job.hosted}
+        self._streams = {
+            index: stream(job.settings.seed, Purpose.WORKER, index) for index in job.hosted
+        }
+
+    saved = ("model", "optimizer", "_is_informed")
+
+    def memory(self, index: int) -> dict[str, Any]:
+        return {"buffer": self._pools[index], "curiosity_rng": self._streams[index]}
+
+    def pretraining(self) -> Stage:
+        job, settings = self._job, self._settings
+        examples = Examples(job, settings.curiosity_dataset, HELD_OUT_SHARE, rewards=False)
+        if not settings.curiosity_model:
+            seen = examples.spread_over(examples.training_steps)["obs"]
+            self.model.encoder.normalizer.add(seen.cpu().numpy(), World(None))
+        stage = FittingStage(
+            job,
+            self.model,
+            self._kit.optimizer(self.model.parameters(), settings.curiosity_lr),
+            _Pretraining(self.model, examples, settings.curiosity_batch_size),
+            settings.curiosity_pretrain_updates,
+        )
+        stage.workers = examples.workers
+        return stage
+
+    def shape(self, rollouts: list[Columns]) -> None:
+        """Scores the steps, learns from earlier ones, and then keeps these."""
+        settings, pools = self._settings, self._pools.values()
+        taken = [steps | {"action": steps["action"].clip(-1, 1)} for steps in rollouts]
+        if self._is_informed:
+            for steps, clipped in zip(rollouts, taken, strict=True):
+                bonus = self._bonus(clipped)
+                steps["reward"] = mixed(steps["reward"], bonus, settings.external_weight)
+        if all(pools) and self.optimizer and settings.curiosity_updates:
+            self._learn()
+        for pool, steps in zip(pools, taken, strict=True):
+            columns = {name: steps[name].reshape(len(steps["last"]), -1) for name in pool.widths}
+            pool.extend(columns, steps["last"])
+        if settings.curiosity_freeze == "none" or not (
+            settings.curiosity_model or settings.curiosity_dataset
+        ):
+            seen = np.concatenate([steps["obs"] for steps in rollouts])
+            self.model.encoder.normalizer.add(seen, self._job.world)
+
+    def write_files(self, folder: Path) -> None:
+        self.model.save(folder / CURIOSITY_MODEL)
+        if self._settings.curiosity_histograms:
+            named = self.model.named_parameters()
+            weights = {f"curiosity/{name}": part.detach().cpu().numpy() for name, part in named}
+            logger.get_current().histograms = weights
+
+    @torch.no_grad()
+    def _bonus(self, steps: Columns) -> np.ndarray:
+        inputs = [self._job.tensor(steps[name]) for name in _INPUTS]
+        bonus = self.model.bonus(*inputs).cpu().numpy()
+        logger.logkv_mean("curiosity/bonus", float(bonus.mean()))
+        variance = self.model.encoder(inputs[0]).var(dim=0, correction=0).mean()
+        logger.logkv_mean("curiosity/feature_variance", variance.item())
+        return top_share(bonus, steps["last"], self._settings.curiosity_top_share)
+
+    def _learn(self) -> None:
+        """Collective."""
+        assert self.optimizer is not None
+        job, size, sampler = self._job, self._settings.curiosity_batch_size, UniformSampler()
+        for _ in range(self._settings.curiosity_updates):
+            drawn = [sampler.sample(self._pools[i], size, self._streams[i]) for i in job.hosted]
+            inputs = (
+                job.tensor(np.concatenate([rows[name] for rows in drawn])) for name in _INPUTS
+            )
+            losses = self.model.losses(*inputs)
+            self.optimizer.minimize(losses["loss"])
+            for name, loss in losses.items():
+                logger.logkv_mean(f"curiosity/{name}", loss.item(), len(drawn))
+            beat()
+        self._is_informed = True
+
+    def _make_model(self) -> CuriosityModel:
+        job, settings, rng = self._job, self._settings, self._kit.rng
+        is_conv = settings.curiosity_encoder == "conv"
+        image = image_shape(job.env.layout) if is_conv else None
+        if is_conv and image is None:
+            raise UsageError("curiosity_encoder=conv needs observations that are one uint8 image")
+        form = CuriosityForm(
+            settings.curiosity_encoder,
+            image,
+            settings.curiosity_features,
+            [settings.curiosity_hidden] * 2,
+            job.env.actions.size,
+            job.is_discrete,
+        )
+        encoder = Encoder(job.make_normalizer(standardize=not is_conv), form, rng)
+        if settings.curiosity == "rnd":
+            return RND(encoder, form, rng)
+        return ICM(encoder, form, rng, settings.curiosity_bonus, settings.curiosity_forward_weight)
+
+
+def mixed(reward: np.ndarray, bonus: np.ndarray, external_weight: float) -> np.ndarray:
+    return external_weight * reward + (1 - external_weight) * bonus
+
+
+class _Pretraining:
+    def __init__(self, model: CuriosityModel, examples: Examples, batch_size: int) -> None:
+        self._model, self._examples, self._batch_size = model, examples, batch_size
+
+    def loss(self) -> Tensor:
+        rows = self._examples.batch(self._batch_size)
+        return self._model.losses(*(rows[name] for name in _INPUTS))["loss"]
+
+    def test(self) -> dict[str, Tensor]:
+        rows = self._examples.spread_over(self._examples.held_out_steps)
+        return self._model.losses(*(rows[name] for name in _INPUTS))

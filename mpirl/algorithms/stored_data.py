@@ -1,0 +1,46 @@
+"""The dataset of a run: checked against its task, and known again when the run resumes."""
+
+from functools import cached_property
+from pathlib import Path
+
+from mpirl.algorithms.job import Job
+from mpirl.datasets.files import checksum, load_episodes
+from mpirl.datasets.matching import in_spaces_of, require_recorded_in, with_rewards
+from mpirl.envs.goals import has_goals
+from mpirl.envs.making import env_name
+from mpirl.errors import UsageError
+from mpirl.state import State
+
+
+class StoredData:
+    """Checkpoints hold its checksum, and not its rows."""
+
+    def __init__(self, job: Job, path: str, *, needs_rewards: bool = True) -> None:
+        self.path, name = Path(path), env_name(job.settings.env)
+        episodes = load_episodes(self.path)
+        require_recorded_in(episodes, name, path)
+        episodes = in_spaces_of(episodes, job.env, name, path)
+        if needs_rewards and episodes.rewards is None:
+            if not has_goals(job.env):
+                raise UsageError(f"{path} lacks the key rewards, and {name} cannot compute them")
+            episodes = with_rewards(episodes, job.goal_task)
+        self.episodes, self._checksum = episodes, checksum(self.path)
+
+    @cached_property
+    def sparse(self) -> bool:
+        rewards = self.episodes.rewards
+        return rewards is not None and bool(((rewards == 0) | (rewards == -1)).all())
+
+    def share(self, worker: int, workers: int, steps: int | None = None) -> range:
+        """A worker's part of all steps, or of so many."""
+        steps = len(self.episodes) if steps is None else steps
+        if steps < workers:
+            raise UsageError(f"{self.path} has {steps} steps to learn from, for {workers} workers")
+        return range(steps * worker // workers, steps * (worker + 1) // workers)
+
+    def state_dict(self) -> State:
+        return {"checksum": self._checksum}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["checksum"] != self._checksum:
+            raise UsageError(f"{self.path} has changed since the run began, so it cannot resume")

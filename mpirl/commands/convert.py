@@ -1,0 +1,103 @@
+"""Make an episode file of another format, or write one into Minari's store."""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpirl.commands.parser import Parser, user_path
+from mpirl.errors import UsageError
+
+if TYPE_CHECKING:
+    from mpirl.datasets.episodes import Episodes
+
+_MINARI = "minari:"
+_DESCRIPTION = f"""\
+{__doc__}
+
+  mpirl convert data_fetch_random_100.npz demos.npz --allow_pickle --env=FetchPickAndPlace-v4
+  mpirl convert arrays.npz data.npz
+  mpirl convert runs/a visited.npz
+  mpirl convert demos.npz minari:fetch/scripted-v0
+
+IN is an episode file, baselines' HER demonstrations, an .npz of the arrays observations, actions,
+rewards, terminals and next_observations (and perhaps timeouts), a run folder for the buffers of its
+last checkpoint, or minari:ID. OUT is a new file, or minari:ID."""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("convert", _DESCRIPTION)
+    add = parser.add_argument
+    add("source", metavar="IN")
+    add("output", metavar="OUT")
+    add("--allow_pickle", action="store_true", help="load a pickled file, which can run code")
+    add("--env", metavar="ID", help="its environment, which gives the spaces and goals' rewards")
+    add("--env_kwargs", default="{}", metavar="JSON", help="its keyword arguments")
+    asked = parser.parse_args(arguments)
+    from mpirl.datasets import minari_io
+    from mpirl.datasets.files import require_new, save_episodes
+    from mpirl.mpi.launcher import launcher_rank
+
+    if launcher_rank() > 0:
+        return 0
+    to_minari = asked.output.startswith(_MINARI)
+    if not to_minari:
+        require_new(user_path(asked.output))
+    episodes = _in_env(_read(asked), asked) if asked.env else _read(asked)
+    if to_minari:
+        minari_io.to_minari(asked.output.removeprefix(_MINARI), episodes)
+    else:
+        save_episodes(user_path(asked.output), episodes)
+    print(f"wrote {asked.output}: {len(episodes):,} steps in {len(episodes.ends):,} episodes")
+    return 0
+
+
+def _read(asked: argparse.Namespace) -> "Episodes":
+    from mpirl.datasets.foreign import read_any
+    from mpirl.datasets.minari_io import from_minari
+
+    if asked.source.startswith(_MINARI):
+        return from_minari(asked.source.removeprefix(_MINARI))
+    path = user_path(asked.source)
+    return _of_run(path) if path.is_dir() else read_any(path, allow_pickle=asked.allow_pickle)
+
+
+def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
+    from mpirl.datasets.matching import in_spaces_of, with_rewards
+    from mpirl.envs.goals import GoalTask, has_goals
+    from mpirl.envs.making import make_env
+    from mpirl.envs.stepping import FlatEnv
+    from mpirl.training.options import check_value
+
+    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+    kwargs = check_value("env_kwargs", asked.env_kwargs, dict[str, Any])
+    with make_env(asked.env, kwargs) as made:
+        env = FlatEnv(made, asked.env)
+        episodes = in_spaces_of(episodes, env, asked.env, asked.source)
+        if has_goals(env):
+            episodes = with_rewards(episodes, GoalTask(env))
+    return replace(episodes, env=asked.env, env_kwargs=kwargs)
+
+
+def _of_run(folder: Path) -> "Episodes":
+    from mpirl.datasets.episodes import joined
+    from mpirl.mpi.world import World
+    from mpirl.nets.policy import load_policy
+    from mpirl.replay.transfer import as_episodes, restored
+    from mpirl.training.checkpoints import Checkpoints
+    from mpirl.training.config_files import read_config
+
+    params, policy = read_config(folder), load_policy(folder)
+    checkpoint = Checkpoints(folder, World(None)).newest(range(params["workers"]))
+    last_stage = checkpoint and str(len(checkpoint.learner["stages"]) - 1)
+    workers = checkpoint.workers.values() if checkpoint else ()
+    memories = [worker.get(str(last_stage), {}).get("memory") or {} for worker in workers]
+    buffers = [restored(memory["buffer"]) for memory in memories if memory.get("buffer")]
+    if not any(buffers):
+        raise UsageError(f"{folder} has no checkpoint with transitions in a buffer")
+    parts = [as_episodes(buffer, policy.normalizer.layout, policy.actions) for buffer in buffers]
+    return replace(joined(parts), env=params["env"], env_kwargs=params["env_kwargs"]).checked(
+        folder
+    )

@@ -1,0 +1,94 @@
+"""Summarize a dataset, a policy or a run."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from mpirl.commands.parser import Parser, user_path
+
+Facts = dict[str, Any]
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("inspect", __doc__)
+    parser.add_argument("path", type=user_path, metavar="PATH")
+    path = parser.parse_args(arguments).path
+    describe = _run if path.is_dir() else _policy if _is_torch_file(path) else _dataset
+    for name, value in describe(path).items():
+        print(f"{name:19}{value}")
+    return 0
+
+
+def _is_torch_file(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return path.suffix == ".pt"
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())
+
+
+def _spread(values: Any) -> str:
+    return f"{values.mean():.5g}, from {values.min():.5g} to {values.max():.5g}"
+
+
+def _observations(layout: Any) -> str:
+    return ", ".join(
+        f"{'.'.join(map(str, leaf.path))} {leaf.dtype}{list(leaf.shape)}".strip()
+        for leaf in layout.leaves
+    )
+
+
+def _dataset(path: Path) -> Facts:
+    import numpy as np
+
+    from mpirl.datasets.files import load_episodes
+
+    episodes = load_episodes(path)
+    starts, successes = np.append(0, episodes.ends[:-1]), episodes.successes()
+    kwargs = json.dumps(episodes.env_kwargs) if episodes.env_kwargs else ""
+    facts: Facts = {
+        "dataset": f"{len(episodes):,} steps in {len(starts):,} episodes",
+        "env": f"{episodes.env or 'not named'} {kwargs}".strip(),
+        "observations": _observations(episodes.layout),
+        "actions": episodes.action_space,
+        "length": _spread(episodes.ends - starts),
+        "terminated": f"{episodes.terminations.sum():,} episodes",
+        "return": "unknown, since it holds no rewards",
+    }
+    if episodes.rewards is not None:
+        facts["return"] = _spread(np.add.reduceat(episodes.rewards, starts))
+    if successes is not None:
+        facts["success rate"] = f"{successes.mean():.4g}"
+    if episodes.task_ids is not None:
+        facts["tasks"] = len(np.unique(episodes.task_ids))
+    return facts
+
+
+def _policy(path: Path) -> Facts:
+    from mpirl.nets.policy import load_policy
+
+    policy = load_policy(path)
+    weights = sum(part.numel() for part in policy.actor.parameters())
+    return {
+        "policy": f"{policy.actor.kind}, layers {policy.actor.sizes}, {weights:,} weights",
+        "observations": _observations(policy.normalizer.layout),
+        "actions": policy.actions,
+        "inputs": json.dumps(policy.normalizer.describe()),
+    }
+
+
+def _run(folder: Path) -> Facts:
+    from mpirl.mpi.world import World
+    from mpirl.training.checkpoints import Checkpoints
+    from mpirl.training.config_files import read_config
+
+    params = read_config(folder)
+    facts = {"run": "{alg} on {env}, preset {preset}, seed {seed}".format_map(params)}
+    facts["workers"] = params["workers"]
+    facts["budget"] = f"{params['totals']['total_timesteps']:,}"
+    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    facts["checkpoint"] = checkpoint.path.name if checkpoint else "none yet"
+    row = checkpoint.learner["loop"]["row"] if checkpoint else {}
+    shown = [key for key in sorted(row) if key.startswith(("epoch", "stage", "total/", "test/"))]
+    facts |= {f"{key} ": f"{row[key]:,.7g}" for key in shown}
+    return facts | {"files": ", ".join(sorted(path.name for path in folder.glob("*.pt")))}

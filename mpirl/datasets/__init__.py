@@ -1,0 +1,1 @@
+"""Recorded episodes: their file, other formats, and the drivers that record them."""

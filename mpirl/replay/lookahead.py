@@ -1,0 +1,26 @@
+"""n-step returns: what follows each transition of a batch, within its episode."""
+
+import numpy as np
+
+from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.replay.samplers import UniformSampler
+
+
+def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int) -> Rows:
+    """The columns of the next k <= n steps, cut where the episode ends or is not yet stored.
+
+    `far_reward` [B, n] holds their rewards and then zeros, and `far_steps` holds k.
+    """
+    numbers = rows["number"]
+    ahead, end = numbers + np.arange(n), buffer.episode_range(numbers[:, 0])[1][:, None]
+    later = sampler.following(buffer.take_table(np.minimum(ahead, end - 1).ravel()), rows)
+    reward, terminated = (later[name].reshape(-1, n) for name in ("reward", "terminated"))
+    counts = (ahead < end) & (terminated.cumsum(axis=1) == terminated)
+    steps = counts.sum(axis=1, keepdims=True)
+    last = sampler.following(buffer.take((numbers + steps - 1).ravel()), rows)
+    return {
+        "far_reward": reward * counts,
+        "far_steps": steps.astype(np.float32),
+        "far_obs": last["next_obs"],
+        "far_terminated": last["terminated"],
+    }
