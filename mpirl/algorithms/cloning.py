@@ -20,9 +20,9 @@ class CloningSettings(OffPolicySettings):
     """Settings of the actors that can imitate demonstrations."""
 
     bc_loss: bool = setting(True, "With demo_file, add the cloning error to the actor's loss.")
-    q_filter: bool = setting(False, "Clone only where the critic prefers the demonstration.")
+    q_filter: bool = setting(True, "Clone only where the critic prefers the demonstration.")
     prm_loss_weight: NonNegative = setting(
-        0.001, "Weight of the actor's own loss, beside cloning.", only_with=WITH_DEMOS
+        2.0, "Weight of the actor's own loss, beside cloning.", only_with=WITH_DEMOS
     )
     aux_loss_weight: NonNegative = setting(
         0.0078,

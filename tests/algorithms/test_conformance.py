@@ -27,7 +27,7 @@ PRIORITIZED = {"prioritized_replay": True, "prioritized_replay_alpha": 0.2}
 PARTS = {
     "her": {"moving_share": 0.5, "frontier_share": 0.3, "goal_noise": 0.1, **MIRRORED},
     "ddpg": {"hindsight": True, "n_step": 3, "demo_file": DATA, **PRIORITIZED, **MIRRORED},
-    "sac": {"hindsight": True, "demo_file": DATA, "q_filter": True},
+    "sac": {"hindsight": True, "demo_file": DATA},
     "sac_v": PRIORITIZED,
     "td3": {"n_step": 2},
     "td3 offline": {"dataset": DATA},

@@ -14,7 +14,7 @@ EVEN = {"prioritized_replay": False}
 CURIOUS, DENSE = {"curiosity": "icm"}, {"curiosity": "icm", "curiosity_encoder": "dense"}
 CHANGES_WITH = [
     (HINDSIGHT | EVEN, {"moving_share": 0.5, "frontier_share": 0.5}),
-    (DEMOS, {"num_demo": 2, "bc_loss": False, "q_filter": True}),
+    (DEMOS, {"num_demo": 2, "bc_loss": False, "q_filter": False}),
     (DEMOS, {"prm_loss_weight": 1, "aux_loss_weight": 1}),
     (DEMOS | EVEN, {"demo_share": 0.5}),
     (DEMOS | PRIORITIZED, {"demo_priority_bonus": 0.1}),
