@@ -48,7 +48,9 @@ def test_the_cloning_error_sums_over_the_rows_that_pass_the_filter(value, expect
 
 
 def test_the_cloning_loss_has_baselines_weights_at_128_rows():
-    settings = HER(demo_file="a", batch_size=3, demo_share=2 / 3, q_filter=False, prm_loss_weight=0.001)
+    settings = HER(
+        demo_file="a", batch_size=3, demo_share=2 / 3, q_filter=False, prm_loss_weight=0.001
+    )
     loss = cloning.with_cloning(torch.tensor(10.0), torch.zeros(3, 2), SHOWN, None, settings)
     assert loss.item() == pytest.approx(0.001 * 10 + 0.0078 * 64 * 1.5)
 
