@@ -31,7 +31,7 @@ class Lesson(Protocol):
 class FittingStage(Stage):
     """Its unit is `stride` updates."""
 
-    saved: ClassVar[tuple[str, ...]] = (*Stage.saved, "network", "optimizer")
+    saved: ClassVar[tuple[str, ...]] = (*Stage.saved, "network", "optimizer", "data")
     stride = 1
 
     def __init__(
@@ -41,9 +41,12 @@ class FittingStage(Stage):
         optimizer: MpiOptimizer,
         lesson: Lesson,
         updates: int,
+        examples: Examples | None = None,
     ) -> None:
         super().__init__(job, updates, parts_of(updates))
         self.network, self.optimizer, self.lesson = network, optimizer, lesson
+        self.data = examples.data if examples else None
+        self.workers = examples.workers if examples else ()
 
     def cycle(self, limit: int) -> None:
         job = self.job
@@ -66,8 +69,6 @@ class FittingStage(Stage):
 class DatasetStage(FittingStage):
     """A run's last stage, on a dataset. An update stands in for a step of one worker."""
 
-    saved = (*FittingStage.saved, "data")
-
     def __init__(
         self,
         job: Job,
@@ -78,6 +79,6 @@ class DatasetStage(FittingStage):
         policy: Policy | None = None,
     ) -> None:
         settings = job.settings
-        super().__init__(job, network, optimizer, lesson, settings.num_timesteps)
+        super().__init__(job, network, optimizer, lesson, settings.num_timesteps, examples)
         self.stride, self.epoch_length = settings.workers, settings.epoch_steps
-        self.data, self.workers, self.policy = examples.data, examples.workers, policy
+        self.policy = policy

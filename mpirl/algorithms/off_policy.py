@@ -59,7 +59,7 @@ class TrainerStage(Stage):
     def learn_until(self, updates: int, *, anneal: bool = True) -> None:
         """Collective."""
         try:
-            self.trainer.learn(range(self.updates + 1, updates + 1), anneal=anneal)
+            self.trainer.learn(range(self.updates + 1, updates + 1), self.job.prefix, anneal=anneal)
         except TrainingError as error:
             raise TrainingError(f"{error}, at step {self.steps}") from error
         self.updates = max(self.updates, updates)
@@ -109,7 +109,7 @@ class OffPolicyStage(TrainerStage):
         for worker in self.workers:
             buffer, offered = worker.memory.buffer, 0
             for state in inherited(worker.index):
-                old = state.get("memory", {}).get("buffer", {})
+                old = (state.get("memory") or {}).get("buffer", {})
                 if old.get("widths") != buffer.widths:
                     return [*notes, "not kept, since their columns changed: the buffers"]
                 absorb(buffer, other := restored(old))

@@ -25,6 +25,19 @@ def parts_of(budget: int) -> int:
     return -(-budget // EARLY_EPOCHS)
 
 
+def adopt_learner(
+    owner: object, learner: Stateful, parts: Iterable[str], shared: State, changed: Collection[str]
+) -> list[str]:
+    """For a fork: each part of the learner that fits, and these `parts` of its `owner`."""
+    if {"relative_goals", "normalize_observations"} & set(changed):
+        return ["not kept, since their inputs changed: the networks and the normalizer"]
+    if learner.saved_names() and "learner" not in shared:
+        return ["not kept, since that run is of another kind: its networks; see --load_path"]
+    misfits = adopt_if_fits(learner, learner.saved_names(), shared.get("learner", {}))
+    misfits += adopt_if_fits(owner, parts, shared)
+    return [f"not kept, since the shapes differ: {', '.join(misfits)}"] if misfits else []
+
+
 class Stage(Stateful, ABC):
     """A budget of work, done in cycles.
 
@@ -98,5 +111,4 @@ class Stage(Stateful, ABC):
         names of the settings that differ.
         """
         parts = [name for name in self.saved_names() if name not in (*Stage.saved, "data")]
-        misfits = ", ".join(self.job.prefix + name for name in adopt_if_fits(self, parts, shared))
-        return [f"not kept, since the shapes differ: {misfits}"] if misfits else []
+        return adopt_learner(self, Stateful(), parts, shared, changed)

@@ -5,7 +5,13 @@ from pathlib import Path
 
 from mpirl.algorithms.job import Job
 from mpirl.datasets.files import checksum, load_episodes
-from mpirl.datasets.matching import in_spaces_of, require_recorded_in, with_rewards
+from mpirl.datasets.matching import (
+    STAND_IN,
+    clipping_notes,
+    in_spaces_of,
+    require_recorded_in,
+    with_rewards,
+)
 from mpirl.envs.goals import has_goals
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
@@ -20,10 +26,19 @@ class StoredData:
         episodes = load_episodes(self.path)
         require_recorded_in(episodes, name, path)
         episodes = in_spaces_of(episodes, job.env, name, path)
-        if needs_rewards and episodes.rewards is None:
-            if not has_goals(job.env):
+        kwargs = job.settings.env_kwargs
+        is_other_task = episodes.env and name != STAND_IN and episodes.env_kwargs != kwargs
+        if needs_rewards and (episodes.rewards is None or is_other_task):
+            if has_goals(job.env):
+                episodes = with_rewards(episodes, job.goal_task)
+            elif episodes.rewards is None:
                 raise UsageError(f"{path} lacks the key rewards, and {name} cannot compute them")
-            episodes = with_rewards(episodes, job.goal_task)
+            else:
+                raise UsageError(
+                    f"{path} was recorded with env_kwargs={episodes.env_kwargs}, not {kwargs}; to "
+                    "use it all the same, run mpirl convert with this run's --env and --env_kwargs"
+                )
+        job.notes += clipping_notes(episodes, path)
         self.episodes, self._checksum = episodes, checksum(self.path)
 
     @cached_property

@@ -13,6 +13,7 @@ from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner
 from mpirl.algorithms.memories import Memories
+from mpirl.algorithms.stage import adopt_learner
 from mpirl.algorithms.updater import Updater
 from mpirl.datasets.episodes import VALUES_AT_ONCE
 from mpirl.envs.stepping import Step
@@ -27,7 +28,7 @@ from mpirl.replay.replay import Replay
 from mpirl.rewards.shaping import TASK_REWARD, TRANSFORMS, Rewards
 from mpirl.rollout.evaluation import Scores
 from mpirl.settings.replay import ReplaySettings
-from mpirl.state import State, Stateful, adopt_if_fits
+from mpirl.state import State, Stateful
 
 SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its products
 VALUES_SAMPLED_AT_ONCE = 2**19  # of observations, over all workers; keeps batches in the cache
@@ -102,7 +103,7 @@ class Trainer(Stateful):
             drawn.append(reader.memory.read(buffer, spread, reader.rng))
         self.observe(drawn)
 
-    def learn(self, numbers: range, *, anneal: bool = True) -> None:
+    def learn(self, numbers: range, prefix: str, *, anneal: bool = True) -> None:
         """The updates of these numbers. `anneal` lets the priorities' beta follow. Collective."""
         job, history = self.job, defaultdict[str, list[float]](list)
         if (demos := self.memories.demos) and not self.saw_demos:
@@ -121,7 +122,7 @@ class Trainer(Stateful):
                 beat()
         for key, values in history.items():
             mean, weight = sum(values) / len(values), len(values) * len(self.readers)
-            logger.logkv_mean(job.prefix + key, mean, weight)
+            logger.logkv_mean(prefix + key, mean, weight)
 
     @torch.no_grad()
     def score(self, episode: list[Step]) -> Scores:
@@ -137,11 +138,7 @@ class Trainer(Stateful):
                 part.load_state_dict(policy.actor.state_dict())
 
     def adopt(self, shared: State, changed: Collection[str]) -> list[str]:
-        if "relative_goals" in changed or "normalize_observations" in changed:
-            return ["not kept, since their inputs changed: the networks and the normalizer"]
-        misfits = adopt_if_fits(self.learner, self.learner.saved_names(), shared.get("learner", {}))
-        misfits += adopt_if_fits(self, ("normalizer", "reward_moments"), shared)
-        return [f"not kept, since the shapes differ: {', '.join(misfits)}"] if misfits else []
+        return adopt_learner(self, self.learner, ("normalizer", "reward_moments"), shared, changed)
 
     def _transformed(self, reward: Tensor) -> Tensor:
         return TRANSFORMS[self.settings.reward_transform](reward)

@@ -81,7 +81,10 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
 
     flat = FlatEnv(env, task.env)
     if asked.expert:
-        return expert_for(task.env)
+        expert = expert_for(task.env)
+        if task.kwargs.get("actuated") or task.kwargs.get("n_objects", 1) != 1:
+            raise UsageError("the scripted experts move one passive object")
+        return expert
     if asked.random:
         return lambda _: env.action_space.sample()
     import torch

@@ -65,7 +65,7 @@ def _read(asked: argparse.Namespace) -> "Episodes":
 
 
 def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
-    from mpirl.datasets.matching import in_spaces_of, with_rewards
+    from mpirl.datasets.matching import clipping_notes, in_spaces_of, with_rewards
     from mpirl.envs.goals import GoalTask, has_goals
     from mpirl.envs.making import make_env
     from mpirl.envs.stepping import FlatEnv
@@ -76,6 +76,8 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
     with make_env(asked.env, kwargs) as made:
         env = FlatEnv(made, asked.env)
         episodes = in_spaces_of(episodes, env, asked.env, asked.source)
+        for note in clipping_notes(episodes, asked.source):
+            print(f"note: in training, {note}")
         if has_goals(env):
             episodes = with_rewards(episodes, GoalTask(env))
     return replace(episodes, env=asked.env, env_kwargs=kwargs)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.commands.parser import Parser, user_path
+from mpirl.errors import UsageError
 
 Facts = dict[str, Any]
 
@@ -83,6 +84,8 @@ def _run(folder: Path) -> Facts:
     from mpirl.training.config_files import read_config
 
     params = read_config(folder)
+    if "format_version" not in params:
+        raise UsageError(f"{folder} is no mpirl run")
     facts = {"run": "{alg} on {env}, preset {preset}, seed {seed}".format_map(params)}
     facts["workers"] = params["workers"]
     facts["budget"] = f"{params['totals']['total_timesteps']:,}"

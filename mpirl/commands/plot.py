@@ -18,10 +18,11 @@ _MANY = Path("curves.png")
 
 def main(arguments: list[str]) -> int:
     asked = _parser().parse_args(arguments)
-    from mpirl.results.runs import SECONDS, STEPS, find_runs, shared_scores
+    from mpirl.results.runs import SECONDS, STEPS, UPDATES, find_runs, shared_scores
 
     runs = find_runs(asked.runs)
-    axis = {"steps": STEPS, "seconds": SECONDS}.get(asked.x, asked.x)
+    steps = UPDATES if all(run.is_offline for run in runs) else STEPS
+    axis = {"steps": steps, "seconds": SECONDS}.get(asked.x, asked.x)
     keys = list(dict.fromkeys(asked.key))
     if len(runs) == 1 and not asked.by:
         from mpirl.results.run_figure import PICTURE, draw_run

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from mpirl.datasets.episodes import Episodes, key_of
 from mpirl.datasets.files import read_header
+from mpirl.envs.actions import ActionScale
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.envs.stepping import FlatEnv
@@ -26,8 +27,20 @@ def in_spaces_of(episodes: Episodes, env: FlatEnv, name: str, source: object) ->
         raise UsageError(
             f"{source} has {shapes(episodes.layout)}, but {name} gives {shapes(env.layout)}"
         )
-    matched = replace(episodes, layout=env.layout, action_space=env.actions)
+    actions = episodes.actions
+    if {actions.shape[1:], env.actions.shape} == {(), (1,)}:  # a column, or a plain list
+        actions = actions.reshape(-1, *env.actions.shape)
+    matched = replace(episodes, layout=env.layout, action_space=env.actions, actions=actions)
     return matched.checked(f"{source}, for {name}")
+
+
+def clipping_notes(episodes: Episodes, source: object) -> list[str]:
+    space, actions = episodes.action_space, episodes.actions
+    if isinstance(space, ActionScale):
+        share = ((actions < space.low - 1e-6) | (actions > space.high + 1e-6)).mean()
+        if share:
+            return [f"{share:.2%} of the action values in {source} are clipped to {space}"]
+    return []
 
 
 def require_recorded_in(episodes: Episodes, name: str, source: object) -> None:

@@ -17,6 +17,7 @@ from mpirl.results.tables import Columns, NoRowsError, has_rows, read_columns, r
 from mpirl.results.text import note, printable
 
 STEPS, SECONDS = "total/steps", "total/seconds"
+UPDATES = "total/updates"
 SCORES = ("test/success_rate", "test/return", "train/success_rate", "train/return")
 _FOREIGN_NAMES = {
     STEPS: ("time/total_timesteps", "misc/total_timesteps", "total_timesteps", "TimestepsSoFar"),
@@ -65,6 +66,11 @@ class Run:
             raise UsageError(f"cannot read {path}: {error}") from error
         return params if isinstance(params, dict) and "format_version" in params else {}
 
+    @property
+    def is_offline(self) -> bool:
+        """Then its updates stand in for steps."""
+        return bool(self.params.get("dataset"))
+
     def curves(
         self, keys: Sequence[str], axes: Sequence[str], smooth: int = 1
     ) -> dict[tuple[str, str], Curve]:
@@ -90,6 +96,8 @@ class Run:
         for key, names in _FOREIGN_NAMES.items():
             if key not in sources and (name := next((n for n in names if n in sources), None)):
                 sources[key] = name
+        if self.is_offline and UPDATES in sources:
+            sources[STEPS] = UPDATES
         if STEPS not in sources and _EPISODES in sources and _monitor_files(self._folder):
             sources[STEPS] = _EPISODES
         return sources

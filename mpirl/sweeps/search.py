@@ -31,6 +31,7 @@ class Search:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._space = {name: _distribution(values) for name, values in plan.search.items()}
+        self._sign = 1  # -1 once the key turns out to be one of which less is better
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(folder / JOURNAL))),
@@ -68,7 +69,7 @@ class Search:
         known = [(score, values) for score, values in scored if score is not None]
         if not known:
             return "no trial has a score"
-        score, values = max(known, key=lambda pair: pair[0])
+        score, values = max(known, key=lambda pair: self._sign * pair[0])
         flags = " ".join(f"--{name}={shown(value)}" for name, value in values.items())
         return printable(f"best of {len(scored)} trials, {score:.4g}: {flags}")
 
@@ -83,7 +84,7 @@ class Search:
         if any(point in failed for point in self._points(trial)):
             self._study.tell(trial.number, state=TrialState.FAIL)
         elif (score := self._score(trial)) is not None:
-            self._study.tell(trial.number, score)
+            self._study.tell(trial.number, self._sign * score)
         else:
             return False
         return True
@@ -93,7 +94,9 @@ class Search:
         if not all(point.is_finished() for point in points):
             return None
         runs = find_runs(point.folder for point in points)
-        return final_score(runs, self._plan.key_among(runs))
+        key = self._plan.key_among(runs)
+        self._sign = -1 if key.endswith("error") or "loss/" in key else 1
+        return final_score(runs, key)
 
     def _trials(self) -> list[FrozenTrial]:
         """But for any that was cut off while it was being drawn."""

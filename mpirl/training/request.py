@@ -26,7 +26,8 @@ from mpirl.training.spellings import (
 # What a params.json says of one launch, or of one run, and does not pass on to the next.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
-_OF_A_POLICY = ("load_path", "save_path", "play", "save_video_interval", "policy_save_interval")
+_OF_AN_ENVIRONMENT = ("play", "save_video_interval", "n_test_rollouts")
+_OF_A_POLICY = ("load_path", "save_path", "policy_save_interval", "play", "save_video_interval")
 
 
 def _path(name: str, value: Any) -> Path:
@@ -71,6 +72,10 @@ class Request:
         self._given |= chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
         self._values["preset"] = preset
+        # A setting that is newer than a run keeps its default, whatever the preset says today.
+        recorded = (file for file in (earlier, config) if "format_version" in file)
+        if any((file.get("alg"), file.get("preset")) == (alg, preset) for file in recorded):
+            recipe = {}
         self._given |= check_options(recipe, self._spellings, f"preset {preset}")
         for given in self._typed.values():
             self._given |= check_options(
@@ -103,9 +108,15 @@ class Request:
             changed = name in self._typed and values[name] != setting.default
             if changed and condition and not condition.holds(settings):
                 raise UsageError(f"{name} has an effect only with {condition.text}")
-        for name in () if settings.has_policy else _OF_A_POLICY:
-            if name in self._typed and values[name]:
-                raise UsageError(f"{name} has no effect, since {settings.alg} has no policy")
+        impossible = _OF_AN_ENVIRONMENT if settings.env == STAND_IN else ()
+        for name in impossible if settings.has_policy else _OF_A_POLICY:
+            if name in self._typed and self._typed[name].value:
+                lacking = (
+                    "the run has no environment"
+                    if settings.has_policy
+                    else f"{settings.alg} has no policy"
+                )
+                raise UsageError(f"{name} has no effect, since {lacking}")
         return settings
 
     @property
@@ -158,6 +169,7 @@ class Request:
             task = {name: header[name] for name in ("env", "env_kwargs") if name not in chosen}
         elif paths.get("dataset"):
             task = {"env": STAND_IN, "env_kwargs": {"path": str(path)}, "n_test_rollouts": 0}
+            task["max_test_steps"] = 1
         else:
             task = {}
         return check_options(task, self._spellings)
@@ -237,7 +249,10 @@ def _earlier_run(asked: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]
     if asked.get("init_from") is not None:
         path = _path("init_from", asked["init_from"]) / PARAMS
         params = _without(read_config(path), (*_OF_ONE_RUN, "load_path", "totals"))
-        if asked.get("env", params.get("env")) == params.get("env") and "env_kwargs" not in asked:
+        if params.get("env") == STAND_IN:
+            params = _without(params, ("env", "env_kwargs", "n_test_rollouts", "max_test_steps"))
+        same_task = asked.get("env", params.get("env")) == params.get("env")
+        if same_task and "env_kwargs" not in asked and "start_steps" in params:
             params["start_steps"] = 0  # it keeps the buffers, so it needs no second warm-up
         return path, params
     return None, {}

@@ -170,10 +170,10 @@ def _draw_progress(loop: Loop) -> None:
     """The run is saved by now, so a picture that cannot be made is no reason to fail."""
     with patience():  # matplotlib lists the fonts on its first use
         from mpirl.results.run_figure import PICTURE, draw_run
-        from mpirl.results.runs import STEPS, find_runs
+        from mpirl.results.runs import STEPS, UPDATES, find_runs
 
         try:
             run = find_runs([loop.folder])[0]
-            draw_run(run, loop.folder / PICTURE, STEPS if loop.steps else "total/updates")
+            draw_run(run, loop.folder / PICTURE, UPDATES if run.is_offline else STEPS)
         except UsageError as error:
             logger.warn(f"drew no {PICTURE}: {error}")

@@ -53,6 +53,10 @@ def _total(name: str, total_name: str, hint: Any) -> Spelling:
     return Spelling(total_name, (name,), hint, share)
 
 
+def _file_or_none(path: str | None, _: Context) -> str | None:
+    return None if path == "none" else path
+
+
 def _per_cycle(updates: int, run: Context) -> float:
     return updates / run["cycle_steps"]
 
@@ -169,7 +173,10 @@ def spellings_of(algorithm: type[Settings]) -> dict[str, Spelling]:
     found = []
     for setting in fields(algorithm):
         name, hint = setting.name, hints[setting.name]
-        found.append(Spelling(name, (name,), hint))
+        is_input = setting.metadata.get("path") and not setting.metadata.get("free")
+        found.append(
+            Spelling(name, (name,), hint, _file_or_none if is_input else Spelling.translate)
+        )
         if total_name := setting.metadata.get("total"):
             found.append(_total(name, total_name, NonNegative if name == RATE else hint))
     renamed = (

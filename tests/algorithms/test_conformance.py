@@ -118,7 +118,7 @@ def test_a_resume_on_two_ranks_equals_an_unbroken_run(entry, layouts):
 
 
 @every_entry
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precision, tmp_path):
     settings = {"precision": precision, "workers": 2, "normalize_rewards": True}
     settings["total_test_rollouts"] = 2
@@ -161,9 +161,21 @@ def test_the_standard_keys_are_logged(entry, layouts):
     assert ("train/return" in keys) == (log[-1]["total/steps"] > 0)
 
 
+@every_entry
+def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
+    source = layouts[0] / f"{entry}-1"
+    mpirl.train(init_from=source, log_path=tmp_path, total_timesteps=0, save_plot=False)
+    assert "not kept" not in (tmp_path / "log.txt").read_text()
+    if entry != "dqfd":  # which pre-trains again
+        ours, theirs = (saved(folder)["stages"][-1] for folder in (tmp_path, source))
+        (name,) = ours.keys() & {"learner", "network", "networks"}
+        np.testing.assert_array_equal(as_vector(ours[name]), as_vector(theirs[name]))
+
+
 @pytest.mark.parametrize("alg", WITH_POLICY)
 def test_the_saved_and_the_exported_policy_act_as_the_live_one(alg, tmp_path):
-    brisk = {"relative_goals": True, "precision": "bf16", "lr": 0.02}
+    brisk = {"relative_goals": True, "precision": "bf16", "lr": 0.005}
+    brisk |= {} if alg == "cem" else {"hidden": 32, "hindsight": True}
     live = tiny(tmp_path / "run", alg, **known(alg, brisk)).policy
     file = tmp_path / "run/policy_latest.pt"
     starts = [PointGoal().reset(seed=seed)[0] for seed in range(50)]

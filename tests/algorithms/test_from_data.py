@@ -13,6 +13,7 @@ import mpirl
 from mpirl.algorithms import cloning, dqn, td3
 from mpirl.algorithms.ddpg import HER, DDPGLearner
 from mpirl.algorithms.offline import bc, dynamics
+from mpirl.commands import compare
 from mpirl.datasets.files import load_episodes, save_episodes
 from mpirl.envs.stepping import FlatEnv
 from mpirl.nets.actor_critic import Actor
@@ -190,3 +191,15 @@ def test_learned_bounds_cover_what_they_promise(tmp_path):
     assert before["test/coverage"] < 0.8
     assert after["test/coverage"] == pytest.approx(0.9, abs=0.03)
     assert after["test/half_width"] == pytest.approx(0.082, abs=0.006)
+
+
+def test_an_offline_run_is_tabulated_by_its_updates_and_forks_into_an_online_one(tmp_path, capsys):
+    source = tiny(tmp_path / "offline", "td3", dataset=DATA).path
+    compare.main([str(source), "--format=csv"])
+    assert '"td3",1,144,' in capsys.readouterr().out
+    for name, old in {"td3": source, "her": tiny(tmp_path / "bc", "bc").path}.items():
+        options = {"dataset": "none"} if name == "td3" else {}
+        fork = mpirl.train(
+            name, init_from=old, log_path=tmp_path / name, save_plot=False, **options
+        )
+        assert fork.metrics["total/steps"] == 144

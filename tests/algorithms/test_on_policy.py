@@ -179,6 +179,7 @@ def test_a_budget_below_one_rollout_is_rounded_up_aloud(tmp_path):
         ("cem", {"elite_share": 0.1}, "at least 2 elites"),
         ("icm", {"external_weight": 1.5}, "external_weight=1.5 is not valid"),
         ("icm", {"curiosity_encoder": "conv"}, "one uint8 image"),
+        ("icm", {"curiosity_freeze": "all"}, "curiosity that cannot learn"),
         ("trpo", {"external_weight": 0.5}, "only with curiosity"),
     ],
 )
@@ -266,7 +267,7 @@ def test_a_model_or_its_encoder_is_loaded_and_frozen(tmp_path):
         )
         assert [a == b for a, b in zip(model(freeze), model("first"), strict=True)] == same
     part = {"curiosity_model": tmp_path / "first", "curiosity_load": "encoder"}
-    tiny(tmp_path / "part", "icm", curiosity_freeze="all", **part, **image)
+    tiny(tmp_path / "part", "icm", curiosity_freeze="encoder", **part, **image)
     assert [a == b for a, b in zip(model("part"), model("first"), strict=True)] == [True, False]
     with pytest.raises(mpirl.UsageError, match="has other shapes.*encoder.mlp.flat"):
         tiny(tmp_path / "other", "icm", curiosity_features=3, **part, **image)

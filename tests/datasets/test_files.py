@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import record, tiny
+from runs import record, saved, tiny
 
 import mpirl
 from mpirl.commands import convert, inspect
@@ -76,7 +76,7 @@ def test_loading_in_bulk_equals_adding_step_by_step(points, capacity, chunk):
         if episodes.last[step]:
             single.end_episode()
     np.testing.assert_equal(
-        *({k: np.array(v) for k, v in b.state_dict().items()} for b in (bulk, single))
+        *({k: np.asarray(v) for k, v in b.state_dict().items()} for b in (bulk, single))
     )
 
 
@@ -250,3 +250,23 @@ def test_every_rank_refuses_alike(points, mpirun, tmp_path):
     )
     (line,) = (line for line in result.stderr.splitlines() if "mpirl:" in line)
     assert result.returncode == 2 and line.endswith("actions holds NaN or infinity in episode 5")
+
+
+def test_data_of_other_env_kwargs_gets_the_runs_rewards_or_is_refused(tmp_path):
+    episodes = load_episodes(record(tmp_path / "a.npz", POINT, speed=0.1))
+    save_episodes(tmp_path / "dense.npz", replace(episodes, rewards=episodes.rewards - 0.5))
+    tiny(tmp_path / "goals", demo_file=tmp_path / "dense.npz")
+    assert saved(tmp_path / "goals")["stages"][0]["sparse"]
+    data = record(tmp_path / "b.npz", "toy_envs:Drift", noise=0.1)
+    with pytest.raises(UsageError, match="recorded with env_kwargs=.'noise': 0.1., not"):
+        tiny(tmp_path / "none", "td3", env="toy_envs:Drift", demo_file=data)
+
+
+def test_an_environment_makes_sense_of_float_choices_and_tells_of_clipping(tmp_path, capsys):
+    for env, size, actions in (("CartPole-v1", 4, [0.0, 1]), ("Pendulum-v1", 3, [0.0, 20])):
+        obs = dict.fromkeys(("observations", "next_observations"), np.zeros((2, size)))
+        np.savez(tmp_path / "a.npz", actions=actions, rewards=[0, 0], terminals=[0, 0], **obs)
+        convert.main([str(tmp_path / "a.npz"), str(tmp_path / env), f"--env={env}"])
+    chosen = load_episodes(tmp_path / "CartPole-v1").transitions(np.arange(2))["action"]
+    assert chosen.tolist() == [[1, 0], [0, 1]]
+    assert capsys.readouterr().out.count("50.00% of the action values") == 1

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpirl import UsageError
+from mpirl.envs.actions import ActionScale
 from mpirl.envs.spaces import ObservationLayout
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)

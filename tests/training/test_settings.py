@@ -182,3 +182,10 @@ def test_an_edited_total_in_params_json_is_not_ignored_silently(tmp_path):
     (tmp_path / "edited.json").write_text(json.dumps(edited))
     (note,) = Request({"config": tmp_path / "edited.json"}, 1).notes
     assert "batch_size counts, and totals.total_batch_size does not" in note
+
+
+def test_a_setting_that_is_newer_than_a_run_keeps_its_default_whatever_the_preset_says(tmp_path):
+    old = {"format_version": 1, "alg": "her", "env": "FetchPush-v4", "preset": "push"}
+    (tmp_path / "params.json").write_text(json.dumps(old))
+    assert resolve(log_path=tmp_path, resume=True).mirrors == []
+    assert resolve(env="FetchPush-v4").mirrors

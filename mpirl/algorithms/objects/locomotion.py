@@ -171,8 +171,8 @@ def locomotion_stages(
     """The stages that learn the object models, or none if they are loaded; and their rewards."""
     settings = job.settings
     assert isinstance(settings, ObjectSettings)
-    job.require_goals()
     views = ObjectViews(job.env, env_name(settings.env), job.cleanup)
+    job.require_goals()
     envs = [
         FlatEnv(job.cleanup.enter_context(make_env(task, {})), "the object's start-up check")
         for task in views.tasks

@@ -114,6 +114,8 @@ class CuriositySettings(OnPolicySettings):
 class Curiosity(Shaper):
     """Its job has random streams of its own, so the policy's draws are those without it."""
 
+    saved = ("model", "optimizer", "_is_informed")
+
     def __init__(self, job: Job, settings: CuriositySettings, *, resumes: bool) -> None:
         self._job, self._settings = job, settings
         self._kit = Kit(job, settings, job.env.layout.size)
@@ -130,6 +132,11 @@ class Curiosity(Shaper):
         learning = [part for part in model.parameters() if id(part) not in still]
         self.optimizer = self._kit.optimizer(learning, settings.curiosity_lr) if learning else None
 
+        if not (self._is_informed or (learning and settings.curiosity_updates)):
+            raise UsageError(
+                "curiosity that cannot learn needs a whole curiosity_model, or a curiosity_dataset"
+            )
+
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
         kind = FrameBuffer if settings.curiosity_encoder == "conv" else ReplayBuffer
         size = settings.curiosity_buffer_size
@@ -141,8 +148,6 @@ class Curiosity(Shaper):
             index: stream(job.settings.seed, Purpose.WORKER, index) for index in job.hosted
         }
 
-    saved = ("model", "optimizer", "_is_informed")
-
     def memory(self, index: int) -> dict[str, Any]:
         return {"buffer": self._pools[index], "curiosity_rng": self._streams[index]}
 
@@ -152,20 +157,22 @@ class Curiosity(Shaper):
         if not settings.curiosity_model:
             seen = examples.spread_over(examples.training_steps)["obs"]
             self.model.encoder.normalizer.add(seen.cpu().numpy(), World(None))
-        stage = FittingStage(
+        return FittingStage(
             job,
             self.model,
             self._kit.optimizer(self.model.parameters(), settings.curiosity_lr),
             _Pretraining(self.model, examples, settings.curiosity_batch_size),
             settings.curiosity_pretrain_updates,
+            examples,
         )
-        stage.workers = examples.workers
-        return stage
 
     def shape(self, rollouts: list[Columns]) -> None:
         """Scores the steps, learns from earlier ones, and then keeps these."""
         settings, pools = self._settings, self._pools.values()
-        taken = [steps | {"action": steps["action"].clip(-1, 1)} for steps in rollouts]
+        taken = [
+            steps | {"action": steps["action"].clip(-1, 1), "reward": steps["paid"]}
+            for steps in rollouts
+        ]
         if self._is_informed:
             for steps, clipped in zip(rollouts, taken, strict=True):
                 bonus = self._bonus(clipped)

@@ -1,7 +1,7 @@
 """The cycle of every on-policy algorithm: a rollout by each worker, then one improvement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -14,7 +14,7 @@ from torch import Tensor
 from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
-from mpirl.algorithms.stage import Stage
+from mpirl.algorithms.stage import Stage, adopt_learner
 from mpirl.mpi import mpi_moments
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.kernels.tape import Tapes
@@ -27,7 +27,7 @@ from mpirl.rollout.store import Columns, RolloutStore, advantages
 from mpirl.rollout.worker import Worker
 from mpirl.settings import NonNegative, Positive, PositiveCount, Share, setting
 from mpirl.settings.networks import InputSettings, NetworkSettings
-from mpirl.state import Stateful, is_state
+from mpirl.state import State, Stateful, is_state
 
 REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
 
@@ -96,7 +96,7 @@ class Shaper(Stateful):
     """Changes the rewards of rollouts."""
 
     def shape(self, rollouts: list[Columns]) -> None:
-        """Replace each hosted worker's `reward`, and learn from its steps. Collective."""
+        """Replace each hosted worker's `reward`, which starts as what was `paid`. Collective."""
 
     def memory(self, index: int) -> dict[str, Any]:
         """What a checkpoint is to hold for this worker."""
@@ -178,6 +178,13 @@ class OnPolicyStage(Stage):
             values["train/recent_return"], values["train/recent_length"] = self.recent.mean(axis=0)
         return values
 
+    def adopt(
+        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
+    ) -> list[str]:
+        parts = ["normalizer", "return_moments"]
+        parts += [] if any(name.endswith("_model") for name in changed) else ["shapers"]
+        return adopt_learner(self, self.learner, parts, shared, changed)
+
     def write_files(self, folder: Path) -> None:
         for shaper in self.shapers:
             shaper.write_files(folder)
@@ -196,7 +203,8 @@ class OnPolicyStage(Stage):
             actions = actor.draw(self._tapes.call(True, outputs, obs).cpu().numpy(), noise)
             for worker, action in zip(workers, actions, strict=True):
                 worker.step(action)
-        return [worker.memory.take() for worker in workers]
+        taken = [worker.memory.take() for worker in workers]
+        return [steps | {"paid": steps["reward"].copy()} for steps in taken]
 
     def _scale_rewards(self, rollouts: list[Columns]) -> None:
         """Collective."""
