@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from textwrap import fill
 from typing import Any
 
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 from mpirl.commands.train import help_of
+from mpirl.settings import default_of
 from mpirl.training.spellings import spellings_of
 
 PAGE = Path(__file__).parents[1] / "settings.md"
@@ -29,6 +30,9 @@ _TITLES = {
     "ReplaySettings": "Replay",
     "OffPolicySettings": "Actors and critics",
     "CloningSettings": "Cloning",
+    "MovingObjectSettings": "The object that moves itself",
+    "TeamSettings": "Teams",
+    "TaskSettings": "Task families",
     "ObjectSettings": "The object model",
     "SupervisedSettings": "Fitting a dataset",
     "OnPolicySettings": "Rollouts",
@@ -61,7 +65,13 @@ def _section(settings: Any, algorithms: dict[Any, str]) -> str:
         lines += ["", "| Setting | Default | Meaning |", "|---|---|---|", *rows]
     if changed:
         lines += ["", fill(f"Its other defaults: {', '.join(changed)}.", 110)]
+    if lacking := [f"`{name}`" for name in inherited if name not in _names(settings)]:
+        lines += ["", fill(f"It has no {', '.join(lacking)}.", 110)]
     return "\n".join(lines) + "\n"
+
+
+def _names(settings: Any) -> set[str]:
+    return {setting.name for setting in fields(settings)}
 
 
 def _rows(settings: Any, skipped: dict[str, str]) -> Iterator[str]:
@@ -76,7 +86,7 @@ def _rows(settings: Any, skipped: dict[str, str]) -> Iterator[str]:
 
 
 def _default(setting: Field[Any]) -> str:
-    value = setting.default if setting.default_factory is MISSING else setting.default_factory()
+    value = default_of(setting)
     return value if isinstance(value, str) else "none" if value is None else json.dumps(value)
 
 

@@ -13,6 +13,11 @@ ALGORITHMS = {
     "sac_v": "mpirl.algorithms.sac_v:ValueSAC",
     "td3": "mpirl.algorithms.td3:TD3",
     "ddpg_bd": "mpirl.algorithms.objects.ddpg_bd:DDPGBD",
+    "maddpg": "mpirl.algorithms.objects.maddpg:MADDPG",
+    "maddpg_r": "mpirl.algorithms.objects.maddpg:ReducedMADDPG",
+    "maddpg_rae": "mpirl.algorithms.objects.maddpg:EstimatingMADDPG",
+    "maddpg_bd": "mpirl.algorithms.objects.maddpg:MADDPGBD",
+    "follow_object": "mpirl.algorithms.objects.follow_object:FollowObject",
     "dqn": "mpirl.algorithms.dqn:DQN",
     "dqfd": "mpirl.algorithms.dqn:DQfD",
     "bc": "mpirl.algorithms.offline.bc:BC",
@@ -22,6 +27,10 @@ ALGORITHMS = {
     "icm": "mpirl.algorithms.on_policy.trpo:CuriousTRPO",
     "ppo_bd": "mpirl.algorithms.objects.ppo_bd:PPOBD",
     "cem": "mpirl.algorithms.cem:CEM",
+    "pearl": "mpirl.algorithms.meta.pearl:PEARL",
+    "pearl_finetune": "mpirl.algorithms.meta.finetune:FinetunedPEARL",
+    "pearl_hierarchy": "mpirl.algorithms.meta.hierarchy:HierarchicalPEARL",
+    "np_rl": "mpirl.algorithms.meta.np_rl:NeuralProcessRL",
 }
 BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 

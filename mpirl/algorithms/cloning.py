@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpirl.algorithms.learner import Batch
 from mpirl.settings import NonNegative, setting
-from mpirl.settings.replay import WITH_DEMOS, OffPolicySettings
+from mpirl.settings.replay import DEMOS, WITH_DEMOS, OffPolicySettings
 
 DEMO_ROWS = 128  # baselines sums over as many, and its weights are made for that
 
@@ -29,6 +29,9 @@ class CloningSettings(OffPolicySettings):
         f"Weight of the cloning error, summed as over {DEMO_ROWS} rows.",
         only_with=WITH_DEMOS,
     )
+
+
+CLONING = (*DEMOS, "bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight")
 
 
 def cloning_error(action: Tensor, batch: Batch, value: Value | None) -> Tensor:

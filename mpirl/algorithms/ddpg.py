@@ -1,6 +1,7 @@
 """DDPG (Lillicrap et al. 2016), and HER (Andrychowicz et al. 2017): DDPG with hindsight goals."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -9,12 +10,12 @@ import torch
 from annotated_types import Lt
 from torch import Tensor
 
-from mpirl.algorithms.cloning import CloningSettings, with_cloning
+from mpirl.algorithms.cloning import CloningSettings, Value, with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
+from mpirl.nets.actor_critic import Actor, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
 from mpirl.settings import Layers, NonNegative, PositiveCount, Share, setting
 
@@ -75,7 +76,11 @@ def return_bounds(settings: DDPG, sparse: bool, lowest_reward: float) -> tuple[f
 
 @torch.no_grad()
 def ddpg_target(
-    actor: Actor, critic: Critics, batch: Batch, settings: DDPG, lowest_reward: float = -1
+    actor: Callable[[Tensor], Tensor],
+    critic: Value,
+    batch: Batch,
+    settings: DDPG,
+    lowest_reward: float = -1,
 ) -> Tensor:
     """r + gamma Q'(s', pi'(s')) for each reward, held within the returns that are possible."""
     next_value = critic(batch.next_obs, actor(batch.next_obs)).view_as(batch.reward)
@@ -84,13 +89,17 @@ def ddpg_target(
     return target.clamp(low * batch.reward_unit, high * batch.reward_unit)
 
 
-def ddpg_critic_loss(critic: Critics, batch: Batch, target: Tensor) -> Tensor:
+def ddpg_critic_loss(critic: Value, batch: Batch, target: Tensor) -> Tensor:
     """Each critic's mean squared error, summed."""
     return batch.mean_loss(critic(batch.obs, batch.action) - target)
 
 
-def ddpg_actor_loss(critic: Critics, obs: Tensor, action: Tensor, action_l2: float) -> Tensor:
-    return action_l2 * action.square().mean() - critic(obs, action).sum() / len(obs)
+def ddpg_actor_loss(
+    critic: Value, obs: Tensor, action: Tensor, action_l2: float, own: slice | None = None
+) -> Tensor:
+    """In a team, an actor is charged only for its `own` part of the action."""
+    charged = action if own is None else action[:, own]
+    return action_l2 * charged.square().mean() - critic(obs, action).sum() / len(obs)
 
 
 class DDPGLearner(Learner):

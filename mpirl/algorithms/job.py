@@ -4,8 +4,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.nets.arithmetic import Arithmetic
 from mpirl.nets.normalizer import InputRules, Normalizer
+from mpirl.nets.recall import Augmenting
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
+from mpirl.rollout.remembering import RememberingEnv
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 from mpirl.rollout.worker import M, Worker
 from mpirl.settings import Settings
@@ -37,10 +40,13 @@ class Job:
     notes: list[str] = field(default_factory=list)  # for the banner
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     name: str = ""  # of a stage that comes before the last
+    recall: Augmenting | None = None
 
     def __post_init__(self) -> None:
         self.hosted = self.world.share(self.settings.workers)
         self.tester = self._make_tester()
+        self._make_training_env: Callable[[str], FlatEnv]
+        self._make_training_env = partial(self.make_env, self.settings.env_kwargs)
 
     @property
     def prefix(self) -> str:
@@ -51,6 +57,21 @@ class Job:
         """The job of an earlier stage, which has a task, settings and random streams of its own."""
         seed = episode_seed(stream(self.settings.seed, Purpose.STAGE, *name.encode()))
         return replace(self, name=name, settings=replace(settings, seed=seed), env=env)
+
+    def practising_in(self, make: Callable[[str], FlatEnv]) -> "Job":
+        """The same job with the same tests, whose workers step in `make(name)`."""
+        job = copy(self)
+        job.env, job._make_training_env = make(self.env.name), make
+        return job
+
+    def wrapped(self, wrap: Callable[[FlatEnv], FlatEnv]) -> "Job":
+        return self.practising_in(lambda name: wrap(self._make_training_env(name)))
+
+    def remembering(self, recall: Augmenting) -> "Job":
+        """The job whose learner sees what `recall` makes of the observations."""
+        job = self.wrapped(lambda env: RememberingEnv(env, recall))
+        job.recall = recall
+        return job
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -107,7 +128,7 @@ class Job:
         """The workers that this rank hosts. `make_memory` gets the index."""
         settings, workers = self.settings, []
         for index in self.hosted:
-            env = self.make_env(settings.env_kwargs, f"worker {index}")
+            env = self._make_training_env(f"worker {index}")
             rng = stream(settings.seed, Purpose.WORKER, index)
             name, keywords = env_name(settings.env), settings.info_keywords
             log = EpisodeLog(name, env.actions.size, keywords, self.prefix)

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -14,6 +15,8 @@ from mpirl.algorithms.job import Job
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
 from mpirl.nets.kernels.tape import taped
 from mpirl.nets.mlp import MLP
+from mpirl.nets.normalizer import Normalizer
+from mpirl.nets.recall import Recall
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.exploration import Streams
 from mpirl.rollout.streams import Purpose, stream
@@ -41,6 +44,7 @@ class Batch:
     weight: Tensor | None = None  # [B], which undoes the bias of prioritized replay
     discount: Tensor | None = None  # [B], gamma^(k-1) where `reward` sums k steps
     ahead: "Batch | None" = None  # its n-step form, for a learner that takes both
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # from `Learner.prepare`
     errors: list[Tensor] = field(default_factory=list)  # the first sets the priorities
 
     def mean(self, losses: Tensor) -> Tensor:
@@ -54,9 +58,9 @@ class Batch:
             self.errors.append(sizes.sum(dim=0) / len(sizes))
         return self.mean(loss(error))
 
-    def noise(self) -> Tensor:
-        """Fresh standard normal noise shaped like `action`, from each row's own worker."""
-        noise = np.empty(self.action.shape, np.float32)
+    def noise(self, like: Tensor | None = None) -> Tensor:
+        """Fresh standard normal noise, by default shaped like `action`, from each row's worker."""
+        noise = np.empty((self.action if like is None else like).shape, np.float32)
         for rng, rows in zip(self.streams, np.split(noise, len(self.streams)), strict=True):
             taped(rng.standard_normal, None, np.float32, rows)
         return torch.from_numpy(noise).to(self.action.device)
@@ -73,11 +77,19 @@ class Batch:
 class Kit:
     """Makes networks and optimizers that fit the environment, the settings and the ranks."""
 
+    normalizer: Normalizer  # of an off-policy learner's observations
+
     def __init__(self, job: Job, settings: NetworkSettings, obs_size: int) -> None:
         self._job, self._settings, self.device = job, settings, job.device
         self.obs_size, self.action_size = obs_size, job.env.actions.size
         self._hidden = [settings.hidden] * settings.layers
         self.rng = stream(job.settings.seed, Purpose.SHARED)  # so all ranks start alike
+
+    def resized(self, obs_size: int, action_size: int) -> "Kit":
+        """For networks of other inputs and actions. It draws from the same stream."""
+        kit = copy(self)
+        kit.obs_size, kit.action_size = obs_size, action_size
+        return kit
 
     def actor(self) -> Actor:
         self._job.require_actions(discrete=False)
@@ -117,10 +129,19 @@ class Learner(Stateful, ABC):
 
     actor: Actor
     takes_both_returns: ClassVar[bool] = False  # 1-step batches, with the n-step ones as `ahead`
+    takes_three_states = False  # then `prepare` gets `third_obs`, the state after `next_obs`
+    kept_info: tuple[str, ...] = ()  # numbers in `info` that `prepare` gets
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
         """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+
+    def observe(self, obs: np.ndarray) -> None:
+        """Learn statistics of its own from raw new observations. Collective."""
+
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The `extras` of many batches, from the sampled columns. All are [batches, B, width]."""
+        return {}
 
     def branch(self, batch: Batch) -> Hashable:
         """A value that is equal for updates that run the same operations, so that a tape can
@@ -130,6 +151,10 @@ class Learner(Stateful, ABC):
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor | None:
         """Q(obs, action), shape [B], which is logged as `test/mean_Q`."""
+        return None
+
+    def recall(self) -> Recall | None:
+        """What the policy remembers between steps."""
         return None
 
     def tested_actor(self) -> Actor:

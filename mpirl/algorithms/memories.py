@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Learner
 from mpirl.algorithms.stored_data import StoredData
 from mpirl.envs.images import image_shape, stacked_frames
 from mpirl.errors import UsageError
@@ -21,9 +22,12 @@ from mpirl.settings.replay import ReplaySettings
 class Memories:
     """With `frames`, a buffer stores the frames of images once."""
 
-    def __init__(self, job: Job, settings: ReplaySettings, *, frames: bool = False) -> None:
-        self._job, self._settings, env = job, settings, job.env
-        self._mirrors = fitting(settings.mirrors, env.layout, env.actions.size)
+    def __init__(
+        self, job: Job, settings: ReplaySettings, learner: Learner, *, frames: bool = False
+    ) -> None:
+        self._job, self._settings, self._learner, env = job, settings, learner, job.env
+        robots = job.tester.env.actions.size
+        self._mirrors = fitting(settings.mirrors, env.layout, robots, env.actions.size - robots)
         if len(self._mirrors) < len(settings.mirrors):
             job.notes.append("mirrors whose sizes are not this environment's are left out")
         self._loader = self._sampler()
@@ -74,6 +78,11 @@ class Memories:
         return self.filled(data, range(ends[(wanted or 0) - 1]))
 
     def _sampler(self) -> UniformSampler:
+        sampler, learner = self._drawing(), self._learner
+        sampler.kept_info, sampler.three_states = learner.kept_info, learner.takes_three_states
+        return sampler
+
+    def _drawing(self) -> UniformSampler:
         settings = self._settings
         if settings.replay_strategy == "none":
             return UniformSampler()

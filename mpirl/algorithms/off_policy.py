@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit, Learner
 from mpirl.algorithms.stage import Stage
 from mpirl.algorithms.trainer import Trainer
-from mpirl.envs.stepping import Step
+from mpirl.envs.stepping import Options, Step
 from mpirl.errors import TrainingError
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.policy import Policy
-from mpirl.replay.replay import Replay
 from mpirl.replay.transfer import absorb, restored
 from mpirl.rewards.shaping import TASK_REWARD, Rewards
 from mpirl.rollout.evaluation import Scores
@@ -33,7 +33,9 @@ class TrainerStage(Stage):
 
     def __init__(self, job: Job, trainer: Trainer, budget: int, epoch_length: int) -> None:
         super().__init__(job, budget, epoch_length)
-        self.trainer, self.settings, self.policy = trainer, trainer.settings, trainer.policy
+        self.trainer, self.settings, tested = trainer, trainer.settings, job.tester.env
+        actor, recall = trainer.learner.tested_actor(), trainer.learner.recall() or job.recall
+        self.policy = Policy(trainer.normalizer, actor, tested.actions, recall, tested.layout)
 
     def state_dict(self) -> State:
         return super().state_dict() | self.trainer.state_dict()
@@ -46,9 +48,10 @@ class TrainerStage(Stage):
         self.trainer.rewards.write_files(folder)
 
     def score(self, episode: list[Step]) -> Scores:
-        return super().score(episode) | self.trainer.score(episode)
+        return super().score(episode) | ({} if self.policy.recall else self.trainer.score(episode))
 
     def start_from_policy(self, policy: Policy) -> None:
+        super().start_from_policy(policy)
         self.trainer.start_from_policy(policy)
 
     def adopt(
@@ -68,7 +71,7 @@ class TrainerStage(Stage):
 class OffPolicyStage(TrainerStage):
     """Its unit is one step of every worker. `make_learner` is called with (settings, kit)."""
 
-    workers: list[Worker[Replay]]
+    workers: list[Worker[Any]]
 
     def __init__(
         self,
@@ -85,8 +88,33 @@ class OffPolicyStage(TrainerStage):
         if 0 < self.budget <= settings.start_steps:
             job.notes.append("the budget ends within start_steps, so nothing will be learned")
         self.worker_bytes = min(settings.buffer_size, self.budget) * trainer.memories.row_bytes
-        self.workers = job.make_workers(lambda _: trainer.memories.empty())
+        self.workers = job.make_workers(self.make_memory)
+        for worker in self.workers:
+            worker.choose_options = self.episode_options
         trainer.readers, self.streams = self.workers, [worker.rng for worker in self.workers]
+
+    def make_memory(self, index: int) -> Any:
+        return self.trainer.memories.empty()
+
+    def episode_options(self, worker: Worker[Any]) -> Options:
+        """For the reset that begins a worker's next episode."""
+        return None
+
+    @property
+    def warming_up(self) -> bool:
+        return self.done < self.settings.start_steps
+
+    def act(self, streams: Streams) -> np.ndarray:
+        """An action for each worker."""
+        if self.warming_up:
+            return np.stack([*map(self.job.env.actions.random, streams)])
+        return self.explore(self.current_obs(), streams)
+
+    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
+        return self.exploration(self.trainer.learner.actor, self.trainer.normalizer(obs), streams)
+
+    def current_obs(self) -> Tensor:
+        return self.job.tensor(np.stack([worker.env.obs for worker in self.workers]))
 
     def cycle(self, limit: int) -> None:
         settings = self.settings
@@ -106,12 +134,16 @@ class OffPolicyStage(TrainerStage):
         if "env" in changed or "env_kwargs" in changed:
             return [*notes, "not kept, since the environment changed: the buffers"]
         self.trainer.sparse &= shared.get("sparse", True)
+        return notes + self.adopt_memories(inherited)
+
+    def adopt_memories(self, inherited: Callable[[int], Iterable[State]]) -> list[str]:
+        notes: list[str] = []
         for worker in self.workers:
             buffer, offered = worker.memory.buffer, 0
             for state in inherited(worker.index):
                 old = (state.get("memory") or {}).get("buffer", {})
                 if old.get("widths") != buffer.widths:
-                    return [*notes, "not kept, since their columns changed: the buffers"]
+                    return ["not kept, since their columns changed: the buffers"]
                 absorb(buffer, other := restored(old))
                 offered += len(other)
             if offered > len(buffer):
@@ -127,14 +159,8 @@ class OffPolicyStage(TrainerStage):
 
     @torch.no_grad()
     def _collect(self, count: int) -> None:
-        actor, normalizer = self.trainer.learner.actor, self.trainer.normalizer
         for _ in range(count):
-            streams = self._noise_streams()
-            if self.done < self.settings.start_steps:
-                actions = np.stack([*map(self.job.env.actions.random, streams)])
-            else:
-                obs = self.job.tensor(np.stack([worker.env.obs for worker in self.workers]))
-                actions = self.exploration(actor, normalizer(obs), streams)
+            actions = self.act(self._noise_streams())
             for worker, action in zip(self.workers, actions, strict=True):
                 worker.step(action)
             self.done += 1

@@ -48,9 +48,7 @@ class Stage(Stateful, ABC):
     saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates")
     policy: Policy | None = None  # that of the last stage is the run's
     workers: Sequence[Student[Any]] = ()
-    aliases: Mapping[str, str] = MappingProxyType(
-        {}
-    )  # further keys of a row, and those that they repeat
+    aliases: Mapping[str, str] = MappingProxyType({})  # further keys, and those that they repeat
     companions: Sequence["Stage"] = ()  # earlier stages that go on in this one's cycles
     worker_bytes = 0  # the size that a worker's state will reach
 

@@ -32,7 +32,7 @@ from mpirl.state import State, Stateful
 
 SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its products
 VALUES_SAMPLED_AT_ONCE = 2**19  # of observations, over all workers; keeps batches in the cache
-_COLUMNS = {"obs", "action", "reward", "next_obs", "terminated", "demo", "chance"}
+_SAMPLERS_OWN = {"number", "relabelled", "failed", "info"}  # columns that no learner reads
 
 
 class Reader(Protocol):
@@ -69,11 +69,12 @@ class Trainer(Stateful):
             raise UsageError("n_step must be 1, since the auxiliary reward is that of one step")
         self.normalizer = job.make_normalizer(standardize=not images)
         self.reward_moments = RunningMoments(1)
-        self.learner = make_learner(settings, Kit(job, settings, self.normalizer.size))
-        self.policy = Policy(self.normalizer, self.learner.tested_actor(), job.env.actions)
+        kit = Kit(job, settings, self.normalizer.size)
+        kit.normalizer = self.normalizer
+        self.learner = make_learner(settings, kit)
         self._update = Updater(self.learner)
 
-        self.memories = Memories(job, settings, frames=images)
+        self.memories = Memories(job, settings, self.learner, frames=images)
         self.demo_data = self.memories.demo_data
         self.sparse = not self.demo_data or self.demo_data.sparse  # till a reward is not -1 or 0
         self.saw_demos = False
@@ -86,7 +87,9 @@ class Trainer(Stateful):
     def observe(self, drawn: list[Rows]) -> None:
         """Bring new transitions into the statistics. Collective."""
         world = self.job.world
-        self.normalizer.add(np.concatenate([rows["obs"] for rows in drawn]), world)
+        obs = np.concatenate([rows["obs"] for rows in drawn])
+        self.normalizer.add(obs, world)
+        self.learner.observe(obs)
         rewards = np.concatenate([rows["reward"] for rows in drawn])
         if self.settings.normalize_rewards:
             self.reward_moments.add(self._transformed(torch.from_numpy(rewards)).numpy(), world)
@@ -132,9 +135,8 @@ class Trainer(Stateful):
         return {} if value is None else {"mean_Q": value.mean().item()}
 
     def start_from_policy(self, policy: Policy) -> None:
-        self.normalizer.load_state_dict(policy.normalizer.state_dict())
-        for part in vars(self.learner).values():
-            if isinstance(part, Actor):  # the target too
+        for part in vars(self.learner).values():  # the target too
+            if isinstance(part, Actor) and part.describe() == policy.actor.describe():
                 part.load_state_dict(policy.actor.state_dict())
 
     def adopt(self, shared: State, changed: Collection[str]) -> list[str]:
@@ -155,13 +157,16 @@ class Trainer(Stateful):
         for first in range(0, len(numbers), max(most, 1)):
             block = numbers[first : first + max(most, 1)]
             drawn = [r.memory.minibatches(len(block), size, r.rng) for r in self.readers]
-            names = [name for name in drawn[0] if name in _COLUMNS or name.startswith("far_")]
+            names = [name for name in drawn[0] if name not in _SAMPLERS_OWN]
             rows = {n: self.job.tensor(np.hstack([rows[n] for rows in drawn])) for n in names}
             near, far = self._near(rows, unit), self._far(rows, unit)
             if "chance" in rows:
                 near["weight"] = self._weights(rows["chance"][..., 0], block[0] * anneal)
+            with torch.no_grad():
+                extras = self.learner.prepare(rows)
             for i, number in enumerate(block):
                 fields: dict[str, Any] = {name: column[i] for name, column in near.items()}
+                fields["extras"] = {name: column[i] for name, column in extras.items()}
                 batch = Batch(
                     **fields, number=number, reward_unit=unit, sparse=self.sparse, streams=streams
                 )

@@ -12,13 +12,14 @@ from mpirl.nets.kernels.tape import Tapes
 
 def _tensors(batch: Batch) -> list[Tensor]:
     own = [value for value in vars(batch).values() if isinstance(value, Tensor)]
-    return own + (_tensors(batch.ahead) if batch.ahead else [])
+    return own + [*batch.extras.values()] + (_tensors(batch.ahead) if batch.ahead else [])
 
 
 def _with_tensors(batch: Batch, tensors: Iterator[Tensor]) -> Batch:
     own: dict[str, Any] = {
         k: next(tensors) for k, v in vars(batch).items() if isinstance(v, Tensor)
     }
+    own["extras"] = {name: next(tensors) for name in batch.extras}
     return replace(batch, **own, ahead=batch.ahead and _with_tensors(batch.ahead, tensors))
 
 

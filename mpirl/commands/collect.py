@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.parser import Parser, number, user_path
@@ -100,23 +100,26 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
 def _by_driver(
     env: "Env", driver: Callable[[Any], Any], task: Task, seed: int, quota: "Quota", world: "World"
 ) -> None:
-    """Each round, every rank plays one episode, and they count in their order. Collective."""
+    """Each round, every rank plays one trial, and they count in their order. Collective."""
     from mpirl.datasets.recording import Recorder
     from mpirl.envs.making import time_limit
     from mpirl.playback.episodes import Episode
-    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP
+    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, trial_length
     from mpirl.rollout.streams import Purpose, episode_seed, stream
 
     played: list[Any] = []
     recorder = Recorder(env, played.append)
     max_steps = task.max_steps or time_limit(env) or UNLIMITED_EPISODE_CAP
-    for episode_number in count(world.rank, world.size):
-        env.action_space.seed(episode_seed(stream(seed, Purpose.WORKER, episode_number)))
-        Episode(recorder, seed, episode_number, max_steps).advance(driver, max_steps)
+    length = trial_length(driver)
+    for trial in count(world.rank, world.size):
+        for place in range(trial * length, (trial + 1) * length):
+            env.action_space.seed(episode_seed(stream(seed, Purpose.WORKER, place)))
+            Episode(recorder, seed, place, max_steps, driver).advance(driver, max_steps)
         recorder.finish()
-        for episode in world.allgather(played.pop()):
+        for episode in chain(*world.allgather(played)):
             if not quota.offer(episode, keep=world.rank == 0):
                 return
+        played.clear()
 
 
 def _by_hand(task: Task, seed: int, quota: "Quota") -> None:

@@ -99,7 +99,10 @@ def _of_run(folder: Path) -> "Episodes":
     buffers = [restored(memory["buffer"]) for memory in memories if memory.get("buffer")]
     if not any(buffers):
         raise UsageError(f"{folder} has no checkpoint with transitions in a buffer")
-    parts = [as_episodes(buffer, policy.normalizer.layout, policy.actions) for buffer in buffers]
+    own = {"obs": policy.layout.size, "action": policy.actions.size}
+    if not own.items() <= buffers[0].widths.items():
+        raise UsageError(f"the buffers of {params['alg']} hold more than the environment's steps")
+    parts = [as_episodes(buffer, policy.layout, policy.actions) for buffer in buffers]
     return replace(joined(parts), env=params["env"], env_kwargs=params["env_kwargs"]).checked(
         folder
     )

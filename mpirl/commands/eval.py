@@ -15,7 +15,8 @@ _DESCRIPTION = f"""\
   mpirun -np 8 mpirl eval runs/a --episodes=1000 --env_kwargs='{{"g": 9.81}}' --json
 
 {ABOUT_RUN}
-Under mpirun the ranks share the episodes, and the result is the same."""
+Under mpirun the ranks share the episodes, and the result is the same. A policy that adapts to a
+task gets a trial of several episodes in place of each, on a held-out task, and the last counts."""
 
 
 def main(arguments: list[str]) -> int:
@@ -27,7 +28,7 @@ def main(arguments: list[str]) -> int:
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
     from mpirl.nets.policy import load_policy
-    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester, outcome
+    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
     world = get_world()
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
         tester = Tester(
             env, asked.seed, task.max_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
         )
-        mine = [outcome(tester.episode(policy, number)) for number in world.share(asked.episodes)]
+        mine = [tester.trial(policy, number) for number in world.share(asked.episodes)]
     episodes = [scores for ranks_part in world.allgather(mine) for scores in ranks_part]
     result = {"env": task.env, "env_kwargs": task.kwargs, "seed": asked.seed} | _summary(episodes)
     if world.rank == 0:
@@ -62,7 +63,9 @@ def _summary(episodes: list[dict[str, float]]) -> dict[str, Any]:
     reported = any("success_rate" in scores for scores in episodes)
     # As in training: an episode that does not report success, when others do, has failed.
     successes = [scores.get("success_rate", 0.0) for scores in episodes] if reported else None
-    return {
+    adapting = [key for key in episodes[0] if key.startswith("return_")]
+    by_episode = [fmean(scores[key] for scores in episodes) for key in adapting]
+    return ({"adaptation": by_episode} if adapting else {}) | {
         "episodes": len(episodes),
         "return": fmean(returns),
         "return_std": pstdev(returns),
@@ -82,6 +85,8 @@ def _as_text(result: dict[str, Any]) -> str:
         f"  return        {result['return']:.5g} ({spread})",
         f"  length        {result['length']:.5g}",
     ]
+    if "adaptation" in result:
+        lines.append(f"  while adapting {', '.join(f'{r:.5g}' for r in result['adaptation'])}")
     if result["successes"]:
         lines.append(f"  success rate  {result['success_rate']:.4g}")
     return "\n".join(lines)

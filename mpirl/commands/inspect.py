@@ -72,9 +72,10 @@ def _policy(path: Path) -> Facts:
     weights = sum(part.numel() for part in policy.actor.parameters())
     return {
         "policy": f"{policy.actor.kind}, layers {policy.actor.sizes}, {weights:,} weights",
-        "observations": _observations(policy.normalizer.layout),
+        "observations": _observations(policy.layout),
         "actions": policy.actions,
         "inputs": json.dumps(policy.normalizer.describe()),
+        "remembers": policy.recall.kind if policy.recall else "nothing",
     }
 
 

@@ -71,7 +71,7 @@ def _parser() -> Parser:
         "--episodes",
         type=number(int, 1, 10**6),
         metavar="N",
-        help="by default one, or in a window until you quit",
+        help="by default one, or all in which a policy adapts; in a window until you quit",
     )
     add_task_flags(parser)
     add("--fps", type=number(float, 1, 1000), help="frames a second; by default the environment's")

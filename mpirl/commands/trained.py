@@ -81,7 +81,7 @@ def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:
             f"{'.'.join(map(str, leaf.path))}{list(leaf.shape)}" for leaf in layout.leaves
         )
 
-    ours, theirs = policy.normalizer.layout, env.layout
+    ours, theirs = policy.layout, env.layout
     if inputs(ours) != inputs(theirs):
         raise UsageError(
             f"the policy does not fit {name}: it observes {shapes(ours)}, "

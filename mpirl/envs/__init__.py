@@ -13,6 +13,13 @@ def _register(name: str, entry_point: str, steps: int, **kwargs: Any) -> None:
 
 _register("MountainCarGoal", "mountain_car:MountainCarGoal", 200)
 _register("PointPush", "objects.point_push:PointPush", 40)
+_register("PointPushFar", "objects.point_push:PointPush", 50, obj_range=0.5, distance=0.7)
+_register("PointPushTwo", "objects.point_push:PointPush", 40, pushers=2)
+_register("FetchHandOver", "objects.two_robots:HandOver", 50)
+_register("FetchLongBar", "objects.two_robots:LongBar", 50)
+_register("PointGoal", "tasks.point:PointGoal", 20)
+for _hidden in ("Direction", "Velocity"):
+    _register(f"HalfCheetah{_hidden}", "tasks.cheetah:Cheetah", 200, hidden=_hidden.lower())
 for _task in ("Push", "PickAndPlace", "Slide"):
     _register(f"Fetch{_task}", "objects.fetch:FetchObjects", 50, task=_task)
 for _count, _steps in ((2, 50), (3, 100), (4, 100)):

@@ -6,11 +6,14 @@ on a batch. A short random rollout at the start shows how each must be called.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from mpirl.envs.info_fields import Info, InfoFields, WatchedInfo
+from mpirl.envs.making import optional
+from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv, Step
 from mpirl.errors import TrainingError, UsageError, one_line
 
@@ -18,15 +21,8 @@ PROBE_STEPS = 19  # prime, so that a batch's length is unlikely to equal a goal'
 PROBE_EPISODE_STEPS = 7
 
 
-def _method(env: FlatEnv, name: str) -> Callable[..., Any] | None:
-    try:
-        return env.env.get_wrapper_attr(name)
-    except AttributeError:
-        return None
-
-
 def has_goals(env: FlatEnv) -> bool:
-    return env.layout.goal_size > 0 and _method(env, "compute_reward") is not None
+    return env.layout.goal_size > 0 and optional(env.env, "compute_reward") is not None
 
 
 def _random_steps(env: FlatEnv, rng: np.random.Generator) -> list[Step]:
@@ -97,6 +93,7 @@ class GoalTask:
 
     def __init__(self, env: FlatEnv) -> None:
         self.layout = layout = env.layout
+        self._leaf, self.goal_size = layout.leaves[-1], layout.goal_size
         rng = np.random.default_rng(0)
         steps = _random_steps(env, rng)
         seen = np.stack([step.next_obs for step in steps])
@@ -109,7 +106,7 @@ class GoalTask:
         asked: set[str] = set()
         self._functions: dict[str, _GoalFunction] = {}
         for name in ("compute_reward", "compute_terminated"):
-            if method := _method(env, name):
+            if method := optional(env.env, name):
                 function = _GoalFunction(name, method)
                 with suppress(NotImplementedError):
                     function.try_rows(goals[0], goals[1], [WatchedInfo(i, asked) for i in infos])
@@ -147,8 +144,18 @@ class GoalTask:
         function = self._functions["compute_terminated"]
         return function(self.info_fields, *self._as_goals(achieved, desired), info) > 0
 
+    def reaches(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
+        """Whether the reward is as good as that for standing right on the goal."""
+        return self.reward(achieved, desired, info) >= self.reward(desired, desired, info)
+
+    def widened(self, layout: ObservationLayout) -> "GoalTask":
+        """For goals that begin with this task's, and go on with values that it ignores."""
+        task = copy(self)
+        task.layout = layout
+        return task
+
     def _as_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """In the shape and type of the environment's space."""
-        leaf = self.layout.leaves[-1]
-        shape = (len(achieved), *leaf.shape)
-        return achieved.reshape(shape).astype(leaf.dtype), desired.reshape(shape).astype(leaf.dtype)
+        shape, dtype = (len(achieved), *self._leaf.shape), self._leaf.dtype
+        achieved, desired = achieved[:, : self.goal_size], desired[:, : self.goal_size]
+        return achieved.reshape(shape).astype(dtype), desired.reshape(shape).astype(dtype)

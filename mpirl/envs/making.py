@@ -45,6 +45,10 @@ def env_name(source: EnvSource) -> str:
     return f"{factory.__module__}:{getattr(factory, '__qualname__', type(factory).__name__)}"
 
 
+def optional(env: Env, attribute: str) -> Any:
+    return env.get_wrapper_attr(attribute) if env.has_wrapper_attr(attribute) else None
+
+
 def time_limit(env: Env) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):

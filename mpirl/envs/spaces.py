@@ -85,6 +85,12 @@ class ObservationLayout:
         return layout
 
     @classmethod
+    def flat(cls, size: int, goal_size: int = 0) -> "ObservationLayout":
+        """Of `size` values, and then two goals."""
+        goals = [Leaf((key,), (goal_size,), "float32") for key in GOAL_KEYS if goal_size]
+        return cls((Leaf(("observation",), (size,), "float32"), *goals))
+
+    @classmethod
     def from_description(cls, description: list[dict[str, Any]]) -> "ObservationLayout":
         return cls(tuple(Leaf(**leaf) for leaf in description))
 
@@ -103,8 +109,13 @@ class ObservationLayout:
         return last[0].size if has_goals and last[0].shape == last[1].shape else 0
 
     @property
+    def own_size(self) -> int:
+        """Without the goals."""
+        return self.size - 2 * self.goal_size
+
+    @property
     def achieved(self) -> slice:
-        return slice(self.size - 2 * self.goal_size, self.size - self.goal_size)
+        return slice(self.own_size, self.size - self.goal_size)
 
     @property
     def desired(self) -> slice:

@@ -11,6 +11,8 @@ from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.watchdog import beat
 
+Options = dict[str, Any] | None  # of a reset
+
 
 class Step(NamedTuple):
     """One transition. `next_obs` is the true last observation, also at a time limit."""
@@ -44,8 +46,8 @@ class FlatEnv:
         self.obs = np.zeros(self.layout.size, dtype=np.float32)
         self.steps = 0  # for messages; the owner may set it
 
-    def reset(self, seed: int) -> None:
-        result = self.env.reset(seed=seed)
+    def reset(self, seed: int, options: Options = None) -> None:
+        result = self.env.reset(seed=seed, **{"options": options} if options else {})
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError("the environment's reset must return (observation, info)")
         self._observe(result[0])
@@ -81,3 +83,15 @@ class FlatEnv:
 
     def _not_finite(self, what: str) -> TrainingError:
         return TrainingError(f"the {what} is NaN or infinite at step {self.steps} of {self.name}")
+
+
+class FlatWrapper(FlatEnv):
+    """Changes what a learner sees of `inner`. A subclass sets `obs` in `reset` and `step`."""
+
+    def __init__(self, inner: FlatEnv, layout: ObservationLayout) -> None:
+        super().__init__(inner.env, inner.name)
+        self.inner, self.layout, self.obs = inner, layout, np.zeros(layout.size, dtype=np.float32)
+
+    def inner_step(self, action: np.ndarray) -> Step:
+        self.inner.steps, self.steps = self.steps, self.steps + 1
+        return self.inner.step(action)

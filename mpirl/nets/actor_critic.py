@@ -48,10 +48,15 @@ class GaussianActor(Actor):
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, actions] and their log-probabilities [B], from standard normal `noise`."""
-        if current_arithmetic().path and not noise.requires_grad:
-            return Squash.apply(self.mlp(obs), noise, LOG_STD_RANGE)
-        mean, log_std = self.mlp(obs).squeeze(0).chunk(2, dim=-1)
-        return tanh_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
+        return squashed(self.mlp(obs), noise)
+
+
+def squashed(head: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """`tanh_gaussian` of a network's output [1, B, means and log deviations]."""
+    if current_arithmetic().path and not noise.requires_grad:
+        return Squash.apply(head, noise, LOG_STD_RANGE)
+    mean, log_std = head.squeeze(0).chunk(2, dim=-1)
+    return tanh_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
 
 
 def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

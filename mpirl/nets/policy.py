@@ -6,57 +6,129 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpirl.envs.actions import Actions, described_actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import Actor, GaussianActor
+from mpirl.nets.conditioned import ConditionedActor
+from mpirl.nets.neural_process import NeuralProcess
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.q_network import QNetwork
+from mpirl.nets.recall import Recall, Transition
 from mpirl.nets.stochastic import Categorical, Gaussian
 from mpirl.nets.stored import FileFormat
+from mpirl.nets.task_belief import GoalSetter, TaskBelief
+from mpirl.nets.team_actor import TeamActor
+from mpirl.nets.trajectories import Subgoals
 
 POLICY_FILE = FileFormat("mpirl policy file", version=1)
-ACTORS: dict[str, type[Actor]] = {
-    actor.kind: actor for actor in (Actor, GaussianActor, QNetwork, Gaussian, Categorical)
+_ACTORS = Actor, GaussianActor, QNetwork, Gaussian, Categorical, TeamActor, ConditionedActor
+ACTORS: dict[str, type[Actor]] = {actor.kind: actor for actor in _ACTORS}
+RECALLS: dict[str, type[Recall]] = {
+    recall.kind: recall for recall in (Subgoals, TaskBelief, GoalSetter, NeuralProcess)
 }
 BEST_POLICY = "policy_best.pt"
 LATEST_POLICY = "policy_latest.pt"
 
 
 class Policy:
-    """Raw observation in, deterministic action in the environment's units out."""
+    """Raw observation in, deterministic action in the environment's units out.
 
-    def __init__(self, normalizer: Normalizer, actor: Actor, actions: Actions) -> None:
-        self.normalizer, self.actor, self.actions = normalizer, actor, actions
+    With a `recall`, the action also depends on what `observe` was told since `reset`.
+    """
+
+    task: int | None = None  # the one of a task family that it was made for
+
+    def __init__(
+        self,
+        normalizer: Normalizer,
+        actor: Actor,
+        actions: Actions,
+        recall: Recall | None = None,
+        layout: ObservationLayout | None = None,
+    ) -> None:
+        """`layout` is that of the environment, where the normalizer sees another."""
+        self.normalizer, self.actor, self.actions, self.recall = normalizer, actor, actions, recall
+        self.layout = layout or normalizer.layout
         self.networks = nn.ModuleDict({"normalizer": normalizer, "actor": actor})
+        if recall is not None:
+            self.networks["recall"] = recall
+        self.reset()
 
     def __call__(self, observation: Any) -> np.ndarray:
         """Takes one observation, or a batch with leading axes on each of its arrays."""
-        return self.actions.to_env(self.act(self.normalizer.layout.encode(observation)))
+        return self.actions.to_env(self.act(self.layout.encode(observation)))
+
+    def reset(self) -> None:
+        """Forget all that was observed, as before a new task."""
+        self.memory = self._tensor(np.zeros(self.recall.size if self.recall else 0))
+
+    def observe(
+        self, observation: Any, action: Any, reward: float, next_observation: Any, done: bool
+    ) -> None:
+        """Take in one step. `done` says that the episode ends with it, for whatever reason."""
+        if self.recall is not None:
+            unit = self.actions.from_env(np.reshape(action, (1, *self.actions.shape)))
+            obs, next_obs = map(self.layout.encode, (observation, next_observation))
+            self.remember(obs, unit, reward, next_obs, done)
+
+    @torch.no_grad()
+    def remember(self, *step: Any) -> None:
+        """`observe`, on flat observations and an action in [-1, 1]."""
+        if self.recall is not None:
+            transition = Transition(*map(self._tensor, step))
+            self.memory = self.recall.after(self.memory, transition, self.normalizer)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """From flat observations [..., size] to actions in [-1, 1], or one-hot."""
         rows = torch.from_numpy(obs.reshape(-1, obs.shape[-1])).to(self.normalizer.shift.device)
-        return self.actor(self.normalizer(rows)).cpu().numpy().reshape(*obs.shape[:-1], -1)
+        if self.recall is None:
+            inputs = self.normalizer(rows)
+        else:
+            inputs = self.recall.inputs(self.memory.expand(len(rows), -1), rows, self.normalizer)
+        return self.actor(inputs).cpu().numpy().reshape(*obs.shape[:-1], -1)
 
     def describe(self) -> dict[str, Any]:
+        recall = self.recall and self.recall.describe()
         return {
-            "observations": self.normalizer.layout.describe(),
+            "observations": self.layout.describe(),
             "actions": self.actions.describe(),
             "inputs": self.normalizer.describe(),
             "network": self.actor.describe(),
+            "recall": recall and recall | {"seen": self.normalizer.layout.describe()},
         }
 
     def snapshot(self) -> dict[str, Any]:
         """What a policy file holds, copied."""
         weights = self.networks.state_dict()
-        return {**self.describe(), "weights": {k: v.cpu().clone() for k, v in weights.items()}}
+        copies = {name: values.cpu().clone() for name, values in weights.items()}
+        return {**self.describe(), "task": self.task, "weights": copies}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         POLICY_FILE.write(Path(path), self.snapshot())
+
+    @classmethod
+    def from_snapshot(cls, content: dict[str, Any]) -> "Policy":
+        network, recall = dict(content["network"]), dict(content.get("recall") or {})
+        layout = ObservationLayout.from_description(content["observations"])
+        seen = ObservationLayout.from_description(recall.pop("seen")) if recall else layout
+        policy = cls(
+            Normalizer(seen, InputRules(**content["inputs"])),
+            ACTORS[network.pop("kind")](**network),
+            described_actions(content["actions"]),
+            RECALLS[recall.pop("kind")](**recall) if recall else None,
+            layout,
+        )
+        policy.networks.load_state_dict(content["weights"])
+        policy.task = content.get("task")
+        return policy
+
+    def _tensor(self, values: Any) -> Tensor:
+        row = np.array(values, dtype=np.float32).reshape(1, -1)
+        return torch.from_numpy(row).to(self.normalizer.shift.device)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
@@ -66,14 +138,6 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
         file /= BEST_POLICY
     content = POLICY_FILE.read(file)
     try:
-        layout = ObservationLayout.from_description(content["observations"])
-        network = content["network"]
-        policy = Policy(
-            Normalizer(layout, InputRules(**content["inputs"])),
-            ACTORS[network.pop("kind")](**network),
-            described_actions(content["actions"]),
-        )
-        policy.networks.load_state_dict(content["weights"])
+        return Policy.from_snapshot(content)
     except (KeyError, TypeError, RuntimeError) as error:
         raise UsageError(f"the parts of the policy file {file} do not fit together") from error
-    return policy

@@ -23,6 +23,7 @@ from mpirl.playback.rendering import (
     take_frame,
 )
 from mpirl.playback.video import Recorder, recording
+from mpirl.rollout.evaluation import trial_length
 
 _UNLIMITED_STEPS = 1000  # as in a test episode without a time limit
 _CLEAR_TERMINAL = "\x1b[H\x1b[2J"
@@ -60,13 +61,13 @@ class Show:
     def _fps(self) -> float:
         return self.fps or frame_rate(self.env)
 
-    def _episodes(self, most: int | None, max_steps: float) -> Iterator[Episode]:
+    def _episodes(self, most: int | None, max_steps: float, driver: object) -> Iterator[Episode]:
         numbers = count() if most is None else range(most)
-        return (Episode(self.env, self.seed, number, max_steps) for number in numbers)
+        return (Episode(self.env, self.seed, number, max_steps, driver) for number in numbers)
 
     def _play_through(self, driver: Driver, max_steps: float, show: Callable[[], None]) -> None:
         with suppress(KeyboardInterrupt):  # a video keeps what was played
-            for episode in self._episodes(self.episodes or 1, max_steps):
+            for episode in self._episodes(self.episodes or trial_length(driver), max_steps, driver):
                 show()
                 while not episode.over:
                     episode.advance(driver, self.frame_skip)
@@ -95,4 +96,4 @@ class Show:
             suppress(KeyboardInterrupt),
         ):
             watching = Watching(window, driver, self._fps, self.frame_skip, record)
-            watching.play(self._episodes(self.episodes, max_steps))
+            watching.play(self._episodes(self.episodes, max_steps, driver))

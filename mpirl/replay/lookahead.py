@@ -1,4 +1,4 @@
-"""n-step returns: what follows each transition of a batch, within its episode."""
+"""What follows each transition of a batch within its episode, as n-step returns need it."""
 
 import numpy as np
 
@@ -24,3 +24,10 @@ def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int
         "far_obs": last["next_obs"],
         "far_terminated": last["terminated"],
     }
+
+
+def third_state(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows) -> np.ndarray:
+    """The observation after `next_obs`, with the same goal."""
+    numbers = rows["number"][:, 0]
+    following = np.minimum(numbers + 1, buffer.episode_range(numbers)[1] - 1)
+    return sampler.following(buffer.take(following), rows)["next_obs"]

@@ -13,8 +13,10 @@ from mpirl.settings.replay import Mirror
 class Reflection:
     """The map x -> sign x[order] + offset, on flat observations and on actions."""
 
-    def __init__(self, mirror: Mirror, layout: ObservationLayout, action_size: int) -> None:
-        own = layout.size - 2 * layout.goal_size
+    def __init__(
+        self, mirror: Mirror, layout: ObservationLayout, action_size: int, object_actions: int = 0
+    ) -> None:
+        own = layout.own_size
         positions = _places(mirror.get("positions", []), own, "observation")
         vectors = _places(mirror.get("vectors", []), own, "observation")
         goal = _places(mirror.get("goal", []), layout.goal_size, "goal")
@@ -27,8 +29,11 @@ class Reflection:
         self._sign[positions + vectors] = -1
         self._offset = np.zeros(layout.size, dtype=np.float32)
         self._offset[positions] = 2 * mirror.get("plane", 0.0)
-        self._action_sign = np.ones(action_size, dtype=np.float32)
+        self._action_sign = np.ones(action_size + object_actions, dtype=np.float32)
         self._action_sign[_places(mirror.get("action", []), action_size, "action")] = -1
+        if object_actions:
+            turned = _places(mirror.get("object_action", []), object_actions, "object's action")
+            self._action_sign[action_size:][turned] = -1
 
     def of_obs(self, obs: np.ndarray) -> np.ndarray:
         return obs[..., self._order] * self._sign + self._offset
@@ -37,7 +42,7 @@ class Reflection:
         return action * self._action_sign
 
     def apply(self, rows: Rows, part: np.ndarray) -> None:
-        for name in rows.keys() & {"obs", "next_obs", "far_obs"}:
+        for name in (name for name in rows if name.endswith("obs")):
             rows[name][part] = self.of_obs(rows[name][part])
         rows["action"][part] = self.of_action(rows["action"][part])
 
@@ -50,10 +55,16 @@ def _places(indices: Sequence[int], size: int, what: str) -> list[int]:
     return list(indices)
 
 
-def fitting(mirrors: Sequence[Mirror], layout: ObservationLayout, actions: int) -> list[Reflection]:
+def fitting(
+    mirrors: Sequence[Mirror], layout: ObservationLayout, actions: int, object_actions: int = 0
+) -> list[Reflection]:
     """Leaves out those that state other sizes, as a preset's do on a variant of its task."""
-    sizes = [layout.size - 2 * layout.goal_size, layout.goal_size, actions]
-    return [Reflection(m, layout, actions) for m in mirrors if m.get("sizes", sizes) == sizes]
+    sizes = [layout.own_size, layout.goal_size, actions]
+    return [
+        Reflection(m, layout, actions, object_actions)
+        for m in mirrors
+        if m.get("sizes", sizes) == sizes
+    ]
 
 
 def reflect(rows: Rows, reflections: Sequence[Reflection], rng: np.random.Generator) -> Rows:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.replay.lookahead import look_ahead
+from mpirl.replay.lookahead import look_ahead, third_state
 from mpirl.replay.mirrors import Reflection, reflect
 from mpirl.replay.priorities import Priorities
 from mpirl.replay.samplers import UniformSampler
@@ -72,4 +72,6 @@ class Replay(Stateful):
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
         if self.n_step > 1:
             rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
+        if self.sampler.three_states:
+            rows["third_obs"] = third_state(buffer, self.sampler, rows)
         return reflect(rows, self.reflections, rng)

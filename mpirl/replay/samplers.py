@@ -16,14 +16,28 @@ MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, 
 FRONTIER_GOALS, FRONTIER_CANDIDATES = 64, 4096  # desired and achieved ones, compared at each draw
 
 
+def off_the_last(buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The last stored transition of an episode gives way to another that has a successor."""
+    numbers = numbers.copy()
+    last = np.flatnonzero(buffer.episode_range(numbers)[1] == numbers + 1)
+    start, end = buffer.episode_range(numbers[last])
+    neighbour = np.where(start - 2 >= buffer.oldest, start - 2, np.minimum(end, buffer.added - 1))
+    earlier = rng.integers(start, np.maximum(end - 1, start + 1))
+    numbers[last] = np.where(end - start > 1, earlier, neighbour)
+    return numbers
+
+
 class UniformSampler(Stateful):
+    kept_info: tuple[str, ...] = ()  # numbers in `info` that get a column each
+    three_states = False  # whether a sample goes on to the state after the next
+
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
         """The columns that its buffer needs."""
         vectors = {"obs": obs_size, "next_obs": obs_size, "action": action_size}
-        return {**vectors, "reward": 1, "terminated": 1}
+        return {**vectors, "reward": 1, "terminated": 1, **dict.fromkeys(self.kept_info, 1)}
 
     def columns(self, step: Step) -> dict[str, Any]:
-        return step._asdict()
+        return step._asdict() | {name: step.info[name] for name in self.kept_info}
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
         """The columns of many steps of a dataset."""
@@ -33,6 +47,8 @@ class UniformSampler(Stateful):
         return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
 
     def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+        if self.three_states:
+            numbers = off_the_last(buffer, numbers, rng)
         return buffer.take(numbers) | {"number": numbers[:, None]}
 
     def following(self, later: Rows, first: Rows) -> Rows:
@@ -121,7 +137,7 @@ class HindsightSampler(UniformSampler):
         if len(chosen) == 0:
             return rows
         if sources is None:
-            sources = goal_sources(self.strategy, buffer, numbers[chosen], rng)
+            sources = goal_sources(self.strategy, buffer, rows["number"][chosen, 0], rng)
         else:
             sources = sources[chosen]
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
@@ -162,22 +178,18 @@ class HindsightSampler(UniformSampler):
         achieved, last = self.task.layout.achieved, buffer.episode_range(numbers)[1] - 1
         now = buffer.take_part(numbers, "obs", achieved)
         final = buffer.take_part(last, "next_obs", achieved)
-        return ~self._reaches(now, final, buffer.take_part(numbers, "info", slice(None)))
+        return ~self.task.reaches(now, final, buffer.take_part(numbers, "info", slice(None)))
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
         if self.task.tells_ending:
             return self.task.terminated(achieved, goal, info)
-        return self.ends_on_success and self._reaches(achieved, goal, info)
-
-    def _reaches(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Whether the reward is as good as that for standing right on the goal."""
-        return self.task.reward(achieved, goal, info) >= self.task.reward(goal, goal, info)
+        return self.ends_on_success and self.task.reaches(achieved, goal, info)
 
     def _ended_by_goal(self, next_obs: np.ndarray, success: float | None, info: np.ndarray) -> bool:
         layout, obs = self.task.layout, next_obs[None]
         outcome = obs[:, layout.achieved], obs[:, layout.desired], info[None]
         if self.task.tells_ending:
             return bool(self.task.terminated(*outcome).item())
-        succeeded = bool(self._reaches(*outcome).item() if success is None else success)
+        succeeded = bool(self.task.reaches(*outcome).item() if success is None else success)
         self.ends_on_success |= succeeded
         return succeeded

@@ -27,25 +27,25 @@ class LocomotionRewards(Rewards):
 
     def __init__(self, views: ObjectViews, models: Sequence[ObjectModel], form: Form) -> None:
         self.views, self.models, self.form = views, nn.ModuleList(models), form
-        self._by_view = list(models) * (views.count // len(models))
-        self._layouts = [model.normalizer.layout for model in self._by_view]
+        self.by_view = list(models) * (views.count // len(models))
+        self._layouts = [model.normalizer.layout for model in self.by_view]
 
     def __call__(self, obs: Tensor, next_obs: Tensor, reward: Tensor) -> Tensor:
         return combined(reward, self.auxiliary(obs, next_obs), self.form)
 
     def auxiliary(self, obs: Tensor, next_obs: Tensor) -> Tensor:
         """Shape [K, B], as is `novelty`."""
-        triples = zip(self._by_view, self.seen(obs), self.seen(next_obs), strict=True)
+        triples = zip(self.by_view, self.seen(obs), self.seen(next_obs), strict=True)
         auxiliary = torch.stack([model.reward(now, then) for model, now, then in triples])
         logger.logkv_mean("aux_reward", auxiliary.mean().item(), len(obs))
         return auxiliary
 
     def novelty(self, obs: Tensor) -> Tensor:
-        pairs = zip(self._by_view, self.seen(obs), strict=True)
+        pairs = zip(self.by_view, self.seen(obs), strict=True)
         return torch.stack([m.novelty(m.normalizer(view)) for m, view in pairs if m.novelty])
 
     def write_files(self, folder: Path) -> None:
-        save_object_models(folder / OBJECT_MODEL, self._by_view[: len(self.models)])
+        save_object_models(folder / OBJECT_MODEL, self.by_view[: len(self.models)])
 
     def seen(self, obs: Tensor) -> list[Tensor]:
         views = self.views.of(obs.cpu().numpy(), self._layouts)

@@ -25,7 +25,9 @@ class GaussianNoise:
     noise_eps: float
     random_eps: float = 0.0
 
-    def __call__(self, actor: Actor, obs: Tensor, streams: Streams) -> np.ndarray:
+    def __call__(
+        self, actor: Callable[[Tensor], Tensor], obs: Tensor, streams: Streams
+    ) -> np.ndarray:
         actions = actor(obs).cpu().numpy()
         actions += self.noise_eps * standard_normal(streams, 1, actions.shape[1])
         for action, rng in zip(actions, streams, strict=True):

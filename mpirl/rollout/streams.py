@@ -13,6 +13,8 @@ class Purpose(IntEnum):
     STAGE = 4
     HELD_OUT = 5
     POPULATION = 6
+    PROBE = 7
+    LATENT = 8
 
 
 def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:

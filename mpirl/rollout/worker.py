@@ -1,12 +1,13 @@
 """A worker: an environment, a memory and a random stream."""
 
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from mpirl.envs.stepping import FlatEnv, Step
+from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.streams import episode_seed
 from mpirl.state import State, Stateful, capture
@@ -49,6 +50,8 @@ class Worker(Student[M]):
         self.env, self.log = env, log
         self._episode_seed: int | None = None
         self._actions = array("f")
+        self.options: Options = None  # of the episode in progress
+        self.choose_options: Callable[[Worker[M]], Options] = lambda _: None
 
     def start(self, folder: Path) -> bool:
         """Begin the first episode, or rebuild a saved one. False if that had to be given up."""
@@ -74,25 +77,28 @@ class Worker(Student[M]):
             "actions": capture(np.array(self._actions, dtype=np.float32)),
             "obs": capture(self.env.obs),
             "steps": self.env.steps,
+            "options": self.options,
         }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._actions = array("f", state["actions"].numpy().tobytes())
         self.env.obs, self.env.steps = state["obs"].numpy().copy(), state["steps"]
+        self.options = state.get("options")
 
     def _begin_episode(self) -> None:
         self.memory.end_episode()
+        self.options = self.choose_options(self)
         self._episode_seed = episode_seed(self.rng)
         del self._actions[:]
         self.log.begin_episode()
-        self.env.reset(self._episode_seed)
+        self.env.reset(self._episode_seed, self.options)
 
     def _rebuild_episode(self, seed: int) -> bool:
         if self.log.length > MAX_REPLAYED_STEPS:
             return False
         expected, steps = self.env.obs, self.env.steps
-        self.env.reset(seed)
+        self.env.reset(seed, self.options)
         actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
         replayed_return, ended = 0.0, False
         for step in map(self.env.step, actions):

@@ -1,6 +1,6 @@
 """The settings that algorithms share. Flags, keywords and `params.json` all derive from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
@@ -29,6 +29,14 @@ class Condition:
     holds: Callable[[Any], bool]
 
 
+@dataclass(frozen=True)
+class RunOf:
+    """A setting names a run of `alg`, whose values of the settings `lends` become the defaults."""
+
+    alg: str
+    lends: tuple[str, ...]
+
+
 def setting(
     default: T,
     help: str,
@@ -37,17 +45,25 @@ def setting(
     free: bool = False,
     path: bool = False,
     only_with: Condition | None = None,
+    dealt: bool = False,
+    run_of: RunOf | None = None,
 ) -> T:
     """Declare a field of a settings dataclass.
 
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
     that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
-    A `path` is made absolute, since a resume may start in another directory.
+    A `path` is made absolute, since a resume may start in another directory. A `dealt` count
+    is for the whole job, and must be a multiple of the workers.
     """
     metadata = {"help": help, "total": total, "free": free, "path": path, "only_with": only_with}
+    metadata |= {"dealt": dealt, "run_of": run_of}
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
+
+
+def default_of(declared: Field[Any]) -> Any:
+    return declared.default_factory() if callable(declared.default_factory) else declared.default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,13 +154,19 @@ class Settings:
         None, "Checkpoint and exit with status 75 after this long.", free=True
     )
 
-    def __init_subclass__(cls) -> None:
-        """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help."""
+    def __init_subclass__(cls, without: Collection[str] = ()) -> None:
+        """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help.
+
+        The inherited settings in `without` become constants, which are no flags.
+        """
         hints = get_type_hints(cls, include_extras=True)
         bases = (base for base in reversed(cls.__bases__) if is_dataclass(base))
         for inherited in {each.name: each for base in bases for each in fields(base)}.values():
             value = vars(cls).get(inherited.name, inherited)
-            if not isinstance(value, Field):
+            if inherited.name in without:
+                cls.__annotations__[inherited.name] = ClassVar[Any]
+                setattr(cls, inherited.name, default_of(inherited))
+            elif not isinstance(value, Field):
                 cls.__annotations__[inherited.name] = hints[inherited.name]
                 setattr(cls, inherited.name, setting(value, **{"help": "", **inherited.metadata}))
 

@@ -1,6 +1,6 @@
 """The settings of the algorithms that learn from a replay buffer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
 from annotated_types import Interval, Len
@@ -43,6 +43,7 @@ class Mirror(TypedDict, total=False):
     swapped: list[Annotated[list[Count], Len(2, 2)]]  # of the observation, such as left and right
     goal: list[Count]  # reflected in the plane
     action: list[Count]  # negated
+    object_action: list[Count]  # negated, where an actuated object's action follows the robot's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +143,17 @@ class ReplaySettings(NetworkSettings, InputSettings):
     def demo_rows(self) -> int:
         """In a worker's minibatch."""
         return 0 if self.demo_file is None else max(1, round(self.demo_share * self.batch_size))
+
+
+def _group(first: str, last: str) -> tuple[str, ...]:
+    names = [declared.name for declared in fields(ReplaySettings)]
+    return tuple(names[names.index(first) : names.index(last) + 1])
+
+
+# For the algorithms that do without them.
+HINDSIGHT = _group("mirrors", "goal_noise")
+PRIORITIES = _group("prioritized_replay", "prioritized_replay_beta_iters")
+DEMOS = _group("demo_file", "demo_priority_bonus")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,7 +40,8 @@ class Clips:
     def _record(self, steps: int) -> None:
         loop, env = self._loop, self._env
         assert loop.policy is not None
-        episodes = (Episode(env, loop.settings.seed, n, loop.job.tester.max_steps) for n in count())
+        seed, max_steps = loop.settings.seed, loop.job.tester.max_steps
+        episodes = (Episode(env, seed, n, max_steps, loop.policy) for n in count())
         episode = next(episodes)
         with recording(self._folder / f"step-{steps:09d}.mp4", frame_rate(env)) as add:
             for _ in range(loop.settings.save_video_length):

@@ -8,6 +8,7 @@ import sys
 import tomllib
 from collections import Counter
 from dataclasses import fields
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,9 @@ def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, An
     while "like" in options:
         options = presets[options.pop("like")] | options
     options.pop("envs", None)
-    exceptions = options.pop("on", {}).get(env, {}) | options.pop("for", {}).get(alg, {})
+    exceptions = options.pop("on", {}).get(env, {})
+    for pattern, values in options.pop("for", {}).items():
+        exceptions |= values if fnmatch(alg, pattern) else {}
     return name, options | exceptions
 
 

@@ -20,7 +20,7 @@ from mpirl.training.lock import LOCK_FILE, locked
 
 _RESULTS = re.compile(
     r"(log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv|policy_.*\.pt)"
-    r"|videos|(object|dynamics|curiosity)_model\.pt"
+    r"|videos|(object|dynamics|curiosity|pearl)_model\.pt"
 )
 
 

@@ -9,7 +9,6 @@ from mpirl.errors import UsageError
 from mpirl.mpi import signals
 from mpirl.nets.policy import Policy
 from mpirl.playback.rendering import has_display
-from mpirl.rollout.evaluation import outcome
 
 
 def play(job: Job, policy: Policy) -> None:
@@ -23,7 +22,7 @@ def play(job: Job, policy: Policy) -> None:
         if signals.received():
             return
         try:
-            episode = tester.episode(policy, number)
+            scores = tester.trial(policy, number)
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"cannot play: {error}") from error
-        print(f"episode_rew={outcome(episode)['return']}", flush=True)
+        print(f"episode_rew={scores['return']}", flush=True)

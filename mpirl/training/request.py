@@ -68,7 +68,7 @@ class Request:
         chosen = self._file_layer(earlier, earlier_path) | from_config | from_flags
 
         self._given = self._defaults() | chosen
-        chosen = chosen | self._task_of_dataset(chosen)
+        chosen = ({} if earlier else self._lent()) | chosen | self._task_of_dataset(chosen)
         self._given |= chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
         self._values["preset"] = preset
@@ -102,6 +102,11 @@ class Request:
         values = {setting.name: self[setting.name] for setting in fields(self.algorithm)}
         paths = (setting.name for setting in fields(self.algorithm) if setting.metadata.get("path"))
         values.update({name: str(path) for name in paths if (path := self.path(name))})
+        for name in (s.name for s in fields(self.algorithm) if s.metadata.get("dealt")):
+            workers = values["workers"]
+            if name in self._typed and values[name] % workers:
+                raise UsageError(f"{workers} workers cannot share {name}={values[name]} evenly")
+            values[name] = workers * self.divide(name, values[name], workers)
         settings = self.algorithm(**values)
         for setting in fields(settings):
             name, condition = setting.name, setting.metadata.get("only_with")
@@ -173,6 +178,20 @@ class Request:
         else:
             task = {}
         return check_options(task, self._spellings)
+
+    def _lent(self) -> Layer:
+        """What the run that a setting names passes on."""
+        layer: Layer = {}
+        for setting in fields(self.algorithm):
+            if (source := setting.metadata.get("run_of")) and (path := self.path(setting.name)):
+                params = read_config(path / PARAMS)
+                if params.get("alg") != source.alg:
+                    raise UsageError(
+                        f"{setting.name} needs a run of {source.alg}, "
+                        f"but {path} is one of {params.get('alg')}"
+                    )
+                layer |= check_options({k: params[k] for k in source.lends}, self._spellings)
+        return layer
 
     def _defaults(self) -> Layer:
         layer = {}

@@ -169,7 +169,8 @@ NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def spellings_of(algorithm: type[Settings]) -> dict[str, Spelling]:
-    hints = get_type_hints(algorithm, include_extras=True)
+    declared = get_type_hints(algorithm, include_extras=True)
+    hints = {setting.name: declared[setting.name] for setting in fields(algorithm)}
     found = []
     for setting in fields(algorithm):
         name, hint = setting.name, hints[setting.name]

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpirl.algorithms.ddpg import HER, DDPGLearner
+from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.fitting import FittingStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.objects.moving import LEARNED, MovingObjectSettings, moving_stage, object_env
 from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage, parts_of
-from mpirl.envs.making import EnvSource, env_name, make_env
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.making import EnvSource, env_name
 from mpirl.envs.objects.views import ObjectViews
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
@@ -28,69 +29,23 @@ from mpirl.rewards.novelty import Novelty
 from mpirl.rewards.object_model import OBJECT_MODEL, ObjectModel, load_object_models
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.settings import (
-    Condition,
-    Layers,
-    NonNegative,
     PositiveCount,
-    Settings,
-    Share,
-    TwoOrMore,
-    Width,
     setting,
 )
 
 HELD_OUT_SHARE, HELD_OUT_ROWS = 0.1, 4096  # the newest of each buffer; and how many a test draws
-LEARNED = Condition("no object_model", lambda settings: settings.object_model is None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectSettings(Settings):
-    """Settings of the object model, which has a recipe of its own: `her`, with these changes."""
+class ObjectSettings(MovingObjectSettings):
+    """Settings of the model that judges how an object is moved."""
 
     object_model: str | None = setting(
         None, "An object_model.pt, or its run folder, which replaces the first stages.", path=True
     )
-    object_timesteps: TwoOrMore = setting(
-        20_000,
-        "Steps in which the object moves itself.",
-        total="total_object_timesteps",
-        only_with=LEARNED,
-    )
-    object_batch_size: PositiveCount = setting(
-        256,
-        "Samples in each update of the object model.",
-        total="total_object_batch_size",
-        only_with=LEARNED,
-    )
     inverse_updates: PositiveCount = setting(
         4000, "Updates of the inverse model, and of a gate's predictor.", only_with=LEARNED
     )
-    object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=LEARNED)
-    object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=LEARNED)
-    object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=LEARNED)
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=LEARNED)
-    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=LEARNED)
-
-    def of_object(self, task: EnvSource) -> HER:
-        workers, steps = self.workers, self.object_timesteps
-        return HER(
-            env=task,
-            workers=workers,
-            num_timesteps=steps,
-            buffer_size=steps,
-            start_steps=steps // 20,
-            epoch_steps=parts_of(steps),
-            cycle_steps=-(-HER.cycle_steps // workers),
-            updates_per_step=HER.updates_per_step * workers,
-            n_test_rollouts=self.n_test_rollouts,
-            max_test_steps=self.max_test_steps,
-            batch_size=self.object_batch_size,
-            hidden=self.object_hidden,
-            layers=self.object_layers,
-            gamma=self.object_gamma,
-            noise_eps=self.object_noise_eps,
-            random_eps=self.object_random_eps,
-        )
 
 
 def inverse_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
@@ -136,13 +91,12 @@ class ObjectLesson:
 
 
 def _learning(
-    job: Job, her: HER, env: FlatEnv, suffix: str, novelty: bool
+    job: Job, task: EnvSource, env: FlatEnv, suffix: str, novelty: bool
 ) -> tuple[list[Stage], ObjectModel]:
     """The stages of one object model."""
     assert isinstance(job.settings, ObjectSettings)
-    moving = OffPolicyStage(
-        job.for_stage(f"object{suffix}", her, env), DDPGLearner, her.exploration()
-    )
+    moving = moving_stage(job, task, env, f"object{suffix}")
+    her = moving.settings
     normalizer, learner = moving.trainer.normalizer, moving.trainer.learner
     assert isinstance(learner, DDPGLearner)
     kit, hidden = Kit(moving.job, her, normalizer.size), [her.hidden] * her.layers
@@ -173,15 +127,12 @@ def locomotion_stages(
     assert isinstance(settings, ObjectSettings)
     views = ObjectViews(job.env, env_name(settings.env), job.cleanup)
     job.require_goals()
-    envs = [
-        FlatEnv(job.cleanup.enter_context(make_env(task, {})), "the object's start-up check")
-        for task in views.tasks
-    ]
+    envs = [object_env(job, task) for task in views.tasks]
     stages: list[Stage] = []
     models = [] if settings.object_model is None else _load(settings, envs)
     for number, (task, env) in enumerate(zip(views.tasks, envs, strict=True) if not models else ()):
         suffix = str(number + 1) if len(envs) > 1 else ""
-        learning, model = _learning(job, settings.of_object(task), env, suffix, novelty)
+        learning, model = _learning(job, task, env, suffix, novelty)
         stages += learning
         models.append(model)
     if novelty and not all(model.novelty for model in models):
@@ -207,5 +158,5 @@ def _load(settings: ObjectSettings, envs: list[FlatEnv]) -> list[ObjectModel]:
 
 
 def _shapes(layout: ObservationLayout, actions: int) -> str:
-    view = layout.size - 2 * layout.goal_size
+    view = layout.own_size
     return f"a model of {view} view values, {layout.goal_size} goal values and {actions} actions"

@@ -9,7 +9,8 @@ import torch
 
 from mpirl import logger
 from mpirl.algorithms.job import Job
-from mpirl.algorithms.objects.locomotion import LEARNED, ObjectSettings, locomotion_stages
+from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
+from mpirl.algorithms.objects.moving import LEARNED
 from mpirl.algorithms.on_policy.ppo import PPO, PPOLearner
 from mpirl.algorithms.on_policy.stage import OnPolicyStage, Shaper
 from mpirl.algorithms.stage import Stage

@@ -12,6 +12,7 @@ from mpirl.envs.objects.welded import AT_REST, STEP, WeldedObjects
 from mpirl.envs.robots import fetch, mujoco_utils, rotations
 
 THRESHOLD = 0.05
+VIEW_SIZE = 25  # of one robot with one object
 CLEARANCE, SPACING = 0.1, 0.07  # of an object's start, from the gripper and from other objects
 GRIPPER_DOWN = (1.0, 0.0, 1.0, 0.0)
 COLOURS = ((1, 0, 0, 1), (0, 0.7, 0, 1), (0, 0.3, 1, 1), (1, 0.8, 0, 1))
@@ -40,6 +41,8 @@ TASKS: dict[str, dict[str, Any]] = {
 class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
     """The observation is ordered by field, then by object, and so are the goals."""
 
+    robots: tuple[str, ...] = ("robot0",)
+
     def __init__(
         self,
         task: str,
@@ -60,7 +63,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         if reward_type not in ("sparse", "dense", "per_object"):
             raise ValueError(f"reward_type must be sparse, dense or per_object, not {reward_type}")
         self.task, self.object_names = task, [f"object{i}" for i in range(n_objects)]
-        self.actuation = Actuation(AT_REST, 4, n_objects, **options)  # type: ignore[arg-type]
+        self.actuation = Actuation(AT_REST, 4 * len(self.robots), n_objects, **options)  # type: ignore[arg-type]
         base, (x, y, z) = (
             (0.05, (1.7, 1.1, 0.41)) if task == "Slide" else (0.405, (1.25, 0.53, 0.4))
         )
@@ -104,7 +107,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
                 for start in (3, 5 + 6 * count, 5 + 9 * count, 5 + 12 * count)
             )
             goal = observation["desired_goal"][..., first : first + 3]
-            view = np.zeros((*own.shape[:-1], 25), dtype=own.dtype)
+            view = np.zeros((*own.shape[:-1], VIEW_SIZE), dtype=own.dtype)
             view[..., 3:6], view[..., 6:9], view[..., 11:14] = position, goal - position, angles
             view[..., 14:17], view[..., 17:20] = -(velocity + grip_velocity), spin
             views.append({"observation": view, "achieved_goal": position, "desired_goal": goal})
@@ -124,23 +127,28 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
             spec.body("floor0").add_site(name=target, size=marker.size, rgba=colour)
 
     def _set_action(self, action: np.ndarray) -> None:
-        self._lead("robot0:mocap", "robot0:gripper_link", action[:3] * STEP, GRIPPER_DOWN)
+        own = action[: 4 * len(self.robots)].reshape(-1, 4)
+        for robot, shift in zip(self.robots, own[:, :3], strict=True):
+            self._lead(f"{robot}:mocap", f"{robot}:gripper_link", shift * STEP, GRIPPER_DOWN)
         fingers = self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]
-        self.data.ctrl[:] = self.data.qpos[fingers] + (0 if self.block_gripper else action[3])
+        opening = 0 if self.block_gripper else own[:, 3].repeat(2)
+        self.data.ctrl[:] = self.data.qpos[fingers] + opening
         self._drive_objects(action)
 
     def _get_obs(self) -> Observation:
         sim, dt, read = (self.model, self.data), self.dt, mujoco_utils
-        grip = read.get_site_xpos(*sim, "robot0:grip")
-        grip_velocity = read.get_site_xvelp(*sim, "robot0:grip") * dt
-        joints, joint_velocities = read.robot_get_obs(*sim, self._model_names.joint_names)
         position, frame, velocity, spin = (
             np.array([getattr(read, f"get_site_{field}")(*sim, name) for name in self.object_names])
             for field in ("xpos", "xmat", "xvelp", "xvelr")
         )
-        fields = [grip, position, position - grip, joints[-2:], rotations.mat2euler(frame)]
-        fields += [velocity * dt - grip_velocity, spin * dt, grip_velocity]
-        fields += [joint_velocities[-2:] * dt]
+        angles, fields = rotations.mat2euler(frame), []
+        for robot in self.robots:
+            grip = read.get_site_xpos(*sim, f"{robot}:grip")
+            grip_velocity = read.get_site_xvelp(*sim, f"{robot}:grip") * dt
+            fingers = [self.data.joint(f"{robot}:{side}_gripper_finger_joint") for side in "rl"]
+            fields += [grip, position, position - grip, *(finger.qpos for finger in fingers)]
+            fields += [angles, velocity * dt - grip_velocity, spin * dt, grip_velocity]
+            fields += [finger.qvel * dt for finger in fingers]
         return {
             "observation": self.actuation.marked(np.concatenate(fields, axis=None)),
             "achieved_goal": position.ravel(),
@@ -148,16 +156,20 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         }
 
     def _reset_sim(self) -> bool:
-        data, grip = self.data, self.initial_gripper_xpos[:2]
+        data = self.data
         data.time, data.qpos, data.qvel = self.initial_time, self.initial_qpos, self.initial_qvel
-        places: list[np.ndarray] = []
+        for name, place in zip(self.object_names, self._start_places(), strict=True):
+            data.joint(f"{name}:joint").qpos[:2] = place
+        mujoco.mj_forward(self.model, data)
+        return True
+
+    def _start_places(self) -> list[np.ndarray]:
+        grip, places = self.initial_gripper_xpos[:2], list[np.ndarray]()
         while len(places) < len(self.object_names):
             place = grip + self.np_random.uniform(-self.obj_range, self.obj_range, size=2)
             if np.linalg.norm(place - grip) >= CLEARANCE and self._apart(place, places):
-                data.joint(f"object{len(places)}:joint").qpos[:2] = place
                 places.append(place)
-        mujoco.mj_forward(self.model, data)
-        return True
+        return places
 
     def _sample_goal(self) -> np.ndarray:
         """One gripper can hold up one object, so the other goals lie on the table."""

@@ -20,6 +20,7 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
     """The goal is a pose, of which `task` says what counts: Rotate, Translate or Full."""
 
     object_names = ("object",)
+    goal_quaternion = 3
 
     def __init__(
         self,
@@ -59,6 +60,9 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
         """The full pose has a model for its rotation and one for its translation."""
         return [partial(self._object_task, part) for part in self._parts]
+
+    def whole_object_task(self) -> ObjectAlone:
+        return self._object_task(self.task)
 
     def object_views(self, observation: Observation) -> list[Observation]:
         view = observation["observation"][..., : JOINT_VALUES + 13].copy()

@@ -1,6 +1,7 @@
 """A disc pushes a puck across a plane: the smallest task with an object, in numpy alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -18,34 +19,44 @@ class PointPush(gymnasium.Env[Any, Any]):
     """The pusher observes its position, the puck's, and the puck's from its own.
 
     Friction is high, so a puck that the pusher runs into follows its motion. The pusher starts
-    near the puck, on the side away from the goal.
+    near the puck, on the side away from the goal. Two `pushers` observe that each, and the puck
+    is then too heavy for one: it follows the mean of their pushes.
     """
 
-    def __init__(self, obj_range: float = 0.15, **actuation: Any) -> None:
+    def __init__(
+        self, obj_range: float = 0.15, distance: float = 0.1, pushers: int = 1, **actuation: Any
+    ) -> None:
+        """The goal lies at least `distance` from the puck."""
         require_within("obj_range", obj_range, 0.1, 1.0)
+        require_within("distance", distance, 0.0, 1.5 * obj_range)
+        require_within("pushers", pushers, 1, 2)
         self.obj_range, self._walls = obj_range, (-obj_range - MARGIN, obj_range + MARGIN)
-        self.actuation = Actuation((0, 0), 2, 1, **actuation)
-        self.action_space = self.actuation.action_space
-        self.pusher, self.puck, self.goal = np.zeros((3, 2))
+        self.actuation = Actuation((0, 0), 2 * pushers, 1, **actuation)
+        self.action_space, self.distance = self.actuation.action_space, distance
+        self.pushers, (self.puck, self.goal) = np.zeros((pushers, 2)), np.zeros((2, 2))
         self.observation_space = box_of(self._observe())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self.actuation.begin_episode(options)
-        self.puck = self.np_random.uniform(-self.obj_range, self.obj_range, 2)
-        self.goal = self._place_away_from(self.puck)
-        behind = np.arctan2(*(self.puck - self.goal)[::-1]) + self.np_random.uniform(-1.5, 1.5)
-        self.pusher = self.puck + MARGIN * np.array([np.cos(behind), np.sin(behind)])
+        self.puck, self.goal = self.np_random.uniform(-self.obj_range, self.obj_range, (2, 2))
+        while np.hypot(*(self.goal - self.puck)) < self.distance:
+            self.puck, self.goal = self.np_random.uniform(-self.obj_range, self.obj_range, (2, 2))
+        behind = np.arctan2(*(self.puck - self.goal)[::-1])
+        behind += self.np_random.uniform(-1.5, 1.5, len(self.pushers))
+        self.pushers = self.puck + MARGIN * np.stack([np.cos(behind), np.sin(behind)], axis=1)
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> Any:
-        action = np.clip(action, -1.0, 1.0)
-        before, self.pusher = self.pusher, np.clip(self.pusher + SPEED * action[:2], *self._walls)
-        motion = self.pusher - before
+        action, before = np.clip(action, -1.0, 1.0), self.pushers
+        self.pushers = np.clip(before + SPEED * action[: before.size].reshape(-1, 2), *self._walls)
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
-        elif np.hypot(*(self.puck - self.pusher)) > CONTACT or motion @ (self.puck - before) <= 0:
-            motion = np.zeros(2)
+        else:
+            motions = self.pushers - before
+            touches = np.hypot(*(self.puck - self.pushers).T) <= CONTACT
+            pushes = touches & ((motions * (self.puck - before)).sum(axis=1) > 0)
+            motion = pushes @ motions / len(motions)
         self.puck = np.clip(self.puck + motion, *self._walls)
         reward = float(self.compute_reward(self.puck, self.goal, {}))
         return self._observe(), reward, False, False, {"is_success": reward == 0}
@@ -55,20 +66,19 @@ class PointPush(gymnasium.Env[Any, Any]):
 
     def object_tasks(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
         options = {"actuated": True, "obj_action_type": self.actuation.components}
-        return [lambda: ObjectAlone(PointPush(self.obj_range, **options), 0.0, steps=20)]
+        steps = max(20, round(3 * self.obj_range / SPEED))
+        make = partial(PointPush, self.obj_range, self.distance, 1, **options)
+        return [lambda: ObjectAlone(make(), 0.0, steps)]
+
+    def robot_views(self) -> list[range]:
+        return [range(first, first + 6) for first in range(0, 3 * self.pushers.size, 6)]
 
     def object_views(self, observation: Observation) -> list[Observation]:
         offset = observation["desired_goal"] - observation["achieved_goal"]
         return [observation | {"observation": offset}]
 
-    def _place_away_from(self, other: np.ndarray) -> np.ndarray:
-        while True:
-            place = self.np_random.uniform(-self.obj_range, self.obj_range, 2)
-            if np.hypot(*(place - other)) >= 0.1:
-                return place
-
     def _observe(self) -> Observation:
-        own = np.concatenate([self.pusher, self.puck, self.puck - self.pusher])
+        own = np.concatenate([(at, self.puck, self.puck - at) for at in self.pushers], axis=None)
         return {
             "observation": self.actuation.marked(own),
             "achieved_goal": self.puck.copy(),

@@ -1,11 +1,14 @@
 """Finds the object view of an environment: its own, or that of a stock one's actuated twin."""
 
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
-from mpirl.envs.making import Env
+from mpirl.envs.making import Env, EnvSource, make_env, optional, time_limit
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError, one_line
@@ -13,19 +16,20 @@ from mpirl.errors import UsageError, one_line
 _METHODS = "object_tasks", "object_views"
 
 
-def _twin(env: Any) -> Env | None:
+def _twin(env: Any) -> Callable[..., Env] | None:
     name = type(env).__name__.removeprefix("Mujoco").removesuffix("Env")
     if not type(env).__module__.startswith("gymnasium_robotics"):
         return None
     if name in ("FetchPush", "FetchPickAndPlace", "FetchSlide"):
         from mpirl.envs.objects.fetch import FetchObjects
 
-        return FetchObjects(name.removeprefix("Fetch"))
+        return partial(FetchObjects, name.removeprefix("Fetch"), reward_type=env.reward_type)
     if name in ("HandBlock", "HandEgg", "HandPen"):
         from mpirl.envs.objects.hand import HandObject
 
         task = "Rotate" if env.target_position == "ignore" else "Full"
-        return HandObject(name.removeprefix("Hand"), task, target_rotation=env.target_rotation)
+        like = {"target_rotation": env.target_rotation, "reward_type": env.reward_type}
+        return partial(HandObject, name.removeprefix("Hand"), task, **like)
     return None
 
 
@@ -35,18 +39,18 @@ class ObjectViews:
     """
 
     def __init__(self, env: FlatEnv, name: str, cleanup: ExitStack) -> None:
-        source: Env | None = env.env
+        source, self._twin, self._name = env.env, None, name
         if not all(map(env.env.has_wrapper_attr, _METHODS)):
-            source = _twin(env.env.unwrapped)
-            if source is None:
+            self._twin = _twin(env.env.unwrapped)
+            if self._twin is None:
                 raise UsageError(
                     f"{name} has no object view: use a Fetch or Hand task with an object, or "
                     f"mpirl/PointPush-v0, or give it the methods {' and '.join(_METHODS)}"
                 )
-            cleanup.enter_context(source)
+            source = cleanup.enter_context(self._twin())
             if ObservationLayout.of(source.observation_space) != env.layout:
                 raise UsageError(f"{name} has no object view, since its observations are not stock")
-        assert source is not None
+        self._source, self._time_limit = source, time_limit(env.env)
         self._layout, self._views = env.layout, source.get_wrapper_attr("object_views")
         try:
             self.tasks = list(source.get_wrapper_attr("object_tasks")())
@@ -59,6 +63,30 @@ class ObjectViews:
                 "give one task for all, or one for each"
             )
 
+    @property
+    def whole_task(self) -> Callable[[], Env]:
+        """That in which one object goes for all of its goal."""
+        task = optional(self._source, "whole_object_task")
+        if task is None and self.tasks[1:]:
+            raise UsageError(f"{self._name} has several object tasks: give it whole_object_task")
+        return task or self.tasks[0]
+
+    @property
+    def quaternion(self) -> int | None:
+        return optional(self._source, "goal_quaternion")
+
+    def actuated(self, source: EnvSource, kwargs: Mapping[str, Any]) -> Env:
+        """The robot's environment, in which the objects take actions too."""
+        if self._twin is None:
+            return make_env(source, {**kwargs, "actuated": True})
+        return TimeLimit(self._twin(actuated=True), self._time_limit or 50)
+
+    def joined(self, obs: np.ndarray) -> np.ndarray:
+        """All that the objects see, in one row for each of `obs` [B, size]."""
+        views = self._views(self._layout.decode(obs))
+        arrays = (np.reshape(view[key], (len(obs), -1)) for view in views for key in sorted(view))
+        return np.concatenate([*arrays], axis=1, dtype=np.float32)
+
     def of(self, obs: np.ndarray, layouts: list[ObservationLayout]) -> list[np.ndarray]:
         """From the robot's flat observations [B, size] to each view's, in its task's layout."""
         views = self._views(self._layout.decode(obs))
@@ -66,3 +94,15 @@ class ObjectViews:
         if any(view.shape[:-1] != obs.shape[:-1] for view in flat):
             raise UsageError("object_views must keep the batch axis of the arrays that it gets")
         return flat
+
+
+def robot_views(env: FlatEnv, name: str) -> list[list[int]]:
+    """Each robot's places in the observation. Without the method, there is one robot."""
+    method, own = optional(env.env, "robot_views"), range(env.layout.own_size)
+    views = [[*map(int, view)] for view in method()] if method else [[*own]]
+    if not views or env.actions.size % len(views) or not all(v and {*v} <= {*own} for v in views):
+        raise UsageError(
+            f"the robot_views of {name} must list places below {len(own)}, "
+            f"for robots that share {env.actions.size} actions equally"
+        )
+    return views

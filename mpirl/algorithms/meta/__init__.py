@@ -1,0 +1,1 @@
+"""Algorithms that learn on many tasks, to adapt to a new one within a few episodes."""

@@ -1,0 +1,66 @@
+"""Soft actor-critic that sees the posterior of a pre-trained, frozen neural process."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from annotated_types import Interval
+
+from mpirl.algorithms.fitting import FittingStage
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.meta.surveys import ProcessLesson, SurveyStage
+from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskSettings, family_of
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.sac import SAC, SACLearner
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.stepping import Options
+from mpirl.nets.neural_process import Aggregation, NeuralProcess
+from mpirl.rollout.exploration import sample_policy
+from mpirl.rollout.worker import Worker
+from mpirl.settings import Positive, PositiveCount, Width, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
+    """SAC on a task family, behind a neural process that infers the task within each episode."""
+
+    env = "mpirl/PointGoal-v0"
+    n_test_rollouts = 20
+    survey_steps: PositiveCount = setting(
+        100_000, "Random steps that the process learns from.", total="total_survey_steps"
+    )
+    process_updates: PositiveCount = setting(10_000, "Updates of the process.")
+    process_hidden: Width = setting(64, "Width of its layers, and of the aggregate.")
+    aggregation: Aggregation = setting("mean", "Of the encodings; tanh is that of their sum.")
+    decoder_std: Positive = setting(0.1, "Deviation of a standardized outcome, in the likelihood.")
+    latent_samples: Annotated[int, Interval(ge=0, le=1000)] = setting(
+        0, "Show SAC so many samples of z; 0 shows its mean and variance."
+    )
+
+    def stages(self, job: Job) -> list[Stage]:
+        family, env = family_of(job), job.env
+        kit, hidden = Kit(job, self, env.layout.size), [self.process_hidden] * 2
+        form = self.latent_size, self.aggregation, self.latent_samples
+        process = NeuralProcess(kit.obs_size, kit.action_size, hidden, *form, kit.rng).to(
+            job.device
+        )
+        survey = SurveyStage(job.for_stage("survey", self, env), family, process)
+        fitting = FittingStage(
+            replace(survey.job, name="process"),
+            process,
+            kit.optimizer(process.parameters(), 1e-3),
+            ProcessLesson(process, survey),
+            self.process_updates,
+        )
+        return [survey, fitting, ManyTaskStage(job.remembering(process), family.training)]
+
+
+class ManyTaskStage(OffPolicyStage):
+    """Each episode has a new task."""
+
+    def __init__(self, job: Job, tasks: list[int]) -> None:
+        super().__init__(job, SACLearner, sample_policy)
+        self._tasks = tasks
+
+    def episode_options(self, worker: Worker[Any]) -> Options:
+        return {"task": self._tasks[worker.rng.integers(len(self._tasks))]}

@@ -1,0 +1,207 @@
+"""PEARL (Rakelly et al. 2019): soft actor-critic on z, a belief about the task that an encoder
+infers from some of its transitions.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from annotated_types import Interval
+from torch import Tensor
+
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
+from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskData, TaskSettings, family_of
+from mpirl.algorithms.meta.visits import TaskMemory
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.stepping import Options
+from mpirl.nets.actor_critic import GaussianActor, move_towards, squashed, target_of
+from mpirl.nets.normalizer import Normalizer
+from mpirl.nets.recall import Recall, Transition
+from mpirl.nets.stored import FileFormat
+from mpirl.nets.task_belief import TaskBelief, context_of, kl_from_prior
+from mpirl.replay.buffer import Rows
+from mpirl.replay.sizing import require_memory
+from mpirl.rollout.exploration import Streams, sample_policy
+from mpirl.rollout.worker import Worker
+from mpirl.settings import Count, Layers, NonNegative, PositiveCount, Width, setting
+from mpirl.settings.replay import PRIORITIES, OffPolicySettings
+from mpirl.state import State
+
+PEARL_MODEL, PEARL_MODEL_FILE = "pearl_model.pt", FileFormat("mpirl PEARL model", version=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PEARL(TaskSettings, OffPolicySettings, without=(*NOT_FOR_TASKS, *PRIORITIES, "n_step")):
+    """Probabilistic embeddings for actor-critic RL, on a task family."""
+
+    env = "mpirl/PointGoal-v0"
+    hidden = 300
+    layers: Layers = 3
+    batch_size = 4096
+    start_steps = 16_000
+    cycle_steps = 200
+    updates_per_step = 0.5
+    actor_lr = critic_lr = 3e-4
+    reward_scale = 5.0
+    n_test_rollouts = 20
+    encoder_hidden: Width = setting(200, "Width of the encoder's layers.")
+    encode_next_obs: bool = setting(False, "Let it see the next observation, for hidden dynamics.")
+    kl_weight: NonNegative = setting(0.1, "Weight of the sum of the tasks' KL from the prior.")
+    policy_l2: NonNegative = setting(
+        1e-3, "Weight of the policy's squared means and log deviations."
+    )
+    prior_steps: PositiveCount = setting(400, "Steps of a visit to a task with z from the prior.")
+    posterior_steps: Count = setting(600, "Steps that follow, with z from the posterior.")
+    adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
+        3, "Episodes of a held-out task in a test. The last one counts."
+    )
+    infer_after: PositiveCount = setting(1, "Those that a test plays before it first infers z.")
+
+    def stages(self, job: Job) -> list[Stage]:
+        return [PEARLStage(job, PEARLLearner)]
+
+
+def kl_penalty(mean: Tensor, variance: Tensor, settings: PEARL) -> Tensor:
+    """The sum over the whole meta-batch, once the ranks have averaged their gradients."""
+    return settings.kl_weight * settings.meta_batch * kl_from_prior(mean, variance).mean()
+
+
+def with_z(obs: Tensor, z: Tensor) -> Tensor:
+    """From [tasks * rows, inputs] and [tasks, latent]."""
+    each = z[:, None].expand(-1, len(obs) // len(z), -1)
+    return torch.cat([obs, each.reshape(len(obs), -1)], dim=1)
+
+
+def context_rows(rows: Mapping[str, Tensor], normalizer: Normalizer, with_next: bool) -> Tensor:
+    columns = (rows[name] for name in ("obs", "action", "reward", "next_obs", "terminated"))
+    return context_of(Transition(*columns), normalizer, with_next=with_next)
+
+
+class PEARLLearner(Learner):
+    """The temperature is 1, and `reward_scale` takes its place."""
+
+    actor: GaussianActor
+
+    def __init__(self, settings: PEARL, kit: Kit, action_size: int | None = None) -> None:
+        """`action_size` is that of the actor, where it is not the environment's."""
+        self.settings, self._normalizer = settings, kit.normalizer
+        row = kit.obs_size * (1 + settings.encode_next_obs) + kit.action_size + 1
+        sizes = [row, *[settings.encoder_hidden] * settings.layers, settings.latent_size]
+        trial = settings.infer_after, settings.adaptation_episodes
+        self.belief = TaskBelief(sizes, settings.encode_next_obs, *trial, kit.rng).to(kit.device)
+        kit = kit.resized(kit.obs_size + settings.latent_size, action_size or kit.action_size)
+        self.actor, self.critics = kit.gaussian_actor(), kit.critics(2)
+        self.state_value = kit.critics(1, of_actions=False)
+        self.target_value = target_of(self.state_value)
+        by_q_loss = *self.critics.parameters(), *self.belief.parameters()
+        self.critic_optimizer = kit.optimizer(by_q_loss, settings.critic_lr)
+        self.value_optimizer = kit.optimizer(self.state_value.parameters(), settings.critic_lr)
+        self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
+
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        own = {name.removeprefix("context_"): rows[name] for name in rows if "context_" in name}
+        context = context_rows(own, self._normalizer, self.belief.with_next)
+        return {"context": context.unflatten(1, (-1, self.settings.context_size))}
+
+    def update(self, batch: Batch) -> Metrics:
+        settings = self.settings
+        mean, variance = self.belief.infer(batch.extras["context"])
+        z = mean + variance.sqrt() * batch.noise(mean)
+        obs = with_z(batch.obs, z)
+        with torch.no_grad():
+            next_value = self.target_value.first(with_z(batch.next_obs, z))
+            target = batch.bootstrap(next_value, settings.gamma)
+        q_loss = batch.mean_loss(self.critics(obs, batch.action) - target)
+        kl = kl_penalty(mean, variance, settings)
+        self.critic_optimizer.minimize(q_loss + kl)
+
+        value_loss, actor_loss, log_prob = self.policy_losses(obs, batch)
+        self.value_optimizer.minimize(value_loss)
+        self.actor_optimizer.minimize(actor_loss)
+        move_towards(self.target_value, self.state_value, settings.tau)
+        losses = {"loss/critic": q_loss, "loss/value": value_loss, "loss/actor": actor_loss}
+        belief = {"loss/kl": kl, "z_variance": variance.detach().mean()}
+        return losses | belief | {"entropy": -log_prob.detach().mean()}
+
+    def policy_losses(self, obs: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Those of V and of the actor, neither of which reaches the encoder; and log pi."""
+        obs = obs.detach()
+        head = self.actor.mlp(obs)
+        action, log_prob = squashed(head, batch.noise())
+        soft_value = self.critics(obs, action).amin(dim=0) - log_prob
+        value_loss = batch.mean_loss(self.state_value(obs) - soft_value.detach())
+        # The mean square of the means, plus that of the log deviations.
+        penalty = 2 * self.settings.policy_l2 * head.square().mean()
+        return value_loss, penalty - soft_value.mean(), log_prob
+
+    def branch(self, batch: Batch) -> bool:
+        return True
+
+    def recall(self) -> Recall:
+        return self.belief
+
+
+class PEARLStage(OffPolicyStage):
+    """Each worker has its own tasks, so contexts and z never travel."""
+
+    saved = (*OffPolicyStage.saved, "data")
+    workers: list[Worker[TaskMemory]]
+
+    def __init__(self, job: Job, make_learner: Callable[[Any, Kit], Learner]) -> None:
+        settings: Any = job.settings
+        self.family = family_of(job)
+        self.data = TaskData(job, self.family, settings.task_data)
+        super().__init__(job, make_learner, sample_policy)
+        self.learner: Any = self.trainer.learner
+        require_memory(self.worker_bytes, settings.workers, job.world)
+
+    def make_memory(self, index: int) -> TaskMemory:
+        env, tasks = self.job.env, self.family.share(index, self.settings.workers)
+        sizes = env.layout.size, env.actions.size
+        return TaskMemory(self.settings, tasks, self.data.buffers(tasks), sizes)
+
+    def episode_options(self, worker: Worker[TaskMemory]) -> Options:
+        return {"task": worker.memory.begin_episode(self._infer, worker.rng)}
+
+    def cycle(self, limit: int) -> None:
+        if self.done == 0 and self.data.state_dict():
+            self._observe_datasets()
+        super().cycle(limit)
+
+    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
+        return self.exploration(self.learner.actor, self.believing(obs), streams)
+
+    def believing(self, obs: Tensor) -> Tensor:
+        z = self.job.tensor(np.stack([worker.memory.z for worker in self.workers]))
+        return with_z(self.trainer.normalizer(obs), z)
+
+    def adopt_memories(self, inherited: Callable[[int], Iterable[State]]) -> list[str]:
+        """A worker takes the tasks that it has in common with those that it inherits from."""
+        lost = False
+        for worker in self.workers:
+            for state in inherited(worker.index):
+                lost |= not worker.memory.absorb(state.get("memory") or {})
+        return ["not kept, since the tasks are dealt otherwise: some buffers"] * lost
+
+    def write_files(self, folder: Path) -> None:
+        critics = {name: values.cpu() for name, values in self.learner.critics.state_dict().items()}
+        content = {"policy": self.policy.snapshot(), "critics": critics}
+        PEARL_MODEL_FILE.write(folder / PEARL_MODEL, content)
+
+    def _observe_datasets(self) -> None:
+        """Collective."""
+        drawn = [worker.memory.spread_over_stored(worker.rng) for worker in self.workers]
+        self.trainer.observe(drawn)
+
+    @torch.no_grad()
+    def _infer(self, context: Rows) -> tuple[np.ndarray, np.ndarray]:
+        belief, rows = self.learner.belief, {k: self.job.tensor(v) for k, v in context.items()}
+        mean, variance = belief.infer(
+            context_rows(rows, self.trainer.normalizer, belief.with_next)[None]
+        )
+        return mean[0].cpu().numpy(), variance[0].cpu().numpy()

@@ -1,0 +1,82 @@
+"""The progressive curriculum: goals move out along the object's path as the robot gets better."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.envs.goals import GoalTask
+from mpirl.envs.stepping import FlatEnv, FlatWrapper, Options, Step
+from mpirl.nets.arithmetic import PLAIN, computing_with
+from mpirl.nets.trajectories import TrajectoryModel
+from mpirl.rewards.shaping import Rewards
+from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.worker import Worker
+
+
+class ImaginedGoalEnv(FlatWrapper):
+    """With the option `ahead`, the goal is where the object would be after so many steps."""
+
+    def __init__(self, inner: FlatEnv, model: TrajectoryModel, task: GoalTask) -> None:
+        super().__init__(inner, inner.layout)
+        self._model, self._task = model, task
+
+    def reset(self, seed: int, options: Options = None) -> None:
+        self.inner.reset(seed)
+        self.obs, self._is_imagined, layout = self.inner.obs.copy(), bool(options), self.layout
+        if options:
+            obs = torch.from_numpy(self.obs[None]).to(self._model.scale.device)
+            with torch.no_grad(), computing_with(PLAIN):
+                goals = obs[:, layout.achieved], obs[:, layout.desired]
+                self.obs[layout.desired] = self._model.imagine(*goals, options["ahead"]).cpu()
+
+    def step(self, action: np.ndarray) -> Step:
+        before, step, layout = self.obs, self.inner_step(action), self.layout
+        self.obs = step.next_obs.copy()
+        if not self._is_imagined:
+            return step
+        self.obs[layout.desired] = before[layout.desired]
+        info = self._task.info_fields.encode(step.info)[None]
+        outcome = self.obs[None, layout.achieved], self.obs[None, layout.desired], info
+        return step._replace(
+            obs=before,
+            next_obs=self.obs,
+            reward=self._task.reward(*outcome).item(),
+            info=step.info | {"is_success": self._task.reaches(*outcome).item()},
+        )
+
+
+class CurriculumStage(OffPolicyStage):
+    saved = (*OffPolicyStage.saved, "k_max")
+
+    def __init__(self, job: Job, learner: Any, model: TrajectoryModel, rewards: Rewards) -> None:
+        settings: Any = job.settings
+        task = job.goal_task
+        job = job.wrapped(lambda env: ImaginedGoalEnv(env, model, task))
+        super().__init__(job, learner, settings.exploration(), rewards=rewards)
+        self._rules, self._horizon, self.k_max = settings, model.horizon, 1
+
+    def episode_options(self, worker: Worker[Any]) -> Options:
+        if self.k_max >= self._horizon or worker.rng.random() < self._rules.real_goal_share:
+            return None
+        return {"ahead": int(worker.rng.integers(self.k_max)) + 1}
+
+    def cycle(self, limit: int) -> None:
+        interval = self._rules.probe_steps
+        super().cycle(min(limit, interval - self.done % interval))
+        if self.done % interval == 0 and self.k_max < self._horizon:
+            with self.job.timing("test"):
+                self.k_max += self._probe() >= self._rules.probe_success
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | {"k_max": self.k_max}
+
+    def _probe(self) -> float:
+        """The share of fresh episodes that end at their sub-goal for `k_max`. Collective."""
+        job = self.job
+        seed = episode_seed(stream(job.settings.seed, Purpose.PROBE, self.done))
+        tester = replace(job.tester, env=job.env, seed=seed, options={"ahead": self.k_max})
+        return tester.evaluate(self.policy, self._rules.probe_episodes, job.world)["success_rate"]

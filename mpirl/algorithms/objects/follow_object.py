@@ -1,0 +1,123 @@
+"""Follow the object (Kilinc and Montana 2020): hindsight, on goals imagined along the path that the
+object would take by itself.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+
+from mpirl.algorithms.cloning import CLONING
+from mpirl.algorithms.ddpg import HER, DDPGLearner
+from mpirl.algorithms.fitting import FittingStage
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.objects.curriculum import CurriculumStage
+from mpirl.algorithms.objects.moving import MovingObjectSettings, moving_stage, object_env
+from mpirl.algorithms.objects.partners import Partner
+from mpirl.algorithms.objects.paths import PathLesson, PathStage
+from mpirl.algorithms.objects.team import TeamLearner
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.making import env_name
+from mpirl.envs.objects.views import ObjectViews, robot_views
+from mpirl.errors import UsageError
+from mpirl.nets.trajectories import Subgoals, TrajectoryModel
+from mpirl.rewards.goal_parts import GoalPartRewards
+from mpirl.rewards.shaping import TASK_REWARD, Rewards
+from mpirl.settings import Condition, PositiveCount, Share, Width, setting
+from mpirl.settings.replay import Mirror
+
+_PROGRESSIVE = Condition("subgoals=progressive", lambda s: s.subgoals == "progressive")
+_FIXED = Condition("subgoals=fixed", lambda s: s.subgoals == "fixed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
+    """DDPG with hindsight, on a curriculum of goals along the object's own path."""
+
+    env = "FetchPush-v4"
+    subgoals: Literal["progressive", "fixed"] = setting(
+        "progressive",
+        "An episode's goal lies up to k_max steps along the path; or the policy sees, beside the "
+        "real goal, one that lies subgoal_steps ahead.",
+    )
+    actors: Literal["central", "per_robot"] = setting("central", "For two robots.")
+    critic_per_object: bool = setting(False, "Give each object's goal a critic of its own.")
+    trajectory_episodes: Annotated[int, Interval(ge=2, le=100_000)] = setting(
+        400, "Noise-free episodes of the object, for the trajectory model."
+    )
+    trajectory_updates: PositiveCount = setting(3000, "Updates of that model.")
+    trajectory_hidden: Width = setting(128, "Width of its three layers.")
+    subgoal_steps: PositiveCount = setting(5, "Steps that a sub-goal lasts.", only_with=_FIXED)
+    real_goal_share: Share = setting(
+        0.2, "Chance that an episode keeps its goal.", only_with=_PROGRESSIVE
+    )
+    probe_steps: PositiveCount = setting(
+        1900, "Steps between probes at k_max.", total="total_probe_steps", only_with=_PROGRESSIVE
+    )
+    probe_episodes: PositiveCount = setting(
+        38, "Noise-free episodes in a probe, of all workers.", only_with=_PROGRESSIVE
+    )
+    probe_success: Share = setting(
+        0.25, "Share of them that must succeed for k_max to rise.", only_with=_PROGRESSIVE
+    )
+
+    def stages(self, job: Job) -> list[Stage]:
+        views = ObjectViews(job.env, env_name(self.env), job.cleanup)
+        job.require_goals()
+        earlier, model = self._trajectory_stages(job, views)
+        layout, robots = job.env.layout, robot_views(job.env, env_name(self.env))
+        if self.actors == "per_robot" and not robots[1:]:
+            raise UsageError(f"actors=per_robot needs two robots, unlike {env_name(self.env)}")
+        part_size = model.goal_size if self.critic_per_object else layout.goal_size
+        if self.subgoals == "fixed":
+            recall = Subgoals(layout.own_size, layout.goal_size, self.subgoal_steps, model)
+            task, job = job.goal_task, job.remembering(recall)
+            job.goal_task = task.widened(recall.layout)
+            job.settings = replace(
+                self, mirrors=[_doubled(m, layout.goal_size) for m in self.mirrors]
+            )
+
+        critics = job.env.layout.goal_size // part_size
+        rewards: Rewards = GoalPartRewards(job.goal_task, part_size) if critics > 1 else TASK_REWARD
+        learner: Any = partial(DDPGLearner, critics=critics)
+        if self.actors == "per_robot":
+            learner = partial(TeamLearner, views=robots, partner=Partner(), critics=critics)
+        if self.subgoals == "fixed":
+            return [*earlier, OffPolicyStage(job, learner, self.exploration(), rewards=rewards)]
+        return [*earlier, CurriculumStage(job, learner, model, rewards)]
+
+    def _trajectory_stages(
+        self, job: Job, views: ObjectViews
+    ) -> tuple[list[Stage], TrajectoryModel]:
+        env = object_env(job, views.whole_task)
+        if not env.layout.goal_size or job.env.layout.goal_size % env.layout.goal_size:
+            raise UsageError(
+                f"the goal of {env_name(self.env)} must be its objects' goals in a row"
+            )
+        moving = moving_stage(job, views.whole_task, env)
+        kit, hidden = Kit(moving.job, moving.settings, 0), [self.trajectory_hidden] * 3
+        horizon = moving.job.tester.max_steps
+        model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
+        paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
+        interval = self.subgoal_steps if self.subgoals == "fixed" else None
+        fitting = FittingStage(
+            replace(moving.job, name="trajectory"),
+            model,
+            kit.optimizer(model.parameters(), 1e-3),
+            PathLesson(model, paths, moving, interval),
+            self.trajectory_updates,
+        )
+        return [moving, paths, fitting], model
+
+
+def _doubled(mirror: Mirror, goal_size: int) -> Mirror:
+    """For goals that go on with a sub-goal."""
+    doubled, places = mirror.copy(), mirror.get("goal", [])
+    doubled["goal"] = places + [place + goal_size for place in places]
+    if "sizes" in mirror:
+        own, goal, actions = mirror["sizes"]
+        doubled["sizes"] = [own, 2 * goal, actions]
+    return doubled

@@ -1,0 +1,158 @@
+"""Robots and their object learn as a team: MADDPG (Lowe et al. 2017) with hindsight, and kin."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from mpirl.algorithms.cloning import CLONING
+from mpirl.algorithms.ddpg import HER
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
+from mpirl.algorithms.objects.partners import (
+    ActuatedObject,
+    EstimatedObject,
+    FrozenObject,
+    LearningObject,
+    Partner,
+)
+from mpirl.algorithms.objects.team import CriticInputs, TeamLearner
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import Stage
+from mpirl.envs.making import env_name, time_limit
+from mpirl.envs.objects.views import ObjectViews, robot_views
+from mpirl.envs.stepping import FlatEnv, Options
+from mpirl.errors import UsageError
+from mpirl.rewards.shaping import TASK_REWARD, Rewards
+from mpirl.rollout.exploration import GaussianNoise, Streams
+from mpirl.rollout.worker import Worker
+from mpirl.settings import NonNegative, Share, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSettings(HER, without=(*CLONING, "n_step")):
+    """Settings of robots that train with an actuated object."""
+
+    env = "FetchPush-v4"
+    ai_object_rate: Share | None = setting(
+        None, "Chance that a training episode is actuated. Unless given: 0.5, or 0 for two robots."
+    )
+
+    def rate(self, robots: int) -> float:
+        return 0.5 * (robots == 1) if self.ai_object_rate is None else self.ai_object_rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class MADDPG(TeamSettings):
+    """Robots and the object each have an actor, and critics judge what they do together."""
+
+    critic_inputs: CriticInputs = setting(
+        "all",
+        "Beside its agent's view and action, a critic sees everything; the others' actions; or "
+        "nothing, which makes them independent learners.",
+    )
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.")
+    object_random_eps: Share = setting(0.1, "The object's random_eps.")
+    object_agent: ClassVar[type[LearningObject]] = LearningObject
+
+    def stages(self, job: Job) -> list[Stage]:
+        job.require_goals()
+        robots = robot_views(job.env, env_name(self.env))
+        learner = partial(TeamLearner, views=robots, inputs=self.critic_inputs)
+        if robots[1:] and not self.rate(len(robots)):
+            return [OffPolicyStage(job, partial(learner, partner=Partner()), self.exploration())]
+        views = ObjectViews(job.env, env_name(self.env), job.cleanup)
+        actuated = _actuated(job, views)
+        partner = self.object_agent(job, views, actuated.env.actions.size - job.env.actions.size)
+        return [TeamStage(actuated, learner, partner, self.rate(len(robots)))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReducedMADDPG(MADDPG):
+    """MADDPG whose critics see their own agent's view, and all actions."""
+
+    critic_inputs = "actions"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimatingMADDPG(ReducedMADDPG):
+    """`maddpg_r`, where an inverse model estimates the action of a passive object."""
+
+    object_agent = EstimatedObject
+
+
+@dataclass(frozen=True, kw_only=True)
+class MADDPGBD(TeamSettings, ObjectSettings):
+    """The robots' critic sees the action of the frozen object model, and learns r + r_aux."""
+
+    def stages(self, job: Job) -> list[Stage]:
+        earlier, rewards = locomotion_stages(job, "summed")
+        robots, partner = robot_views(job.env, env_name(self.env)), FrozenObject(rewards)
+        actuated = _actuated(job, rewards.views)
+        if actuated.env.actions.size != job.env.actions.size + partner.action_size:
+            raise UsageError(
+                f"maddpg_bd needs one object view for each object, unlike {env_name(self.env)}"
+            )
+        learner = partial(TeamLearner, views=robots, lowest_reward=-1 - rewards.views.count)
+        return [*earlier, TeamStage(actuated, learner, partner, self.rate(len(robots)), rewards)]
+
+
+def _actuated(job: Job, views: ObjectViews) -> Job:
+    settings = job.settings
+    if settings.env_kwargs.get("actuated"):
+        raise UsageError(f"{settings.alg} turns actuation on by itself: take it out of env_kwargs")
+
+    def make(name: str) -> FlatEnv:
+        env = views.actuated(settings.env, settings.env_kwargs)
+        return ReportingEnv(job.cleanup.enter_context(env), name)
+
+    actuated = job.practising_in(make)
+    if actuated.env.layout != job.env.layout or actuated.env.actions.size <= job.env.actions.size:
+        raise UsageError(
+            f"with actuated=True, {env_name(settings.env)} must keep its observations, "
+            "and take the object's actions after the robot's"
+        )
+    return actuated
+
+
+class ReportingEnv(FlatEnv):
+    """Its `info` says whether the episode is actuated."""
+
+    def reset(self, seed: int, options: Options = None) -> None:
+        super().reset(seed, options)
+        self._actuated = (options or {}).get("actuated", True)
+
+    def step(self, action: np.ndarray) -> Any:
+        step = super().step(action)
+        return step._replace(info=step.info | {"actuated": self._actuated})
+
+
+class TeamStage(OffPolicyStage):
+    """Its workers' objects take actions. Tests are passive, and the policy is the robots'."""
+
+    def __init__(
+        self,
+        job: Job,
+        learner: Any,
+        partner: ActuatedObject,
+        rate: float,
+        rewards: Rewards = TASK_REWARD,
+    ) -> None:
+        settings: Any = job.settings
+        if partner.takes_three_states and (time_limit(job.env.env) or 2) < 2:
+            raise UsageError(
+                f"{settings.alg} samples three states in a row, so episodes need 2 steps or more"
+            )
+        make_learner = partial(learner, partner=partner)
+        super().__init__(job, make_learner, settings.exploration(), rewards=rewards)
+        self._partner, self._rate = partner, rate
+        self._object_noise = GaussianNoise(settings.object_noise_eps, settings.object_random_eps)
+
+    def episode_options(self, worker: Worker[Any]) -> Options:
+        return {"actuated": bool(worker.rng.random() < self._rate)}
+
+    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
+        robots = super().explore(obs, streams)
+        return np.hstack([robots, self._object_noise(self._partner.act, obs, streams)])

@@ -1,0 +1,77 @@
+"""The first stage of the object methods: the object learns to move itself."""
+
+from dataclasses import dataclass
+
+from mpirl.algorithms.ddpg import HER, DDPGLearner
+from mpirl.algorithms.job import Job
+from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.algorithms.stage import parts_of
+from mpirl.envs.making import EnvSource, make_env
+from mpirl.envs.stepping import FlatEnv
+from mpirl.settings import (
+    Condition,
+    Layers,
+    NonNegative,
+    PositiveCount,
+    Settings,
+    Share,
+    TwoOrMore,
+    Width,
+    setting,
+)
+
+LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None) is None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MovingObjectSettings(Settings):
+    """Settings of the object's own stage, whose recipe is that of `her` with these changes."""
+
+    object_timesteps: TwoOrMore = setting(
+        20_000,
+        "Steps in which the object moves itself.",
+        total="total_object_timesteps",
+        only_with=LEARNED,
+    )
+    object_batch_size: PositiveCount = setting(
+        256,
+        "Samples in each update of the object model.",
+        total="total_object_batch_size",
+        only_with=LEARNED,
+    )
+    object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=LEARNED)
+    object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=LEARNED)
+    object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=LEARNED)
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=LEARNED)
+    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=LEARNED)
+
+    def of_object(self, task: EnvSource) -> HER:
+        workers, steps = self.workers, self.object_timesteps
+        return HER(
+            env=task,
+            workers=workers,
+            num_timesteps=steps,
+            buffer_size=steps,
+            start_steps=steps // 20,
+            epoch_steps=parts_of(steps),
+            cycle_steps=-(-HER.cycle_steps // workers),
+            updates_per_step=HER.updates_per_step * workers,
+            n_test_rollouts=self.n_test_rollouts,
+            max_test_steps=self.max_test_steps,
+            batch_size=self.object_batch_size,
+            hidden=self.object_hidden,
+            layers=self.object_layers,
+            gamma=self.object_gamma,
+            noise_eps=self.object_noise_eps,
+            random_eps=self.object_random_eps,
+        )
+
+
+def object_env(job: Job, task: EnvSource) -> FlatEnv:
+    return FlatEnv(job.cleanup.enter_context(make_env(task, {})), "the object's start-up check")
+
+
+def moving_stage(job: Job, task: EnvSource, env: FlatEnv, name: str = "object") -> OffPolicyStage:
+    assert isinstance(job.settings, MovingObjectSettings)
+    her = job.settings.of_object(task)
+    return OffPolicyStage(job.for_stage(name, her, env), DDPGLearner, her.exploration())

@@ -1,0 +1,128 @@
+"""DDPG for several agents (Lowe et al. 2017). They differ in what their critics see."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.algorithms.ddpg import DDPG, ddpg_actor_loss, ddpg_critic_loss, ddpg_target
+from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
+from mpirl.algorithms.objects.partners import Partner
+from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
+from mpirl.nets.team_actor import TeamActor
+from mpirl.optim import MpiOptimizer
+from mpirl.state import Stateful
+
+CriticInputs = Literal["all", "actions", "own"]
+
+
+@dataclass(frozen=True)
+class Agent:
+    actor: Actor
+    sees: Sequence[int]  # its places in the team's inputs
+    moves: range  # and in the team's action
+
+
+class Side(Stateful):
+    """Agents that share a critic, which has a head for each of the `rewards`."""
+
+    saved = ("critic", "target_critic", "critic_optimizer", "actor_optimizers")
+
+    def __init__(
+        self, settings: DDPG, kit: Kit, agents: Sequence[Agent], inputs: CriticInputs, rewards: int
+    ) -> None:
+        """`kit` has the sizes of the whole team. Only with `all` may there be several agents."""
+        sees = range(kit.obs_size) if inputs == "all" else agents[0].sees
+        judges = agents[0].moves if inputs == "own" else range(kit.action_size)
+        self._sees = None if inputs == "all" else torch.tensor(sees, device=kit.device)
+        self.agents, self._judges = agents, slice(judges.start, judges.stop)
+        self.critic = kit.resized(len(sees), len(judges)).critics(rewards)
+        self.target_critic = target_of(self.critic)
+        self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
+        self.actor_optimizers: list[MpiOptimizer] = [
+            kit.optimizer(agent.actor.parameters(), settings.actor_lr) for agent in agents
+        ]
+
+    def values(self, obs: Tensor, action: Tensor, critic: Critics | None = None) -> Tensor:
+        """[rewards, B], from the team's inputs and action."""
+        seen = obs if self._sees is None else obs.index_select(1, self._sees)
+        return (critic or self.critic)(seen, action[:, self._judges])
+
+
+def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[Agent]]:
+    """Each sees its view, and the goals."""
+    goals = range(kit.normalizer.layout.own_size, kit.obs_size)
+    seen, each = [[*view, *goals] for view in views], kit.action_size // len(views)
+    actor = kit.actor_of(TeamActor, views=seen) if views[1:] else kit.actor()
+    members: Any = actor.members if views[1:] else [actor]
+    moves = (range(first, first + each) for first in range(0, kit.action_size, each))
+    return actor, [*map(Agent, members, seen, moves)]
+
+
+class TeamLearner(Learner):
+    """The robots step in turn, and then the object, if it learns."""
+
+    def __init__(
+        self,
+        settings: DDPG,
+        kit: Kit,
+        views: Sequence[Sequence[int]],
+        partner: Partner,
+        inputs: CriticInputs = "all",
+        critics: int = 1,
+        lowest_reward: float = -1,
+    ) -> None:
+        self.settings, self.partner = settings, partner
+        self._target = partial(ddpg_target, settings=settings, lowest_reward=lowest_reward)
+        self.kept_info, self.takes_three_states = partner.kept_info, partner.takes_three_states
+        own_actions = kit.action_size - partner.action_size
+        self.actor, robots = _robots(kit.resized(kit.obs_size, own_actions), views)
+        self.target_actor = target_of(self.actor)
+        partner.build(kit)
+        team = kit.resized(kit.obs_size + partner.obs_size, kit.action_size)
+        groups = [robots] if inputs == "all" else [[robot] for robot in robots]
+        if partner.actor is not None:
+            places = range(kit.obs_size, team.obs_size), range(own_actions, team.action_size)
+            groups.append([Agent(partner.actor, *places)])
+        self.sides = [Side(settings, team, agents, inputs, critics) for agents in groups]
+
+    def update(self, batch: Batch) -> Metrics:
+        settings, partner = self.settings, self.partner
+        metrics, joint = partner.fit(batch), partner.joined(batch)
+        with torch.no_grad():
+            next_action = partner.complete_next(joint, self.target_actor(batch.next_obs))
+        for side in self.sides:
+            prefix = "object_" if side.agents[0].actor is partner.actor else ""
+            target_values = partial(side.values, critic=side.target_critic)
+            target = self._target(lambda _: next_action, target_values, joint)
+            metrics[f"loss/{prefix}critic"] = loss = ddpg_critic_loss(side.values, joint, target)
+            side.critic_optimizer.minimize(loss)
+            for agent, optimizer in zip(side.agents, side.actor_optimizers, strict=True):
+                action = partner.complete(joint, self.actor(batch.obs))
+                own = slice(agent.moves.start, agent.moves.stop)
+                loss = ddpg_actor_loss(side.values, joint.obs, action, settings.action_l2, own)
+                metrics[f"loss/{prefix}actor"] = loss
+                optimizer.minimize(loss)
+
+        if self.branch(batch):
+            pairs = [(side.target_critic, side.critic) for side in self.sides]
+            for kept, learned in (*pairs, (self.target_actor, self.actor), *partner.targets()):
+                move_towards(kept, learned, settings.tau)
+        return metrics
+
+    def observe(self, obs: np.ndarray) -> None:
+        self.partner.observe(obs)
+
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.partner.prepare(rows)
+
+    def branch(self, batch: Batch) -> bool:
+        """Whether the targets are due."""
+        return batch.number % self.settings.target_interval == 0
+
+    def tested_actor(self) -> Actor:
+        return self.target_actor if self.settings.test_with_polyak else self.actor

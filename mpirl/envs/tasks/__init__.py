@@ -1,0 +1,1 @@
+"""Task families: environments with a hidden task, which `reset` can choose."""

@@ -1,0 +1,37 @@
+"""HalfCheetah-v5, paid for running in a hidden direction or at a hidden velocity."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
+from gymnasium.utils import EzPickle
+
+from mpirl.envs.tasks.family import HiddenTasks, task_stream
+
+ACTION_COST = 0.05
+TRAINING, HELD_OUT, TOP_SPEED = 100, 30, 3.0
+
+
+class Cheetah(HiddenTasks, HalfCheetahEnv):
+    def __init__(
+        self, hidden: str, task: int | None = None, test_parameters: Any = None, **options: Any
+    ) -> None:
+        HalfCheetahEnv.__init__(self, **options)
+        EzPickle.__init__(self, hidden, task, test_parameters, **options)
+        self._has_direction = hidden == "direction"
+        if self._has_direction:
+            self.set_tasks(np.array([-1.0, 1.0]), None, task, test_parameters)
+        else:
+            speeds = task_stream().uniform(0, TOP_SPEED, TRAINING + HELD_OUT)
+            self.set_tasks(speeds[:TRAINING], speeds[TRAINING:], task, test_parameters)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = super().reset(seed=seed)
+        return observation, info | self.choose_task(options)
+
+    def step(self, action: np.ndarray) -> Any:
+        observation, _, terminated, truncated, info = super().step(action)
+        velocity, wanted = info["x_velocity"], self.parameter
+        progress = wanted * velocity if self._has_direction else -abs(velocity - wanted)
+        reward = float(progress - ACTION_COST * np.square(action).sum())
+        return observation, reward, terminated, truncated, {"x_velocity": velocity}

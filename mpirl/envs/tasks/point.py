@@ -1,0 +1,30 @@
+"""A point in the plane is paid for being near a goal that it cannot see."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from mpirl.envs.tasks.family import HiddenTasks, task_stream
+
+SPEED = 0.1
+TRAINING, HELD_OUT = 80, 20
+
+
+class PointGoal(HiddenTasks, gymnasium.Env[Any, Any]):
+    def __init__(self, task: int | None = None, test_parameters: Any = None) -> None:
+        goals = task_stream().uniform(-1, 1, (TRAINING + HELD_OUT, 2))
+        self.set_tasks(goals[:TRAINING], goals[TRAINING:], task, test_parameters)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        self.action_space = spaces.Box(-SPEED, SPEED, (2,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(-1, 1, 2)
+        return self.position.copy(), self.choose_task(options)
+
+    def step(self, action: np.ndarray) -> Any:
+        self.position = self.position + np.clip(action, -SPEED, SPEED)
+        reward = -float(np.hypot(*(self.position - self.parameter)))
+        return self.position.copy(), reward, False, False, {}
