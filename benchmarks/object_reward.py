@@ -4,6 +4,8 @@ Both train on FetchPush-v4 with the `push` preset, on one core. Needs an idle ma
 """
 
 import argparse
+import contextlib
+import io
 import tempfile
 
 from contest.referee import compete, cpu_name, mpirl_entrant
@@ -24,7 +26,8 @@ def main() -> None:
         for width in options.object_hidden:
             brief = {"object_timesteps": 1000, "inverse_updates": 100, "num_timesteps": 0}
             brief |= {"n_test_rollouts": 0, "log_path": f"{folder}/{width}"}
-            model = str(mpirl.train("ddpg_bd", object_hidden=width, **brief).path)
+            with contextlib.redirect_stdout(io.StringIO()):
+                model = str(mpirl.train("ddpg_bd", object_hidden=width, **brief).path)
             name = f"ddpg_bd, object_hidden={width}"
             entrants.append(mpirl_entrant(name, 1, 1, alg="ddpg_bd", object_model=model, **task))
         results = compete(entrants, 1, options.rounds)

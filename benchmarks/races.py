@@ -7,21 +7,39 @@ are resumed or kept, and `mpirl plot FOLDER` draws their curves. Steps count in 
 """
 
 import argparse
+import contextlib
 import csv
+import io
 import math
 import re
-import subprocess
 import sys
 from pathlib import Path
 from statistics import median
+
+import mpirl
 
 
 def steps_to(folder: Path, key: str, threshold: float) -> tuple[float, float]:
     """The steps at the first test that reaches the threshold, or infinity; and the last score."""
     with (folder / "progress.csv").open() as file:
-        tests = [(float(r["total/steps"]), float(r[key])) for r in csv.DictReader(file) if r[key]]
+        rows = [row for row in csv.DictReader(file) if row.get(key)]
+    tests = [(float(row["total/steps"]), float(row[key])) for row in rows]
     reached = (steps - tests[0][0] for steps, score in tests if score >= threshold)
-    return next(reached, math.inf), tests[-1][1]
+    return next(reached, math.inf), tests[-1][1] if tests else math.nan
+
+
+def race(folder: Path, flags: list[str], options: argparse.Namespace) -> tuple[float, float]:
+    def has_arrived(row: dict[str, float]) -> bool:
+        return options.stop and row.get(options.key, -math.inf) >= options.threshold
+
+    settings = dict(flag.removeprefix("--").split("=", 1) for flag in flags)
+    begun = options.stop and (folder / "progress.csv").exists()
+    if not begun or steps_to(folder, options.key, options.threshold)[0] == math.inf:
+        with contextlib.redirect_stdout(io.StringIO()):
+            mpirl.train(
+                **settings, log_path=folder, resume=True, save_plot=False, callback=has_arrived
+            )
+    return steps_to(folder, options.key, options.threshold)
 
 
 def main() -> None:
@@ -31,17 +49,16 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5, help="how many, from 0")
     parser.add_argument("--key", default="test/success_rate")
     parser.add_argument("--threshold", type=float, default=0.9)
+    parser.add_argument("--stop", action="store_true", help="end each run at the threshold")
     own = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options, flags = parser.parse_args(sys.argv[1:own]), sys.argv[own + 1 :]
     print(f"| Algorithm | Median steps to {options.threshold:g} | By seed | Last scores |")
     for entry in options.algs:
-        results = []
-        for seed in range(options.seeds):
-            folder = options.folder / f"{re.sub('[ =-]+', '-', entry)}-{seed}"
-            command = [sys.executable, "-m", "mpirl.run", *f"--alg={entry}".split(), *flags]
-            command += [f"--seed={seed}", f"--log_path={folder}", "--resume", "--save_plot=false"]
-            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-            results.append(steps_to(folder, options.key, options.threshold))
+        name, own_flags = re.sub("[ =-]+", "-", entry), [*flags, *f"--alg={entry}".split()]
+        results = [
+            race(options.folder / f"{name}-{seed}", [*own_flags, f"--seed={seed}"], options)
+            for seed in range(options.seeds)
+        ]
         steps, scores = zip(*results, strict=True)
         each, last = "; ".join(f"{s:,.0f}" for s in steps), "; ".join(f"{s:.3g}" for s in scores)
         print(f"| `{entry}` | {median(steps):,.0f} | {each} | {last} |", flush=True)

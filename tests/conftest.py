@@ -88,3 +88,16 @@ def mpirun():
     Returns a CompletedProcess, and fails the test if the job overruns or leaves a process behind.
     """
     return run_python
+
+
+@pytest.fixture
+def refusal(mpirun, tmp_path):
+    """The one line with which two ranks refuse these flags."""
+
+    def refused(*flags):
+        result = mpirun(2, "-m", "mpirl.run", f"--log_path={tmp_path / 'refused'}", *flags)
+        (line,) = (line for line in result.stderr.splitlines() if "mpirl" in line)
+        assert result.returncode == 2
+        return line
+
+    return refused

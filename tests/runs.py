@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import ANY
+from unittest.mock import ANY, patch
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ from mpirl.datasets.recording import Recorder
 from mpirl.envs.making import make_env, time_limit
 from mpirl.playback.episodes import Episode
 from mpirl.training.checkpoints import CHECKPOINT_FILE
+from mpirl.training.loop import Loop
 from mpirl.training.spellings import spellings_of
 
 TINY = {
@@ -50,6 +51,19 @@ TINY_WHERE_KNOWN = {
     "total_nsteps": 48,
     "noptepochs": 2,
     "population": 10,
+    "trajectory_episodes": 4,
+    "trajectory_updates": 4,
+    "trajectory_hidden": 6,
+    "meta_batch": 4,
+    "context_size": 5,
+    "latent_size": 2,
+    "encoder_hidden": 6,
+    "prior_steps": 10,
+    "posterior_steps": 10,
+    "total_low_batch_size": 12,
+    "total_survey_steps": 96,
+    "process_updates": 4,
+    "process_hidden": 6,
 }
 TINY_CURIOSITY = {
     "curiosity_hidden": 8,
@@ -59,7 +73,12 @@ TINY_CURIOSITY = {
 }
 CHOICE = "toy_envs:PointChoice-v0"
 DATA = "the dataset"  # stands for a file of random episodes in the run's environment
+META_RUN = "the run of pearl"  # likewise
+TASKS = {"env": "toy_envs:PointTasks-v0"}
+TINY_PROBES = {"total_probe_steps": 36, "probe_episodes": 2, "probe_success": 0.5}
 TINY_BESIDES = {
+    **dict.fromkeys(("pearl", "pearl_hierarchy", "np_rl"), TASKS),
+    "pearl_finetune": TASKS | {"meta_run": META_RUN},
     "dqn": {"env": CHOICE, "target_interval": 5},
     "dqfd": {"env": CHOICE, "target_interval": 5, "demo_file": DATA},
     "bc": {"dataset": DATA},
@@ -91,6 +110,8 @@ def tiny(folder, alg="her", **settings):
     base = known(alg, TINY | TINY_WHERE_KNOWN) | TINY_BESIDES.get(alg, {})
     if settings.get("curiosity"):
         base |= TINY_CURIOSITY
+    if alg == "follow_object" and "subgoals" not in settings:
+        base |= TINY_PROBES
     if settings.get("dataset"):
         stepping = "start_steps", "cycle_steps", "buffer_size", "updates_per_step"
         base = {name: value for name, value in base.items() if not name.endswith(stepping)}
@@ -100,7 +121,21 @@ def tiny(folder, alg="her", **settings):
     ):
         path = Path(folder).with_name(f"{settings['env'].split(':')[-1]}.npz")
         settings[name] = path if path.exists() else record(path, settings["env"])
+    if settings.get("meta_run") == META_RUN:
+        path = Path(folder).with_name("meta_run")
+        settings["meta_run"] = path if path.exists() else tiny(path, "pearl").path
     return mpirl.train(alg, **settings)
+
+
+def last_stage(folder, alg, **settings):
+    """That of a tiny run, as it was at its end."""
+    with patch.object(Loop, "run", autospec=True, side_effect=Loop.run) as run:
+        tiny(folder, alg, **settings)
+    return run.call_args.args[0].stages[-1]
+
+
+def batch_of(stage):
+    return next(stage.trainer._batches(range(1, 2), anneal=False))
 
 
 def as_flags(settings):

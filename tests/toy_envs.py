@@ -65,21 +65,23 @@ class Target(gymnasium.Env):
 class PointGoal(gymnasium.Env):
     """A point in a square must come within 0.15 of a goal. The reward is -1 or 0."""
 
-    def __init__(self, ends=False, offset=0.0, speed=0.2):
+    def __init__(self, ends=False, offset=0.0, speed=0.2, actuated=False):
         self.ends, self.offset, self.speed = ends, offset, speed
         point = spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.observation_space = spaces.Dict(
             observation=point, achieved_goal=point, desired_goal=point
         )
-        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (4 if actuated else 2,), np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.position, self.goal = self.np_random.uniform(-1, 1, (2, 2))
+        self.moves_itself = (options or {}).get("actuated")
         return self.observe(), {}
 
     def step(self, action):
-        self.position = np.clip(self.position + self.speed * action, -1, 1)
+        motion = action[:2] + action[2:] if self.moves_itself else action[:2]
+        self.position = np.clip(self.position + self.speed * motion, -1, 1)
         obs = self.observe()
         success = bool(np.linalg.norm(self.position - self.goal) < 0.15)
         info = {"is_success": success, "effort": float(np.square(action).mean())}
@@ -114,6 +116,18 @@ class PointChoice(PointGoal):
     def step(self, action):
         assert self.action_space.contains(action)
         return super().step(np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])[action - 1])
+
+
+class PointTasks(PointGoal):
+    """A task family, as a user would write one: the task is the goal."""
+
+    training_tasks, test_tasks = range(6), (6, 7)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        task = (options or {}).get("task", int(self.np_random.integers(6)))
+        self.goal = 0.5 * np.array([np.cos(task), np.sin(task)])
+        return self.observe(), {"task_id": task}
 
 
 class TellsEnding(PointGoal):

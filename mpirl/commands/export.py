@@ -11,7 +11,8 @@ _DESCRIPTION = f"""\
 
 {ABOUT_RUN}
 The file takes a batch of raw observations, with one input for each array of a Dict or Tuple, and
-gives actions in the environment's units. It is written only if it acts as the policy does."""
+gives actions in the environment's units. It is written only if it acts as the policy does.
+A policy that remembers also takes a memory, which a second file, policy.encoder.onnx, moves on."""
 
 
 def main(arguments: list[str]) -> int:
@@ -25,19 +26,17 @@ def main(arguments: list[str]) -> int:
         help="an .onnx or a .pt2; by default RUN/policy.onnx, or beside a policy file",
     )
     asked = parser.parse_args(arguments)
+    import numpy as np
+
     from mpirl.exporting.formats import export
-    from mpirl.exporting.graph import input_name, output_name
     from mpirl.nets.policy import load_policy
 
     policy, run = load_policy(asked.run), asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")
-    output = asked.output or beside
-    difference = export(policy, output)
-    print(f"wrote {output}; its actions are within {difference:.1e} of the policy's")
-    leaves, action = policy.normalizer.layout.leaves, policy.actions
-    for role, name, dtype, shape in (
-        *(("input", input_name(leaf), leaf.dtype, leaf.shape) for leaf in leaves),
-        ("output", output_name(leaves), action.dtype, action.shape),
-    ):
-        print(f"  {role:7}{name}: {dtype} [{', '.join(['batch', *map(str, shape)])}]")
+    for path, part, difference in export(policy, asked.output or beside):
+        print(f"wrote {path}; its {part.gives} are within {difference:.1e} of the policy's")
+        arrays = part.probe(1, np.random.default_rng(0))
+        ports = [*(f"input  {name}" for name in part.inputs), f"output {part.output}"]
+        for port, array in zip(ports, [*arrays, part.expected(arrays)], strict=True):
+            print(f"  {port}: {array.dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]")
     return 0

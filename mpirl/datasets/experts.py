@@ -9,6 +9,7 @@ from mpirl.errors import UsageError
 
 GAIN = 10.0  # a full action moves Fetch's gripper by about 0.03
 OPEN, SHUT = 1.0, -1.0
+RELAY = 1.3, 1.15, 0.425  # where a cube lies within the reach of both robots
 
 
 def _move(error: Any, fingers: float = 0.0) -> np.ndarray:
@@ -27,6 +28,29 @@ def pick_and_place(obs: Any) -> np.ndarray:
         return _move(obs["desired_goal"] - obs["achieved_goal"] if held else to_block, SHUT)
     above = np.hypot(*to_block[:2]) < 0.015
     return _move(to_block + np.array([0, 0, 0 if above else 0.06]), OPEN)
+
+
+def hand_over(obs: Any) -> np.ndarray:
+    """The first robot puts the cube down between the two, and the second takes it from there."""
+    cube, (first, second) = obs["achieved_goal"], obs["observation"][:50].reshape(2, 25)
+    waiting = _dart(np.array([cube[0], RELAY[1] + 0.09, 0.47]) - second[:3], OPEN)
+    if cube[1] < RELAY[1] - 0.03:
+        return np.append(_carry(first, np.array([cube[0], *RELAY[1:]]) - cube), waiting)
+    is_up, is_away = first[8] < -0.03, first[7] > 0.04
+    leaving = _dart([0, -0.1 * is_up * (first[7] < 0.2), first[8] + 0.1], OPEN)
+    return np.append(leaving, _carry(second, obs["desired_goal"] - cube) if is_away else waiting)
+
+
+def _dart(error: Any, fingers: float) -> np.ndarray:
+    """Each axis as fast as it goes, since a hand-over has no step to spare."""
+    return np.append(np.clip(2.5 * GAIN * np.asarray(error), -1, 1), fingers).astype(np.float32)
+
+
+def _carry(view: np.ndarray, way: np.ndarray) -> np.ndarray:
+    to_cube, opening = view[6:9], view[9:11].sum()
+    if np.linalg.norm(to_cube) < 0.025:
+        return _dart(way if opening < 0.06 else to_cube, SHUT)
+    return _dart(to_cube + np.array([0, 0, 0.05 * (np.hypot(*to_cube[:2]) > 0.025)]), OPEN)
 
 
 def push(obs: Any) -> np.ndarray:
@@ -55,6 +79,7 @@ _EXPERTS = {
     "FetchReach": reach,
     "FetchPush": push,
     "FetchPickAndPlace": pick_and_place,
+    "FetchHandOver": hand_over,
     "CartPole": balance,
 }
 

@@ -1,6 +1,7 @@
-"""A policy as one torch module, from raw observations to actions in the environment's units."""
+"""A policy as torch modules, on raw observations and actions in the environment's units."""
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,14 +10,7 @@ from torch import Tensor, nn
 from mpirl.envs.actions import ActionChoice, ActionScale
 from mpirl.envs.spaces import Leaf
 from mpirl.nets.policy import Policy
-
-
-def input_name(leaf: Leaf) -> str:
-    return ".".join(map(str, leaf.path)) or "observation"
-
-
-def output_name(leaves: tuple[Leaf, ...]) -> str:
-    return "next_action" if "action" in map(input_name, leaves) else "action"
+from mpirl.nets.recall import Transition
 
 
 class _Scale(nn.Module):
@@ -39,6 +33,10 @@ class _Scale(nn.Module):
         unit = unit.reshape(unit.shape[0], *self.low.shape).to(self.low.dtype)
         return (self.middle + self.half_range * unit).maximum(self.low).minimum(self.high)
 
+    def inverse(self, action: Tensor) -> Tensor:
+        half_range = torch.where(self.half_range > 0, self.half_range, 1)
+        return ((action - self.middle) / half_range).clamp(-1, 1).flatten(1).float()
+
 
 class _Choice(nn.Module):
     """`ActionChoice.to_env`."""
@@ -51,20 +49,39 @@ class _Choice(nn.Module):
         return one_hot.argmax(dim=-1) + self.start
 
 
-class PolicyGraph(nn.Module):
-    """Takes a batch of each array of the observation, in the layout's order."""
-
+class _Graph(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.normalizer, self.actor = copy.deepcopy((policy.normalizer, policy.actor))
-        actions = policy.actions
+        parts = policy.normalizer, policy.actor, policy.recall
+        self.normalizer, self.actor, self.recall = copy.deepcopy(parts)
+        self.leaves, actions = policy.layout.leaves, policy.actions
         self.to_env = _Scale(actions) if isinstance(actions, ActionScale) else _Choice(actions)
         self.cpu().eval().requires_grad_(False)
 
+    def flat(self, arrays: Sequence[Tensor]) -> Tensor:
+        return torch.cat([_encode(*pair) for pair in zip(self.leaves, arrays, strict=True)], dim=1)
+
+
+class PolicyGraph(_Graph):
+    """Takes a batch of each array of the observation, in the layout's order; then any memory."""
+
     def forward(self, *arrays: Tensor) -> Tensor:
-        leaves = self.normalizer.layout.leaves
-        obs = torch.cat([_encode(*pair) for pair in zip(leaves, arrays, strict=True)], dim=1)
-        return self.to_env(self.actor(self.normalizer(obs)))
+        obs = self.flat(arrays[: len(self.leaves)])
+        if self.recall is None:
+            return self.to_env(self.actor(self.normalizer(obs)))
+        return self.to_env(self.actor(self.recall.inputs(arrays[-1], obs, self.normalizer)))
+
+
+class EncoderGraph(_Graph):
+    """`Policy.observe`: from its arguments and the memory, to the next memory."""
+
+    def forward(self, *arrays: Tensor) -> Tensor:
+        assert self.recall is not None and isinstance(self.to_env, _Scale)
+        count, (done, memory) = len(self.leaves), arrays[-2:]
+        obs, next_obs = self.flat(arrays[:count]), self.flat(arrays[count + 2 : -2])
+        action, reward = self.to_env.inverse(arrays[count]), arrays[count + 1][:, None]
+        step = Transition(obs, action, reward, next_obs, done[:, None].float())
+        return self.recall.after(memory, step, self.normalizer)
 
 
 def _encode(leaf: Leaf, array: Tensor) -> Tensor:

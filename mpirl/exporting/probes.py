@@ -1,4 +1,4 @@
-"""Observations on which to compare an export with its policy. They need no environment."""
+"""Inputs on which to compare an export with its policy. They need no environment."""
 
 import numpy as np
 
@@ -6,12 +6,12 @@ from mpirl.envs.spaces import Leaf
 from mpirl.nets.policy import Policy
 
 
-def probe_arrays(policy: Policy, count: int) -> list[np.ndarray]:
+def probe_arrays(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Spread as in training, since far from there every action saturates and would agree anyway.
 
     Every eighth is far out all the same, to reach the clips.
     """
-    normalizer, rng = policy.normalizer, np.random.default_rng(count)
+    normalizer = policy.normalizer
     layout, goal = normalizer.layout, normalizer.layout.goal_size
     spread = np.where(np.arange(count) % 8 == 7, 30, 1)[:, None] * normalizer.scale.cpu().numpy()
     seen = rng.normal(normalizer.shift.cpu().numpy(), spread)
@@ -20,8 +20,22 @@ def probe_arrays(policy: Policy, count: int) -> list[np.ndarray]:
     flat[:, layout.desired] = seen[:, normalizer.size - goal :]
     if normalizer.rules.relative_goals:
         flat[:, layout.desired] += flat[:, layout.achieved]
-    parts = np.split(flat, np.cumsum([leaf.size for leaf in layout.leaves])[:-1], axis=1)
-    return [_raw(leaf, part, rng) for leaf, part in zip(layout.leaves, parts, strict=True)]
+    leaves = policy.layout.leaves  # a recall adds to the observation, so its own values come first
+    parts = np.split(flat, np.cumsum([leaf.size for leaf in leaves]), axis=1)[:-1]
+    return [_raw(leaf, part, rng) for leaf, part in zip(leaves, parts, strict=True)]
+
+
+def probe_step(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The arguments of `observe`, with each observation as its arrays."""
+    obs, next_obs = probe_arrays(policy, count, rng), probe_arrays(policy, count, rng)
+    action = policy.actions.to_env(rng.uniform(-1, 1, (count, policy.actions.size)))
+    return [
+        *obs,
+        action,
+        rng.standard_normal(count, np.float32),
+        *next_obs,
+        rng.random(count) < 0.5,
+    ]
 
 
 def _raw(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

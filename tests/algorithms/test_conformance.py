@@ -41,8 +41,13 @@ PARTS = {
         "curiosity_pretrain_updates": 4,
     },
     "ppo_bd": {"rnd_gate": True, "pred_th": 0.15, "object_keeps_learning": True},
+    "maddpg": MIRRORED,
+    "maddpg_r": {"critic_inputs": "own", **PRIORITIZED},
+    "follow_object fixed": {"subgoals": "fixed", "subgoal_steps": 3},
+    "pearl": {"task_data": DATA, "encode_next_obs": True},
+    "np_rl": {"latent_samples": 2, "task_data": DATA},
 }
-ENTRIES = [*ALGORITHMS, "td3 offline"]
+ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
 every_entry = pytest.mark.parametrize("entry", ENTRIES)
 
@@ -172,20 +177,40 @@ def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
         np.testing.assert_array_equal(as_vector(ours[name]), as_vector(theirs[name]))
 
 
-@pytest.mark.parametrize("alg", WITH_POLICY)
-def test_the_saved_and_the_exported_policy_act_as_the_live_one(alg, tmp_path):
+@pytest.mark.parametrize("entry", [*WITH_POLICY, "follow_object fixed"])
+def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, tmp_path):
+    alg, *fixed = entry.split()
     brisk = {"relative_goals": True, "precision": "bf16", "lr": 0.005}
-    brisk |= {} if alg == "cem" else {"hidden": 32, "hindsight": True}
-    live = tiny(tmp_path / "run", alg, **known(alg, brisk)).policy
+    brisk |= {} if alg in ("cem", "pearl_finetune") else {"hidden": 32, "hindsight": True}
+    live = tiny(tmp_path / "run", alg, **known(alg, brisk), **PARTS[entry] if fixed else {}).policy
     file = tmp_path / "run/policy_latest.pt"
-    starts = [PointGoal().reset(seed=seed)[0] for seed in range(50)]
+    loaded, starts = mpirl.load_policy(file), [PointGoal().reset(seed=i)[0] for i in range(50)]
     batch = {key: np.stack([obs[key] for obs in starts]) for key in starts[0]}
-    assert np.ptp(live(batch)) > 0.01
-    np.testing.assert_array_equal(mpirl.load_policy(file)(starts[0]), live(starts[0]))
-    np.testing.assert_array_equal(mpirl.load_policy(file)(batch), live(batch))
     export.main([str(file)])
-    exported = onnxruntime.InferenceSession(file.with_suffix(".onnx"))
-    np.testing.assert_allclose(exported.run(None, batch)[0], live(batch), rtol=0, atol=1e-5)
+    memory = {"memory": remembered(file, [live, loaded]).repeat(50, axis=0)} if live.recall else {}
+    assert np.ptp(live(batch)) > 0.01
+    np.testing.assert_array_equal(loaded(starts[0]), live(starts[0]))
+    np.testing.assert_array_equal(loaded(batch), live(batch))
+    exported = onnxruntime.InferenceSession(file.with_suffix(".onnx")).run(None, batch | memory)[0]
+    np.testing.assert_allclose(exported, live(batch), rtol=0, atol=1e-5)
+
+
+def remembered(file, policies):
+    """The exported encoder's memory of a few steps, which the policies observe too."""
+    encoder, env = onnxruntime.InferenceSession(file.with_suffix(".encoder.onnx")), PointGoal()
+    for policy in policies:
+        policy.reset()
+    memory, (obs, _), action = policy.memory.numpy(), env.reset(seed=0), np.float32([0.5, -1])
+    for done in (False, True, False):
+        next_obs, reward, *_ = env.step(action)
+        for policy in policies:
+            policy.observe(obs, action, reward, next_obs, done)
+        step = obs | {f"next_{key}": value for key, value in next_obs.items()} | {"action": action}
+        step |= {"reward": np.float32(reward), "done": done}
+        inputs = {key: np.array([value]) for key, value in step.items()} | {"memory": memory}
+        (memory,), obs = encoder.run(None, inputs), next_obs
+    assert memory.any()
+    return memory
 
 
 @every_entry

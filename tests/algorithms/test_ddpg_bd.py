@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from nets_by_hand import BATCH, actor, critics
-from runs import TINY, as_vector, assert_same_run, rows, saved, score, tiny, tiny_command
+from runs import TINY, as_vector, assert_same_run, rows, saved, score, tiny
 
 import mpirl
 from mpirl.algorithms import ddpg
@@ -121,7 +121,6 @@ def test_an_object_model_of_other_shapes_is_refused(run, tmp_path):
         with_model(tmp_path, run / "policy_best.pt")
 
 
-def test_an_environment_without_an_object_gets_one_line(mpirun, tmp_path):
-    result = mpirun(2, *tiny_command(tmp_path / "run", alg="ddpg_bd", env="FetchReach-v4"))
-    (line,) = (line for line in result.stderr.splitlines() if "mpirl" in line)
-    assert result.returncode == 2 and "has no object view" in line and "object_views" in line
+def test_an_environment_without_an_object_gets_one_line(refusal):
+    line = refusal("--alg=ddpg_bd", "--env=FetchReach-v4")
+    assert "has no object view" in line and "object_views" in line

@@ -5,6 +5,7 @@ from dataclasses import fields
 import pytest
 from runs import DATA, known, policy_weights, rows, tiny, weights
 
+from mpirl import UsageError
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 
 # For each setting that shapes the experiment: options that change it, and what it depends on.
@@ -26,6 +27,11 @@ CHANGES_WITH = [
     ({"task_parameters": 1, "task_mode": "scale"}, {"task_range": "0,5"}),
     ({"learn_bounds": True}, {"bound_quantile": 0.2}),
     ({"rnd_gate": True}, {"pred_th": 10}),
+    ({"subgoals": "fixed"}, {"subgoal_steps": 2}),
+    ({"env": "mpirl/PointPushTwo-v0"}, {"actors": "per_robot"}),
+    ({"env": "mpirl/FetchStack2-v0", "preset": "none"}, {"critic_per_object": True}),
+    ({"probe_success": 0}, {"total_probe_steps": 10}),
+    ({"total_probe_steps": 6, "probe_success": 0.5}, {"probe_episodes": 1}),
     ({"env": "toy_envs:Catch"}, {"network": "mlp"}),
     ({"total_nsteps": 24}, {"lr_schedule": "constant"}),
     (CURIOUS, {"curiosity": "rnd", "external_weight": 0.5, "curiosity_bonus": "cosine"}),
@@ -51,6 +57,8 @@ CHANGES = {
     "other_goal_share": ({"other_goal_share": 0.5}, HINDSIGHT),
     "goal_noise": ({"goal_noise": 0.1}, HINDSIGHT),
     "object_timesteps": ({"total_object_timesteps": 80}, {}),
+    "survey_steps": ({"total_survey_steps": 80}, {}),
+    "low_batch_size": ({"total_low_batch_size": 11}, {}),
     "object_batch_size": ({"total_object_batch_size": 11}, {}),
     # A tiny range of returns, so that the floor is reached within a few updates.
     "clip_return": ({"clip_return": False}, {"gamma": 0.01, "reward_scale": 0.001}),
@@ -136,6 +144,36 @@ CHANGES = {
         "object_gamma": 0.5,
         "object_noise_eps": 0.5,
         "object_random_eps": 0.9,
+        "ai_object_rate": 1,
+        "critic_inputs": "own",
+        "subgoals": "fixed",
+        "trajectory_episodes": 5,
+        "trajectory_updates": 3,
+        "trajectory_hidden": 5,
+        "real_goal_share": 1,
+        "probe_success": 0,
+        "latent_size": 3,
+        "meta_batch": 2,
+        "context_size": 4,
+        "encoder_hidden": 5,
+        "encode_next_obs": True,
+        "kl_weight": 1,
+        "policy_l2": 1,
+        "prior_steps": 30,
+        "posterior_steps": 0,
+        "adaptation_episodes": 2,
+        "infer_after": 2,
+        "goal_steps": 3,
+        "goal_range": 0.2,
+        "relabel_share": 1,
+        "low_gamma": 0.5,
+        "process_updates": 3,
+        "process_hidden": 5,
+        "aggregation": "tanh",
+        "decoder_std": 1,
+        "latent_samples": 2,
+        "task": 7,
+        "freeze_z": False,
     }.items()
 }
 CHANGES |= {
@@ -146,6 +184,12 @@ CHANGES |= {
 BRIEF = {"total_epoch_steps": 600, "total_test_rollouts": 1}
 # Files, presets and the task have tests of their own.
 ELSEWHERE = {"alg", "preset", "env", "curiosity_load"}
+# These are refused, since another stage or run has fixed them.
+FIXED = {
+    "ddpg_bd": {"n_step"},
+    "pearl_finetune": {"hidden", "layers", "normalize_observations"}
+    | {"norm_eps", "norm_clip", "clip_obs"},
+}
 WITHOUT_EFFECT = {
     "bc": {"info_keywords"},
     "dynamics": {
@@ -175,7 +219,10 @@ def test_every_setting_has_an_effect(alg, tmp_path):
         about, name = setting.metadata, setting.name
         if name in CHANGES or not (about["free"] or about["path"] or name in ELSEWHERE):
             change, base = CHANGES[name]
-            if (alg, name) != ("ddpg_bd", "n_step") and outcome(base | change) == outcome(base):
+            if name in FIXED.get(alg, ()):
+                with pytest.raises(UsageError):
+                    outcome(change)
+            elif outcome(base | change) == outcome(base):
                 ignored.add(name)
     assert ignored == WITHOUT_EFFECT.get(alg, set())
 

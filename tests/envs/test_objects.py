@@ -5,10 +5,13 @@ import mujoco
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from runs import score
 
+from mpirl.datasets.experts import expert_for
 from mpirl.envs.making import make_env
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
+from mpirl.training.request import Request
 
 OWN = sorted(name for name in gymnasium.registry if name.startswith("mpirl/"))
 STOCK = {
@@ -185,3 +188,53 @@ def test_a_flat_observation_decodes_to_what_was_encoded():
 def test_gymnasium_finds_them_through_the_package(mpirun):
     script = "import gymnasium; gymnasium.make('mpirl:mpirl/PointPush-v0')"
     assert mpirun(None, "-c", script).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["FetchHandOver", "FetchLongBar"])
+def test_each_arm_follows_only_its_own_action(name):
+    def grippers_after(action):
+        env.reset(seed=0)
+        for _ in range(3):
+            obs = env.step(action)[0]["observation"].reshape(2, 25)
+        return obs[:, [0, 1, 2, 9]]
+
+    env = make(name)
+    model, still = env.unwrapped.model, grippers_after(np.zeros(8))
+    assert (model.nq, model.nu, model.nmocap) == (37, 4, 2 + 1)  # and the object's
+    np.testing.assert_allclose(still[1] - still[0], [0, 0.8, 0, 0], atol=1e-3)
+    for place, action in enumerate(np.eye(8)):
+        moved = grippers_after(action) - still
+        assert moved.flat[place] > 0.03
+        assert np.abs(moved[1 - place // 4]).max() < 1e-6
+
+
+def test_the_hand_over_can_be_solved_in_time():
+    assert score(expert_for("mpirl/FetchHandOver-v0"), make("FetchHandOver"), 10)[1] >= 0.6
+
+
+def test_the_hand_over_trains_on_wide_starts_and_tests_on_narrow_ones():
+    preset = Request({"alg": "maddpg", "env": "mpirl/FetchHandOver-v0"}, 1)
+    spans = []
+    for key in ("env_kwargs", "eval_env_kwargs"):
+        env = make("FetchHandOver", **preset[key])
+        starts = [env.reset(seed=seed)[0] for seed in range(60)]
+        spans.append(np.ptp([obs["achieved_goal"][1] for obs in starts]))
+        assert all(abs(obs["desired_goal"][1] - obs["observation"][26]) < 0.151 for obs in starts)
+    assert 1 < spans[0] <= 1.2 and 0.25 < spans[1] <= 0.3
+
+
+def test_the_bar_must_be_in_place_and_turned():
+    def pose(shift, angle):
+        return [shift, 0, 0, np.cos(angle / 2), 0, 0, np.sin(angle / 2)]
+
+    poses = np.array([pose(0.04, 0.04), pose(0.06, 0), pose(0, 0.06), -np.array(pose(0, 0))])
+    rewards = make("FetchLongBar").unwrapped.compute_reward(poses, np.array([pose(0, 0)] * 4), {})
+    assert rewards.tolist() == [0, -1, -1, 0]
+
+
+def test_a_puck_moves_by_what_follows_the_contact_and_two_pushers_share_it():
+    for name, action, moved in (("PointPush", [1, 0], 0.03), ("PointPushTwo", [1, 0, 0, 0], 0.015)):
+        env = make(name)
+        env.reset(seed=0)
+        env.unwrapped.puck[:], env.unwrapped.pushers[:] = 0, (-0.1, 0)
+        assert env.step(np.array(action))[0]["achieved_goal"] == pytest.approx([moved, 0])

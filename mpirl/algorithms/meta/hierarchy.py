@@ -23,8 +23,10 @@ from mpirl.nets.recall import Recall
 from mpirl.nets.task_belief import GoalSetter, goal_inputs
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
+from mpirl.replay.transfer import absorb, restored
 from mpirl.rollout.exploration import Streams
 from mpirl.settings import BatchSize, Positive, PositiveCount, Share, setting
+from mpirl.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,12 @@ class HierarchyMemory(TaskMemory):
             whole = step._replace(obs=self.start, action=self.goal, reward=self.gain)
             self.buffers[self.task].add(**whole._asdict(), steps=self.taken)
             self.gain, self.taken = 0.0, 0
+
+    def absorb(self, state: State) -> bool:
+        fits = state.get("low", {}).get("widths") == self.low.widths
+        if fits:
+            absorb(self.low, restored(state["low"]))
+        return super().absorb(state) and fits
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
         settings, rows = self.settings, super().minibatches(count, size, rng)

@@ -19,6 +19,7 @@ from mpirl.algorithms.meta.visits import TaskMemory
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.stepping import Options
+from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import GaussianActor, move_towards, squashed, target_of
 from mpirl.nets.normalizer import Normalizer
 from mpirl.nets.recall import Recall, Transition
@@ -154,6 +155,8 @@ class PEARLStage(OffPolicyStage):
 
     def __init__(self, job: Job, make_learner: Callable[[Any, Kit], Learner]) -> None:
         settings: Any = job.settings
+        if settings.infer_after >= settings.adaptation_episodes:
+            raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.family = family_of(job)
         self.data = TaskData(job, self.family, settings.task_data)
         super().__init__(job, make_learner, sample_policy)

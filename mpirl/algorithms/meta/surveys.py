@@ -23,14 +23,15 @@ from mpirl.rollout.worker import Worker
 from mpirl.state import Stateful
 
 STEPS_PER_CYCLE = 500
-TURN_CHANCE = 0.3  # a random action is held for some steps, as a policy's would be
+TURN_CHANCE = 0.25
 TARGETS = 32  # of a task, in an update
 ROWS_FOR_MOMENTS = 256  # of each task
 TESTED_TASKS = 100
 
 
 def wander(action: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return rng.uniform(-1, 1, len(action)) if rng.random() < TURN_CHANCE else action
+    """As a policy's would, an action stands for some steps, and often lies at a bound."""
+    return rng.uniform(-2, 2, len(action)).clip(-1, 1) if rng.random() < TURN_CHANCE else action
 
 
 class SurveyMemory(Stateful):

@@ -53,10 +53,7 @@ class PointPush(gymnasium.Env[Any, Any]):
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
         else:
-            motions = self.pushers - before
-            touches = np.hypot(*(self.puck - self.pushers).T) <= CONTACT
-            pushes = touches & ((motions * (self.puck - before)).sum(axis=1) > 0)
-            motion = pushes @ motions / len(motions)
+            motion = sum(map(self._push, before, self.pushers - before)) / len(before)
         self.puck = np.clip(self.puck + motion, *self._walls)
         reward = float(self.compute_reward(self.puck, self.goal, {}))
         return self._observe(), reward, False, False, {"is_success": reward == 0}
@@ -76,6 +73,15 @@ class PointPush(gymnasium.Env[Any, Any]):
     def object_views(self, observation: Observation) -> list[Observation]:
         offset = observation["desired_goal"] - observation["achieved_goal"]
         return [observation | {"observation": offset}]
+
+    def _push(self, start: np.ndarray, motion: np.ndarray) -> np.ndarray:
+        """The part of a pusher's motion that comes after it has met the puck."""
+        way = self.puck - start
+        closing, length = way @ motion, motion @ motion
+        discriminant = closing**2 - length * (way @ way - CONTACT**2)
+        if closing <= 0 or discriminant <= 0:
+            return 0 * motion
+        return motion * (1 - min(max((closing - discriminant**0.5) / length, 0), 1))
 
     def _observe(self) -> Observation:
         own = np.concatenate([(at, self.puck, self.puck - at) for at in self.pushers], axis=None)

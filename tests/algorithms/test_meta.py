@@ -1,0 +1,261 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from runs import TASKS, as_vector, batch_of, last_stage, record, rows, saved, tiny
+from toy_envs import PointTasks
+
+import mpirl
+from mpirl.algorithms.meta.hierarchy import HierarchicalPEARL, HierarchyMemory
+from mpirl.algorithms.meta.pearl import PEARL, kl_penalty, with_z
+from mpirl.algorithms.meta.surveys import process_loss
+from mpirl.commands import eval as evaluate
+from mpirl.envs.making import make_env
+from mpirl.envs.stepping import FlatEnv
+from mpirl.nets import task_belief
+from mpirl.nets.neural_process import NeuralProcess, row_of
+from mpirl.nets.recall import Transition
+from mpirl.replay.tasks import TaskBuffers
+
+POINT = "mpirl/PointGoal-v0"
+
+
+@pytest.fixture(scope="module")
+def pearl(tmp_path_factory):
+    return tiny(tmp_path_factory.mktemp("pearl"), "pearl").path
+
+
+def test_buffers_appear_as_they_fill_and_never_mix_tasks():
+    buffers, rng = TaskBuffers(3, {"reward": 1}), np.random.default_rng(0)
+    assert buffers.tasks == []
+    for reward in range(5):
+        buffers[7].add(reward=reward)
+    buffers[2].add(reward=-1)
+    assert buffers.tasks == [2, 7]
+    assert set(buffers.sample(7, 100, rng)["reward"].ravel()) == {2, 3, 4}
+    assert set(buffers.sample(2, 100, rng)["reward"].ravel()) == {-1}
+
+
+def test_a_dataset_for_each_task_fills_its_buffer_and_is_never_overwritten(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for task in (3, 5):
+        record(data / f"{task}.npz", POINT, 2, task=task)
+    stage = last_stage(tmp_path / "run", "pearl", env=POINT, task_data=data, total_buffer_size=80)
+    stored, goals = stage.workers[0].memory.buffers.stored, make_env(POINT, {}).unwrapped.parameters
+    assert {task: len(buffer) for task, buffer in stored.items()} == {3: 40, 5: 40}
+    for task, buffer in stored.items():
+        kept = buffer.take(np.arange(40))
+        distances = np.linalg.norm(kept["next_obs"] - goals[task], axis=1, keepdims=True)
+        np.testing.assert_allclose(kept["reward"], -distances, atol=1e-5)
+    record(data / "held_out.npz", POINT, 1, task=80)
+    with pytest.raises(mpirl.UsageError, match="names task 80, which is held out"):
+        tiny(tmp_path / "other", "pearl", env=POINT, task_data=data)
+
+
+def test_the_product_of_gaussians_and_its_kl():
+    factors = task_belief.evidence(torch.tensor([[1.0], [3]]), torch.tensor([[1.0], [3]]))
+    mean, variance = task_belief.posterior(factors.sum(dim=0))
+    assert (mean.item(), variance.item()) == pytest.approx((1.5, 0.75))
+    assert task_belief.kl_from_prior(mean, variance).item() == pytest.approx(1.14384, abs=1e-5)
+
+
+@pytest.mark.mpi(ranks=[2, 4])
+def test_the_kl_weight_does_not_depend_on_the_ranks(comm, mpi_ranks):
+    mine = torch.arange(8.0)[:, None].chunk(mpi_ranks)[comm.rank]
+    penalty = kl_penalty(mine, torch.ones_like(mine), PEARL(meta_batch=8)).item()
+    assert comm.allreduce(penalty) / mpi_ranks == pytest.approx(0.1 * 140 / 2)
+
+
+def test_a_meta_batch_pairs_each_tasks_rows_with_its_own_context(tmp_path):
+    stage = last_stage(tmp_path, "pearl")
+    drawn = stage.workers[0].memory.minibatches(10, 24, stage.streams[0])
+    goals, contexts = (
+        drawn[name][..., 4:].reshape(10, 4, -1, 2) for name in ("obs", "context_obs")
+    )
+    assert (goals == contexts[:, :, :1]).all() and (contexts == goals[:, :, :1]).all()
+    assert len(np.unique(goals[:, :, 0, 0])) == 6
+    assert with_z(torch.zeros(4, 1), torch.tensor([[1.0], [2]]))[:, 1].tolist() == [1, 1, 2, 2]
+
+
+def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
+    stage = last_stage(tmp_path, "pearl", reward_scale=5)
+    learner, batch = stage.learner, batch_of(stage)
+    assert set(batch.reward.tolist()) <= {0, -5}
+    assert set(batch.extras["context"][..., -1].ravel().tolist()) <= {0, -1}
+
+    def seeded():
+        return replace(batch, streams=[np.random.default_rng(0)])
+
+    mean, variance = learner.belief.infer(batch.extras["context"])
+    z = mean + variance.sqrt() * seeded().noise(mean)
+    obs = with_z(batch.obs, z)
+    value_loss, actor_loss, _ = learner.policy_losses(obs, seeded())
+    encoder = [*learner.belief.parameters()]
+    assert torch.autograd.grad(value_loss + actor_loss, encoder, allow_unused=True) == (None,)
+
+    action, log_prob = learner.actor.sample(obs, seeded().noise())
+    soft = learner.critics(obs, action).amin(dim=0) - log_prob
+    squares = sum(part.square().mean() for part in learner.actor.mlp(obs).chunk(2, dim=-1))
+    assert value_loss.item() == pytest.approx(
+        (learner.state_value(obs) - soft).square().mean().item()
+    )
+    assert actor_loss.item() == pytest.approx((1e-3 * squares - soft.mean()).item())
+    target = batch.reward + 0.99 * learner.target_value.first(with_z(batch.next_obs, z))
+    q_loss = (learner.critics(obs, batch.action) - target).square().mean(dim=1).sum().item()
+    before = encoder[0].detach().clone()
+    assert learner.update(seeded())["loss/critic"].item() == pytest.approx(q_loss)
+    assert not torch.equal(encoder[0], before)
+
+
+def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_path):
+    stage = last_stage(tmp_path, "pearl", prior_steps=20, posterior_steps=20, total_buffer_size=900)
+    worker = stage.workers[0]
+    memory, believed = worker.memory, np.full(2, 9, np.float32)
+    worker.choose_options = lambda w: {"task": memory.begin_episode(infer, w.rng)}
+    worker.log.open(tmp_path / "more.monitor.csv")
+
+    def infer(context):
+        return believed, 0 * believed
+
+    while worker.log.length or "prior" not in memory.left:
+        worker.step(np.zeros(2))
+    task = memory.task
+    for mark in (0.25, 0.5):
+        assert memory.task == task and (memory.z == believed).all() == (mark == 0.5)
+        for _ in range(20):
+            worker.step(np.full(2, mark))
+    assert set(memory.contexts.sample(task, 200, worker.rng)["action"].ravel()) == {0.25}
+    assert set(memory.buffers.sample(task, 200, worker.rng)["action"].ravel()) >= {0.25, 0.5}
+
+
+def test_a_saved_policy_adapts_after_an_episode_and_forgets_on_reset(pearl):
+    policy, env = mpirl.load_policy(pearl), PointTasks()
+    obs, _ = env.reset(seed=0)
+    at_first = policy(obs)
+    for done in (False, True):
+        np.testing.assert_array_equal(policy(obs), at_first)
+        policy.observe(obs, at_first, -1.0, obs, done)
+    assert not np.array_equal(policy(obs), at_first)
+    policy.reset()
+    np.testing.assert_array_equal(policy(obs), at_first)
+
+
+def test_eval_repeats_the_runs_adaptation_on_held_out_tasks(pearl, capsys, monkeypatch):
+    tasks, reset = [], PointTasks.reset
+
+    def watched(self, *, seed=None, options=None):
+        tasks.append((options or {}).get("task"))
+        return reset(self, seed=seed, options=options)
+
+    monkeypatch.setattr(PointTasks, "reset", watched)
+    evaluate.main([str(pearl / "policy_latest.pt"), "--episodes=4", "--seed=0", "--json"])
+    result, last = json.loads(capsys.readouterr().out), rows(pearl)[-1]
+    assert result["adaptation"] == [last[f"test/return_{episode}"] for episode in (1, 2, 3)]
+    assert result["return"] == last["test/return"] == last["test/return_3"]
+    assert tasks[-12:] == [6, 6, 6, 7, 7, 7] * 2
+
+
+def test_fine_tuning_gathers_first_and_then_leaves_z_and_the_encoder(pearl, tmp_path):
+    def state(name, steps, **settings):
+        tiny(tmp_path / name, "pearl_finetune", meta_run=pearl, total_timesteps=steps, **settings)
+        stage = saved(tmp_path / name)["stages"][-1]
+        return stage["learner"]["actor"], as_vector(stage["meta"])
+
+    meta = mpirl.load_policy(pearl / "policy_latest.pt")
+    (gathered, _), (tuned, encoder) = state("gathered", 48), state("tuned", 144)
+    assert torch.equal(gathered["mlp.flat"], meta.actor.mlp.flat) and gathered["mlp.z"].any()
+    assert torch.equal(tuned["mlp.z"], gathered["mlp.z"])
+    assert not torch.equal(tuned["mlp.flat"], gathered["mlp.flat"])
+    np.testing.assert_array_equal(encoder, as_vector(meta.networks.state_dict()))
+    assert not torch.equal(state("free", 144, freeze_z=False)[0]["mlp.z"], gathered["mlp.z"])
+    assert json.loads((tmp_path / "tuned/params.json").read_text())["reward_scale"] == 5
+
+
+def test_scripted_levels_match_the_oracle_and_a_goal_becomes_one_row():
+    settings = HierarchicalPEARL(gamma=0.9, buffer_size=100, start_steps=20)
+    memory, env = HierarchyMemory(settings, [0], (2, 2)), FlatEnv(make_env(POINT, {}), "a test")
+    env.reset(0, {"task": memory.begin_episode(None, np.random.default_rng(0))})
+    goal, oracle, rewards = env.env.unwrapped.parameter, env.obs, []
+    for _ in range(20):
+        if memory.taken == 0:
+            memory.start, memory.goal = env.obs, ((goal - env.obs) / 0.5).clip(-1, 1)
+        memory.add(step := env.step(((memory.target - env.obs) / 0.1).clip(-1, 1)))
+        oracle = oracle + (goal - oracle).clip(-0.1, 0.1)
+        np.testing.assert_allclose(step.next_obs, oracle, atol=1e-6)
+        rewards.append(step.reward)
+    high, low = memory.buffers[0].take(np.arange(5)), memory.low.take(np.arange(20))
+    assert high["steps"].ravel().tolist() == [1, 5, 5, 5, 4]
+    assert high["reward"][1].item() == pytest.approx(0.9 ** np.arange(5) @ rewards[1:6])
+    np.testing.assert_array_equal(high["next_obs"][1], low["next_obs"][5])
+    assert (low["target"][1:6] == low["target"][1]).all()
+    np.testing.assert_allclose(
+        -low["reward"].ravel(), np.linalg.norm(low["target"] - low["next_obs"], axis=1), atol=1e-6
+    )
+
+
+def test_a_goal_is_discounted_by_its_steps_and_relabelled_half_the_time(tmp_path):
+    stage = last_stage(tmp_path, "pearl_hierarchy", goal_range=2)
+    drawn = stage.workers[0].memory.minibatches(1, 2000, stage.streams[0])
+    made = np.isclose(drawn["action"], (drawn["next_obs"] - drawn["obs"]) / 2).all(axis=-1)
+    assert made.mean() == pytest.approx(0.5, abs=0.05)
+    extras = stage.learner.prepare({name: torch.from_numpy(x) for name, x in drawn.items()})
+    np.testing.assert_allclose(0.99 * extras["discount"], 0.99 ** drawn["steps"][..., 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("aggregation", ["mean", "sum", "tanh"])
+@torch.no_grad()
+def test_incremental_and_batch_posteriors_agree_in_any_order(aggregation):
+    rng = np.random.default_rng(0)
+    process = NeuralProcess(2, 1, [16, 16], 3, aggregation, 0, rng)
+    steps = Transition(
+        *torch.from_numpy(rng.standard_normal((6, 7), np.float32)).split([2, 1, 1, 2, 1], 1)
+    )
+    steps, memory = steps._replace(done=0 * steps.done), torch.zeros(1, process.size)
+    assert torch.cat(empty := process.posterior(memory)).isfinite().all()
+    for row in rng.permutation(6):
+        memory = process.after(memory, Transition(*(x[row, None] for x in steps)), None)
+    at_once = process.infer(process.standardized(row_of(steps))[None], torch.ones(1, 6, 1))
+    torch.testing.assert_close(process.posterior(memory), at_once)
+    assert not torch.allclose(empty[0], at_once[0], atol=1e-3)
+
+
+def test_the_process_loss():
+    errors, mean = torch.tensor([[[1.0, 2]], [[0, 0]]]), torch.tensor([[1.5], [0]])
+    loss = process_loss(errors, mean, torch.tensor([[0.75], [1]]))
+    assert loss.item() == pytest.approx((2.5 + 1.14384) / 2, abs=1e-5)
+
+
+def test_sac_sees_the_frozen_posterior_which_each_episode_starts_anew(tmp_path):
+    stage = last_stage(tmp_path, "np_rl", total_buffer_size=200)
+    kept = stage.workers[0].memory.buffer.take(np.arange(40))
+    latent, next_latent = kept["obs"][:, 6:], kept["next_obs"][:, 6:]
+    assert latent.shape == (40, 2 * 2) and (latent[0] == latent[20]).all()
+    np.testing.assert_array_equal(next_latent[:19], latent[1:20])
+    assert (next_latent[19] != latent[20]).all() and (next_latent != latent).any(axis=1).all()
+    tiny(tmp_path / "pretrained", "np_rl", total_timesteps=0)
+    recall = mpirl.load_policy(tmp_path / "pretrained").recall
+    np.testing.assert_array_equal(
+        *(as_vector(r.state_dict()) for r in (recall, stage.policy.recall))
+    )
+
+
+@pytest.mark.parametrize(
+    ("alg", "settings", "message"),
+    [
+        ("np_rl", {"env": "Pendulum-v1"}, "is no task family"),
+        ("pearl", {"workers": 3}, "3 workers cannot share meta_batch=4"),
+        ("pearl_finetune", {"task": 8}, "names task 8, but the tasks run from 0 to 7"),
+        ("pearl_finetune", {"meta_run": None}, "needs --meta_run"),
+        ("pearl", {"infer_after": 3}, "infer_after must be below adaptation_episodes"),
+    ],
+)
+def test_bad_input(alg, settings, message, tmp_path):
+    with pytest.raises(mpirl.UsageError, match=message):
+        tiny(tmp_path / "run", alg, **settings)
+
+
+def test_a_run_of_another_algorithm_cannot_be_fine_tuned(refusal, tmp_path):
+    other = tiny(tmp_path / "sac", "sac", **TASKS).path
+    assert "needs a run of pearl, but" in refusal("--alg=pearl_finetune", f"--meta_run={other}")
