@@ -13,8 +13,10 @@ nav:
       - training.md
       - environments.md
       - objects.md
+      - object-tasks.md
       - data.md
       - on-policy.md
+      - meta.md
       - from-baselines.md
       - resuming.md
       - clusters.md

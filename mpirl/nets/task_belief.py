@@ -39,12 +39,14 @@ def context_of(step: Transition, normalizer: Normalizer, *, with_next: bool) -> 
 
 
 class TaskBelief(Recall):
-    """z starts at the prior's mean, and from episode `infer_after` on, each episode's end moves it
-    to the posterior's. The memory holds z, the finished episodes and the sum of the evidence.
+    """The first `infer_after` episodes explore, each with a fixed draw from the prior. Later ones
+    take the posterior's mean. The memory holds that, the finished episodes and the summed evidence.
     """
 
     kind = "task_belief"
     adapts = True
+    draws: Tensor
+    places: Tensor
 
     def __init__(
         self,
@@ -61,6 +63,9 @@ class TaskBelief(Recall):
         self.with_next, self.infer_after, self.episodes = with_next, infer_after, episodes
         self.latent_size, self.size = sizes[-1], 3 * sizes[-1] + 1
         self.encoder = MLP([*sizes[:-1], 2 * sizes[-1]], rng=rng)
+        draws = (rng or np.random.default_rng(0)).standard_normal((infer_after, sizes[-1]))
+        self.register_buffer("draws", torch.from_numpy(draws).float())
+        self.register_buffer("places", torch.arange(infer_after).float(), persistent=False)
 
     def evidence(self, context: Tensor) -> Tensor:
         """Of each row of [B, width]."""
@@ -74,7 +79,8 @@ class TaskBelief(Recall):
         )
 
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:
-        return torch.cat([normalizer(obs), memory[:, : self.latent_size]], dim=1)
+        z, ended, _ = memory.split([self.latent_size, 1, 2 * self.latent_size], dim=1)
+        return torch.cat([normalizer(obs), z + (ended == self.places).float() @ self.draws], dim=1)
 
     def after(self, memory: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
         assert normalizer is not None

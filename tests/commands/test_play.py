@@ -136,3 +136,13 @@ def test_a_clip_that_outlasts_the_stall_limit_is_no_stall(tmp_path, mpirun):
     result = mpirun(2, *tiny_command(tmp_path, save_video_interval=1000, **CLIPS | slow))
     assert (result.returncode, result.stderr) == (0, "")
     assert len(frames(*(tmp_path / "videos").iterdir())) == 28
+
+
+def test_a_policy_that_adapts_plays_all_episodes_of_one_task(capsys):
+    play.main([str(tiny("run", "pearl", env="mpirl/PointGoal-v0").path), "--video=a.mp4"])
+    assert len(re.findall(r"episode \d: return", capsys.readouterr().out)) == 3
+    shown = frames("a.mp4").astype(int)
+    goals = (shown[..., 0] - shown[..., 2] > 40).astype(float)
+    places = np.array([np.argwhere(goal).mean(axis=0) for goal in goals])
+    assert len(shown) == 3 * 21 and np.ptp(places, axis=0).max() < 10
+    assert np.abs(shown[0] - shown[21]).max() > 100  # it starts elsewhere

@@ -232,9 +232,10 @@ def test_the_bar_must_be_in_place_and_turned():
     assert rewards.tolist() == [0, -1, -1, 0]
 
 
-def test_a_puck_moves_by_what_follows_the_contact_and_two_pushers_share_it():
+def test_a_puck_gives_way_by_the_last_steps_overlap_and_two_pushers_share_it():
     for name, action, moved in (("PointPush", [1, 0], 0.03), ("PointPushTwo", [1, 0, 0, 0], 0.015)):
         env = make(name)
         env.reset(seed=0)
-        env.unwrapped.puck[:], env.unwrapped.pushers[:] = 0, (-0.1, 0)
-        assert env.step(np.array(action))[0]["achieved_goal"] == pytest.approx([moved, 0])
+        env.unwrapped.puck[:], env.unwrapped.pushers[:] = 0, (-0.12, 0)
+        for expected in (0, moved):
+            assert env.step(np.array(action))[0]["achieved_goal"] == pytest.approx([expected, 0])

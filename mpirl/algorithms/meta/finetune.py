@@ -105,7 +105,8 @@ class FinetuneStage(OffPolicyStage):
         if self.trainer.normalizer.describe() != meta.normalizer.describe():
             raise UsageError(f"meta_run has the inputs {meta.normalizer.describe()}: keep to them")
         self.trainer.normalizer.load_state_dict(meta.normalizer.state_dict())
-        self._belief: Any = meta.recall
+        assert isinstance(meta.recall, TaskBelief)
+        self._belief, self._meta_normalizer = meta.recall, meta.normalizer
         self.policy.task, self.evidence = task, np.zeros(2 * self._belief.latent_size)
 
     def episode_options(self, worker: Worker[Any]) -> Options:
@@ -132,7 +133,7 @@ class FinetuneStage(OffPolicyStage):
         for worker in self.workers:
             drawn = worker.memory.latest(new_steps, worker.rng)
             rows = {name: self.job.tensor(column) for name, column in drawn.items()}
-            context = context_rows(rows, self.meta["normalizer"], self._belief.with_next)
+            context = context_rows(rows, self._meta_normalizer, self._belief.with_next)
             summed += self._belief.evidence(context).double().sum(dim=0).cpu().numpy()
         self.evidence = self.evidence + self.job.world.allreduce(summed)
         z = posterior(torch.from_numpy(self.evidence))[0]

@@ -29,7 +29,7 @@ from mpirl.replay.buffer import Rows
 from mpirl.replay.sizing import require_memory
 from mpirl.rollout.exploration import Streams, sample_policy
 from mpirl.rollout.worker import Worker
-from mpirl.settings import Count, Layers, NonNegative, PositiveCount, Width, setting
+from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
 from mpirl.settings.replay import PRIORITIES, OffPolicySettings
 from mpirl.state import State
 
@@ -47,7 +47,8 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*NOT_FOR_TASKS, *PRIORITIE
     start_steps = 16_000
     cycle_steps = 200
     updates_per_step = 0.5
-    actor_lr = critic_lr = 3e-4
+    actor_lr: Positive = 3e-4
+    critic_lr: Positive = 3e-4
     reward_scale = 5.0
     n_test_rollouts = 20
     encoder_hidden: Width = setting(200, "Width of the encoder's layers.")

@@ -20,7 +20,7 @@ from mpirl.algorithms.objects.paths import PathLesson, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.making import env_name
+from mpirl.envs.making import EnvSource, env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.errors import UsageError
 from mpirl.nets.trajectories import Subgoals, TrajectoryModel
@@ -37,7 +37,7 @@ _FIXED = Condition("subgoals=fixed", lambda s: s.subgoals == "fixed")
 class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
     """DDPG with hindsight, on a curriculum of goals along the object's own path."""
 
-    env = "FetchPush-v4"
+    env: EnvSource = "FetchPush-v4"
     subgoals: Literal["progressive", "fixed"] = setting(
         "progressive",
         "An episode's goal lies up to k_max steps along the path; or the policy sees, beside the "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ def _team_action(joint: Batch, robots: Tensor, own: Tensor, stand_in: str) -> Te
 class LearningObject(ActuatedObject):
     """It has an actor on its own view z, and stands still in passive episodes."""
 
-    saved: Any = ("normalizer", "actor", "target_actor")
+    saved: ClassVar[tuple[str, ...]] = ("normalizer", "actor", "target_actor")
     actor: Actor
 
     def __init__(self, job: Job, views: ObjectViews, action_size: int) -> None:

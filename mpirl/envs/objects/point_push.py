@@ -7,30 +7,38 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from mpirl.envs.discs import GOAL, OBJECT, ROBOT, Disc, Plane
 from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation, box_of, require_within
 
 SPEED = 0.05  # per step and axis, of the pusher and of an actuated puck
-CONTACT = 0.08  # between their centres
+CONTACT = 0.1  # between their centres
 THRESHOLD = 0.05
 MARGIN = 0.1  # from the range of starts and goals to the walls
 
 
-class PointPush(gymnasium.Env[Any, Any]):
+class PointPush(Plane):
     """The pusher observes its position, the puck's, and the puck's from its own.
 
-    Friction is high, so a puck that the pusher runs into follows its motion. The pusher starts
-    near the puck, on the side away from the goal. Two `pushers` observe that each, and the puck
-    is then too heavy for one: it follows the mean of their pushes.
+    Contact is soft, as MuJoCo's is: the puck gives way by the overlap that the last step left.
+    So the robot's action still matters to a critic that is also told the puck's motion.
+    The pusher starts beside the puck, away from the goal. Two `pushers` observe that each, and the
+    puck is then too heavy for one: it follows the mean of their pushes.
     """
 
     def __init__(
-        self, obj_range: float = 0.15, distance: float = 0.1, pushers: int = 1, **actuation: Any
+        self,
+        obj_range: float = 0.15,
+        distance: float = 0.1,
+        pushers: int = 1,
+        render_mode: str | None = None,
+        **actuation: Any,
     ) -> None:
         """The goal lies at least `distance` from the puck."""
         require_within("obj_range", obj_range, 0.1, 1.0)
         require_within("distance", distance, 0.0, 1.5 * obj_range)
         require_within("pushers", pushers, 1, 2)
         self.obj_range, self._walls = obj_range, (-obj_range - MARGIN, obj_range + MARGIN)
+        self.render_mode, self.extent = render_mode, self._walls[1] + CONTACT / 2
         self.actuation = Actuation((0, 0), 2 * pushers, 1, **actuation)
         self.action_space, self.distance = self.actuation.action_space, distance
         self.pushers, (self.puck, self.goal) = np.zeros((pushers, 2)), np.zeros((2, 2))
@@ -44,16 +52,17 @@ class PointPush(gymnasium.Env[Any, Any]):
             self.puck, self.goal = self.np_random.uniform(-self.obj_range, self.obj_range, (2, 2))
         behind = np.arctan2(*(self.puck - self.goal)[::-1])
         behind += self.np_random.uniform(-1.5, 1.5, len(self.pushers))
-        self.pushers = self.puck + MARGIN * np.stack([np.cos(behind), np.sin(behind)], axis=1)
+        self.pushers = self.puck + CONTACT * np.stack([np.cos(behind), np.sin(behind)], axis=1)
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> Any:
-        action, before = np.clip(action, -1.0, 1.0), self.pushers
-        self.pushers = np.clip(before + SPEED * action[: before.size].reshape(-1, 2), *self._walls)
+        action = np.clip(action, -1.0, 1.0)
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
         else:
-            motion = sum(map(self._push, before, self.pushers - before)) / len(before)
+            motion = sum(map(self._push, self.pushers)) / len(self.pushers)
+        steps = SPEED * action[: self.pushers.size].reshape(-1, 2)
+        self.pushers = np.clip(self.pushers + steps, *self._walls)
         self.puck = np.clip(self.puck + motion, *self._walls)
         reward = float(self.compute_reward(self.puck, self.goal, {}))
         return self._observe(), reward, False, False, {"is_success": reward == 0}
@@ -62,7 +71,7 @@ class PointPush(gymnasium.Env[Any, Any]):
         return (np.linalg.norm(achieved - desired, axis=-1) <= THRESHOLD) - 1.0
 
     def object_tasks(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
-        options = {"actuated": True, "obj_action_type": self.actuation.components}
+        options: Any = {"actuated": True, "obj_action_type": self.actuation.components}
         steps = max(20, round(3 * self.obj_range / SPEED))
         make = partial(PointPush, self.obj_range, self.distance, 1, **options)
         return [lambda: ObjectAlone(make(), 0.0, steps)]
@@ -74,14 +83,14 @@ class PointPush(gymnasium.Env[Any, Any]):
         offset = observation["desired_goal"] - observation["achieved_goal"]
         return [observation | {"observation": offset}]
 
-    def _push(self, start: np.ndarray, motion: np.ndarray) -> np.ndarray:
-        """The part of a pusher's motion that comes after it has met the puck."""
-        way = self.puck - start
-        closing, length = way @ motion, motion @ motion
-        discriminant = closing**2 - length * (way @ way - CONTACT**2)
-        if closing <= 0 or discriminant <= 0:
-            return 0 * motion
-        return motion * (1 - min(max((closing - discriminant**0.5) / length, 0), 1))
+    def discs(self) -> list[Disc]:
+        pushers = [(at, CONTACT / 2, ROBOT) for at in self.pushers]
+        return [(self.goal, THRESHOLD, GOAL), *pushers, (self.puck, CONTACT / 2, OBJECT)]
+
+    def _push(self, pusher: np.ndarray) -> np.ndarray:
+        way = self.puck - pusher
+        distance = np.hypot(*way)
+        return way * max(CONTACT - distance, 0.0) / (distance or 1.0)
 
     def _observe(self) -> Observation:
         own = np.concatenate([(at, self.puck, self.puck - at) for at in self.pushers], axis=None)

@@ -28,7 +28,8 @@ class TwoRobots(FetchObjects):
     def __init__(self, **options: Any) -> None:
         if refused := options.keys() & {"n_objects", "obj_range", "reward_type"}:
             raise TypeError(f"two robots take no {min(refused)}")
-        super().__init__("PickAndPlace", **{"default_camera_config": CAMERA} | options)
+        options.setdefault("default_camera_config", CAMERA)
+        super().__init__("PickAndPlace", **options)
 
     def robot_views(self) -> list[range]:
         return [range(VIEW_SIZE), range(VIEW_SIZE, 2 * VIEW_SIZE)]

@@ -2,18 +2,23 @@
 
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from mpirl.envs.discs import GOAL, ROBOT, Disc, Plane
 from mpirl.envs.tasks.family import HiddenTasks, task_stream
 
 SPEED = 0.1
 TRAINING, HELD_OUT = 80, 20
 
 
-class PointGoal(HiddenTasks, gymnasium.Env[Any, Any]):
-    def __init__(self, task: int | None = None, test_parameters: Any = None) -> None:
+class PointGoal(HiddenTasks, Plane):
+    extent = 2.0
+
+    def __init__(
+        self, task: int | None = None, test_parameters: Any = None, render_mode: str | None = None
+    ) -> None:
+        self.render_mode = render_mode
         goals = task_stream().uniform(-1, 1, (TRAINING + HELD_OUT, 2))
         self.set_tasks(goals[:TRAINING], goals[TRAINING:], task, test_parameters)
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
@@ -28,3 +33,6 @@ class PointGoal(HiddenTasks, gymnasium.Env[Any, Any]):
         self.position = self.position + np.clip(action, -SPEED, SPEED)
         reward = -float(np.hypot(*(self.position - self.parameter)))
         return self.position.copy(), reward, False, False, {}
+
+    def discs(self) -> list[Disc]:
+        return [(self.parameter, 0.15, GOAL), (self.position, 0.06, ROBOT)]

@@ -1,0 +1,28 @@
+"""Draws the tasks that take place in a plane."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from PIL import Image, ImageDraw
+
+PIXELS = 400
+GOAL, OBJECT, ROBOT = "#f4b6b0", "#30343c", "#3b7dd8"
+Disc = tuple[np.ndarray, float, str]  # centre, radius, colour
+
+
+class Plane(gymnasium.Env[Any, Any]):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    extent: float  # from the middle of the picture to its edge
+
+    def discs(self) -> Iterable[Disc]:
+        """Later ones cover earlier ones."""
+        raise NotImplementedError
+
+    def render(self) -> Any:
+        picture, scale = Image.new("RGB", (PIXELS, PIXELS), "#f6f6f2"), PIXELS / 2 / self.extent
+        for centre, radius, colour in self.discs():
+            middle, reach = PIXELS / 2 + scale * centre * [1, -1], scale * radius
+            ImageDraw.Draw(picture).ellipse([*middle - reach, *middle + reach], colour)
+        return np.array(picture)
