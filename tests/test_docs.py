@@ -16,7 +16,13 @@ from mpirl.mpi.launcher import child_environment
 from mpirl.training.request import Request
 
 ROOT = Path(__file__).parents[1]
-RUN_PAGES = "from-baselines", "resuming", "objects", "data", "on-policy"
+RUN_PAGES = "from-baselines", "resuming", "objects", "data", "on-policy", "meta"
+BRIEF_STAGES = {
+    "ddpg_bd": "--total_object_timesteps=100 --inverse_updates=10",
+    "follow_object": "--total_object_timesteps=100 --trajectory_episodes=4 --trajectory_updates=4",
+    "dqfd": "--pretrain_updates=10",
+    "np_rl": "--total_survey_steps=200 --process_updates=4",
+}
 
 
 def blocks(page, language):
@@ -28,12 +34,10 @@ def shortened(command):
         return f"{command} --quiet --no-deps --target=installed"
     if command == "bin/test":
         return f"{command} tests/envs/test_spaces.py"
-    if command.startswith(("mpirl collect", "mpirl inspect")):
+    if re.match(r"mpirl [a-z]", command):
         return re.sub(r"episodes=\d+", "episodes=3", command)
-    if "ddpg_bd" in command and "object_model" not in command:
-        command += " --total_object_timesteps=100 --inverse_updates=10"
-    if "dqfd" in command:
-        command += " --pretrain_updates=10"
+    for alg, flags in BRIEF_STAGES.items():
+        command += f" {flags}" * (f"--alg={alg} " in command)
     command = re.sub(r"-np \d+", "-np 2", command)
     command = re.sub(r"_timesteps=(?!0)\S+", "_timesteps=120", command)
     budget = "" if re.search("(num|total)_timesteps", command) else " --total_timesteps=100"

@@ -55,8 +55,8 @@ def setting(
     A `path` is made absolute, since a resume may start in another directory. A `dealt` count
     is for the whole job, and must be a multiple of the workers.
     """
-    metadata = {"help": help, "total": total, "free": free, "path": path, "only_with": only_with}
-    metadata |= {"dealt": dealt, "run_of": run_of}
+    metadata: dict[str, Any] = {"help": help, "total": total, "free": free, "path": path}
+    metadata |= {"only_with": only_with, "dealt": dealt, "run_of": run_of}
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)

@@ -83,7 +83,8 @@ def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, An
         raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
     options = presets[name]
     while "like" in options:
-        options = presets[options.pop("like")] | options
+        base = presets[options.pop("like")]
+        options = base | options | {"for": base.get("for", {}) | options.get("for", {})}
     options.pop("envs", None)
     exceptions = options.pop("on", {}).get(env, {})
     for pattern, values in options.pop("for", {}).items():

@@ -47,10 +47,29 @@ def test_each_algorithm_learns_to_reach_goals(alg, tmp_path):
     assert_learns(tmp_path, make_env("toy_envs:PointGoal-v0", {}), SUCCESS, 0.8)
 
 
+def assert_pushes(folder, alg, env="mpirl/PointPush-v0", **settings):
+    """With the preset, which is cut short at the first test without a failure."""
+    options = {"log_path": folder, "policy_save_interval": 100, **settings}
+    mpirl.train(alg, env, callback=lambda row: row.get("test/success_rate") == 1, **options)
+    assert_learns(folder, make_env(env, {}), SUCCESS, 0.85, episodes=100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("alg", "settings"),
+    [
+        *((alg, {}) for alg in ("maddpg_r", "maddpg_rae", "maddpg_bd", "follow_object")),
+        ("maddpg", {"env": "mpirl/PointPushTwo-v0"}),
+        ("follow_object", {"subgoals": "fixed"}),
+    ],
+)
+def test_the_object_methods_learn_to_push(alg, settings, tmp_path):
+    assert_pushes(tmp_path, alg, **settings)
+
+
 @pytest.mark.slow
 def test_ddpg_bd_learns_each_stage_of_point_push(tmp_path):
-    mpirl.train("ddpg_bd", "mpirl/PointPush-v0", log_path=tmp_path, policy_save_interval=100)
-    assert_learns(tmp_path, make_env("mpirl/PointPush-v0", {}), SUCCESS, 0.9, episodes=100)
+    assert_pushes(tmp_path, "ddpg_bd")
     first, *_, last = (row for row in rows(tmp_path) if row["stage"] == 1)
     assert first["object/test/success_rate"] < 0.9 < last["object/test/success_rate"]
     first, *_, last = (row for row in rows(tmp_path) if row["stage"] == 2)

@@ -1,0 +1,51 @@
+"""Meta-RL learns. Each threshold is a score that the untrained policy of the same run fails."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import mpirl
+
+pytestmark = pytest.mark.slow
+returns = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/adaptation.py"))["returns"]
+
+
+def train(folder, alg, **settings):
+    brief = {"total_test_rollouts": 0, "policy_save_interval": 1000}
+    return mpirl.train(alg, log_path=folder, **brief, **settings).path
+
+
+def assert_scores(folder, threshold):
+    before, after = (returns(folder / f"policy_{age}.pt", 200)["score"] for age in (0, "latest"))
+    assert before < threshold <= after
+
+
+@pytest.fixture(scope="module")
+def pearl(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("pearl"), "pearl", total_timesteps=60_000)
+
+
+def test_pearl_adapts_by_its_context(pearl):
+    assert_scores(pearl, 0.45)
+    assert returns(pearl / "policy_latest.pt", 100, misled=True)["score"] <= 0.1
+
+
+def test_fine_tuning_closes_half_of_the_gap_on_a_goal_beyond_the_training_range(pearl, tmp_path):
+    beyond = {"meta_run": pearl, "env_kwargs": {"test_parameters": [[1.5, 1.5]]}}
+    before, after = (
+        returns(
+            train(tmp_path / name, "pearl_finetune", **beyond, **budget) / "policy_latest.pt", 50
+        )
+        for name, budget in (("gathered", {"total_timesteps": 200}), ("tuned", {}))
+    )
+    assert after["oracle"] - after["return"] <= (before["oracle"] - before["return"]) / 2
+
+
+def test_the_hierarchy_adapts(tmp_path):
+    assert_scores(train(tmp_path, "pearl_hierarchy", total_timesteps=32_000), 0.3)
+
+
+def test_a_neural_process_lets_sac_adapt_within_an_episode(tmp_path):
+    brief = {"total_survey_steps": 32_000, "process_updates": 3000, "total_timesteps": 25_000}
+    assert_scores(train(tmp_path, "np_rl", meta_batch=32, **brief), 0.1)
