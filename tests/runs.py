@@ -138,6 +138,10 @@ def batch_of(stage):
     return next(stage.trainer._batches(range(1, 2), anneal=False))
 
 
+def sample_of(replay, size, rng):
+    return {name: column[0] for name, column in replay.minibatches(1, size, rng).items()}
+
+
 def as_flags(settings):
     return [f"--{k}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in settings.items()]
 

@@ -2,11 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from mpirl.mpi.world import World
 from mpirl.nets.arithmetic import Arithmetic
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.recall import Augmenting
+from mpirl.replay.buffer import Rows
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
 from mpirl.rollout.remembering import RememberingEnv
@@ -75,6 +77,15 @@ class Job:
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
+
+    def columns(self, parts: Sequence[Rows], *names: str) -> list[torch.Tensor]:
+        """Each holds the rows of all `parts`."""
+        return [self.tensor(np.concatenate([rows[name] for rows in parts])) for name in names]
+
+    def own_copy(self, name: str, original: Path) -> Path:
+        """A run keeps a copy of a model that it loads, and so resumes when the original is gone."""
+        kept = Path(str(self.settings.log_path), name)
+        return kept if self.settings.resume and kept.exists() else original
 
     @property
     def is_discrete(self) -> bool:

@@ -7,6 +7,9 @@ from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Learner
 from mpirl.algorithms.stored_data import StoredData
 from mpirl.envs.images import image_shape, stacked_frames
+from mpirl.envs.making import optional
+from mpirl.envs.objects.actuation import Actuation
+from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.frames import FrameBuffer
@@ -16,7 +19,18 @@ from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, UniformSampler
 from mpirl.replay.sizing import require_memory
 from mpirl.replay.transfer import fill
-from mpirl.settings.replay import ReplaySettings
+from mpirl.settings.replay import Mirror, ReplaySettings
+
+
+def _mirrors(settings: ReplaySettings, env: FlatEnv) -> list[Mirror]:
+    """mpirl's objects may act on some of their components only, and in any order."""
+    actuation = optional(env.env, "actuation")
+    if not isinstance(actuation, Actuation):
+        return settings.mirrors
+    return [
+        mirror | {"object_action": actuation.places_of(mirror.get("object_action", []))}
+        for mirror in settings.mirrors
+    ]
 
 
 class Memories:
@@ -27,7 +41,9 @@ class Memories:
     ) -> None:
         self._job, self._settings, self._learner, env = job, settings, learner, job.env
         robots = job.tester.env.actions.size
-        self._mirrors = fitting(settings.mirrors, env.layout, robots, env.actions.size - robots)
+        self._mirrors = fitting(
+            _mirrors(settings, env), env.layout, robots, env.actions.size - robots
+        )
         if len(self._mirrors) < len(settings.mirrors):
             job.notes.append("mirrors whose sizes are not this environment's are left out")
         self._loader = self._sampler()

@@ -1,5 +1,6 @@
 """What a policy remembers between steps: one vector, which is zero at the start."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -16,6 +17,11 @@ class Transition(NamedTuple):
     reward: Tensor
     next_obs: Tensor
     done: Tensor  # 1 where the episode ends, for whatever reason
+
+    @classmethod
+    def of(cls, rows: Mapping[str, Tensor]) -> "Transition":
+        """From a buffer, which does not know of time limits. So these can only be encoded."""
+        return cls(*(rows[name] for name in (*cls._fields[:-1], "terminated")))
 
 
 class Recall(nn.Module):

@@ -33,9 +33,6 @@ class Replay(Stateful):
     def end_episode(self) -> None:
         self.buffer.end_episode()
 
-    def sample(self, count: int, rng: np.random.Generator) -> Rows:
-        return self._complete(self.buffer, self.sampler.sample(self.buffer, count, rng), rng)
-
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
         """Columns [count, size, width]. With priorities, `count` is 1 and `chance` holds N P(i)."""
         sources = self.buffer, self.demos

@@ -14,8 +14,8 @@ Streams = Sequence[np.random.Generator]
 Exploration = Callable[[Any, Tensor, Streams], np.ndarray]  # (actor, obs, streams) -> actions
 
 
-def standard_normal(streams: Streams, rows_each: int, size: int) -> np.ndarray:
-    return np.concatenate([rng.standard_normal((rows_each, size), np.float32) for rng in streams])
+def standard_normal(streams: Streams, size: int) -> np.ndarray:
+    return np.stack([rng.standard_normal(size, np.float32) for rng in streams])
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class GaussianNoise:
         self, actor: Callable[[Tensor], Tensor], obs: Tensor, streams: Streams
     ) -> np.ndarray:
         actions = actor(obs).cpu().numpy()
-        actions += self.noise_eps * standard_normal(streams, 1, actions.shape[1])
+        actions += self.noise_eps * standard_normal(streams, actions.shape[1])
         for action, rng in zip(actions, streams, strict=True):
             if rng.random() < self.random_eps:
                 action[:] = rng.uniform(-1, 1, len(action))
@@ -38,7 +38,7 @@ class GaussianNoise:
 
 def sample_policy(actor: GaussianActor, obs: Tensor, streams: Streams) -> np.ndarray:
     """Explore with the policy's own randomness."""
-    noise = torch.from_numpy(standard_normal(streams, 1, actor.sizes[-1])).to(obs.device)
+    noise = torch.from_numpy(standard_normal(streams, actor.sizes[-1])).to(obs.device)
     return actor.sample(obs, noise)[0].cpu().numpy()
 
 

@@ -53,7 +53,7 @@ def setting(
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
     that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
     A `path` is made absolute, since a resume may start in another directory. A `dealt` count
-    is for the whole job, and must be a multiple of the workers.
+    is for the whole job. If the user gives it, it must be a multiple of the workers.
     """
     metadata: dict[str, Any] = {"help": help, "total": total, "free": free, "path": path}
     metadata |= {"only_with": only_with, "dealt": dealt, "run_of": run_of}

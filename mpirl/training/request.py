@@ -106,7 +106,7 @@ class Request:
             workers = values["workers"]
             if name in self._typed and values[name] % workers:
                 raise UsageError(f"{workers} workers cannot share {name}={values[name]} evenly")
-            values[name] = workers * self.divide(name, values[name], workers)
+            self.divide(name, values[name], workers)  # for its note; the stages round up
         settings = self.algorithm(**values)
         for setting in fields(settings):
             name, condition = setting.name, setting.metadata.get("only_with")

@@ -102,16 +102,16 @@ def test_ppo_bd_learns_to_reach_goals_on_default_settings(tmp_path):
     assert_learns(tmp_path, make_env(env, {}), SUCCESS, 0.7)
 
 
-def towards_goal(env):
-    return np.float32((env.goal - env.position) / 0.2).clip(-1, 1)
+@pytest.mark.parametrize(("alg", "settings"), [("bc", {}), ("td3", {"gamma": 0.9, "tau": 0.05})])
+def test_a_dataset_alone_teaches_to_reach_goals(alg, settings, tmp_path):
+    def roughly_to_the_goal(env):
+        """Without noise, a critic could not tell the action's effect from the state's."""
+        return np.float32((env.goal - env.position) / 0.2 + rng.normal(0, 0.7, 2)).clip(-1, 1)
 
-
-@pytest.mark.parametrize("alg", ["bc", "td3"])
-def test_a_dataset_alone_teaches_to_reach_goals(alg, tmp_path):
-    env = "toy_envs:PointGoal-v0"
-    data = record(tmp_path / "scripted.npz", env, 100, towards_goal)
+    env, rng = "toy_envs:PointGoal-v0", np.random.default_rng(0)
+    data = record(tmp_path / "scripted.npz", env, 100, roughly_to_the_goal)
     small = {"hidden": 32, "total_batch_size": 64, "lr": 3e-3, "relative_goals": True}
-    train(tmp_path / "run", alg, env, 600, dataset=data, **small)
+    train(tmp_path / "run", alg, env, 600, dataset=data, **small, **settings)
     assert_learns(tmp_path / "run", make_env(env, {}), SUCCESS, 0.8)
 
 

@@ -10,7 +10,7 @@ from toy_envs import PointTasks
 import mpirl
 from mpirl.algorithms.meta.hierarchy import HierarchicalPEARL, HierarchyMemory
 from mpirl.algorithms.meta.pearl import PEARL, kl_penalty, with_z
-from mpirl.algorithms.meta.surveys import process_loss
+from mpirl.algorithms.meta.process import process_loss
 from mpirl.commands import eval as evaluate
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
@@ -18,6 +18,7 @@ from mpirl.nets import task_belief
 from mpirl.nets.neural_process import NeuralProcess, row_of
 from mpirl.nets.recall import Transition
 from mpirl.replay.tasks import TaskBuffers
+from mpirl.rollout.evaluation import begin_episode
 
 POINT = "mpirl/PointGoal-v0"
 
@@ -119,7 +120,7 @@ def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_
     def infer(context):
         return believed, 0 * believed
 
-    while worker.log.length or "prior" not in memory.left:
+    while worker.log.length or memory.left != {"prior": 20, "posterior": 20}:
         worker.step(np.zeros(2))
     task = memory.task
     for mark in (0.25, 0.5):
@@ -248,6 +249,7 @@ def test_sac_sees_the_frozen_posterior_which_each_episode_starts_anew(tmp_path):
         ("pearl", {"workers": 3}, "3 workers cannot share meta_batch=4"),
         ("pearl_finetune", {"task": 8}, "names task 8, but the tasks run from 0 to 7"),
         ("pearl_finetune", {"meta_run": None}, "needs --meta_run"),
+        ("pearl_finetune", {"total_start_steps": 0}, "infers z in start_steps"),
         ("pearl", {"infer_after": 3}, "infer_after must be below adaptation_episodes"),
     ],
 )
@@ -259,3 +261,30 @@ def test_bad_input(alg, settings, message, tmp_path):
 def test_a_run_of_another_algorithm_cannot_be_fine_tuned(refusal, tmp_path):
     other = tiny(tmp_path / "sac", "sac", **TASKS).path
     assert "needs a run of pearl, but" in refusal("--alg=pearl_finetune", f"--meta_run={other}")
+
+
+def test_a_fine_tuned_run_cannot_be_forked_onto_another_task(pearl, tmp_path):
+    tuned = tiny(tmp_path / "tuned", "pearl_finetune", meta_run=pearl).path
+    with pytest.raises(mpirl.UsageError, match="z holds for one task"):
+        mpirl.train(init_from=tuned, task=7, log_path=tmp_path / "fork")
+
+
+def test_a_fork_leaves_the_process_frozen_or_drops_its_latents(tmp_path):
+    source = tiny(tmp_path / "source", "np_rl")
+    for name, changes in (("same", {}), ("other", {"aggregation": "sum"})):
+        fork = mpirl.train(init_from=source.path, log_path=tmp_path / name, **changes)
+        ours, theirs = (as_vector(run.policy.recall.state_dict()) for run in (fork, source))
+        assert np.array_equal(ours, theirs) == (not changes)
+        assert ("the process changes" in (fork.path / "log.txt").read_text()) == bool(changes)
+
+
+def test_a_presets_meta_batch_and_so_the_kl_weight_stay_on_any_workers(tmp_path):
+    brief = {"total_timesteps": 60, "total_start_steps": 30, "total_test_rollouts": 0}
+    mpirl.train("pearl", workers=3, log_path=tmp_path, save_plot=False, **brief)
+    assert mpirl.train(log_path=tmp_path, resume=True, total_timesteps=90).finished
+    assert json.loads((tmp_path / "params.json").read_text())["meta_batch"] == 16
+
+
+def test_a_fixed_task_is_the_one_that_an_adapting_policy_plays(pearl):
+    env = make_env(POINT, {"task": 3})
+    assert begin_episode(env, mpirl.load_policy(pearl), 0, 0)[1] == {"task": 3}

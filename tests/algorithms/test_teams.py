@@ -179,3 +179,10 @@ def test_bad_input(alg, settings, message, tmp_path):
 def test_episodes_too_short_for_three_states_get_one_line(refusal):
     flags = "--env=mpirl/PointPush-v0", '--env_kwargs={"max_episode_steps": 1}'
     assert "episodes need 2 steps or more" in refusal("--alg=maddpg_rae", *flags)
+
+
+@pytest.mark.parametrize(("components", "signs"), [([0], [-1, 1, -1]), ([1, 0], [-1, 1, 1, -1])])
+def test_a_presets_mirror_follows_the_objects_components(components, signs, tmp_path):
+    task = {"env": "mpirl/PointPush-v0", "env_kwargs": {"obj_action_type": components}}
+    across_x = last_stage(tmp_path, "maddpg", **task).workers[0].memory.reflections[0]
+    assert across_x.of_action(np.ones(len(signs))).tolist() == signs

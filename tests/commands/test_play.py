@@ -139,7 +139,9 @@ def test_a_clip_that_outlasts_the_stall_limit_is_no_stall(tmp_path, mpirun):
 
 
 def test_a_policy_that_adapts_plays_all_episodes_of_one_task(capsys):
-    play.main([str(tiny("run", "pearl", env="mpirl/PointGoal-v0").path), "--video=a.mp4"])
+    play.main(
+        [str(tiny("run", "pearl", env="mpirl/PointGoal-v0", preset="none").path), "--video=a.mp4"]
+    )
     assert len(re.findall(r"episode \d: return", capsys.readouterr().out)) == 3
     shown = frames("a.mp4").astype(int)
     goals = (shown[..., 0] - shown[..., 2] > 40).astype(float)

@@ -3,6 +3,7 @@ import pytest
 import toy_envs
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import sample_of
 
 from mpirl import logger
 from mpirl.envs.goals import GoalTask
@@ -48,7 +49,7 @@ def stored(replay):
 def test_a_goal_comes_from_the_right_part_of_the_same_episode(episodes, steps, capacity, strategy):
     replay = filled(lambda: toy_envs.Counter(episodes), steps, capacity, strategy)
     outcomes = {tuple(row) for row in stored(replay)["next_obs"][:, :2]}
-    rows = replay.sample(300, np.random.default_rng(1))
+    rows = sample_of(replay, 300, np.random.default_rng(1))
     for (episode, t, *goal), next_obs, (reward,) in zip(
         rows["obs"], rows["next_obs"], rows["reward"], strict=True
     ):
@@ -98,7 +99,7 @@ def test_k_of_k_plus_one_goals_are_replaced_evenly(strategy, goals):
 def test_termination_follows_the_new_goal(env_id, kwargs, ends):
     replay = filled(lambda: make_env(env_id, kwargs), 800, 800, "episode")
     assert stored(replay)["terminated"].any() == ends
-    rows = replay.sample(5000, np.random.default_rng(0))
+    rows = sample_of(replay, 5000, np.random.default_rng(0))
     assert 0 < (rows["reward"] == 0).mean() < 1
     np.testing.assert_array_equal(rows["terminated"], (rows["reward"] == 0) & ends)
 
@@ -112,7 +113,7 @@ def test_a_reward_that_ignores_its_goal_is_pointed_out():
 
 def test_a_failure_ends_the_episode_whatever_the_goal():
     replay = filled(lambda: toy_envs.Counter([(4, True)]), 12, 12, "episode")
-    rows = replay.sample(200, np.random.default_rng(0))
+    rows = sample_of(replay, 200, np.random.default_rng(0))
     np.testing.assert_array_equal(rows["terminated"][:, 0], rows["next_obs"][:, 1] == 4)
 
 
@@ -129,7 +130,7 @@ def test_a_failure_ends_the_episode_whatever_the_goal():
 )
 def test_odd_reward_functions_give_right_rewards(name, cost, row_by_row):
     replay = filled(lambda: make_env(f"{name}-v0", {}), 100, 100)
-    rows = replay.sample(500, np.random.default_rng(0))
+    rows = sample_of(replay, 500, np.random.default_rng(0))
     missed = np.linalg.norm(rows["next_obs"][:, 2:4] - rows["next_obs"][:, 4:], axis=1) >= 0.15
     expected = -1.0 * missed - cost * np.square(rows["action"]).mean(axis=1)
     np.testing.assert_allclose(rows["reward"][:, 0], expected, atol=1e-6)
@@ -175,19 +176,19 @@ class MovesOnce(toy_envs.Counter):
 @pytest.mark.parametrize("share", [0, 0.6, 1])
 def test_the_moving_share_comes_from_steps_before_a_move(share):
     replay = filled(lambda: MovesOnce([(10, False)]), 200, 200, k=0, moving_share=share)
-    episode, _, _, t = replay.sample(20_000, np.random.default_rng(1))["obs"].T
+    episode, _, _, t = sample_of(replay, 20_000, np.random.default_rng(1))["obs"].T
     before_a_move = (episode % 2 == 1) & (t < 3)
     assert before_a_move.mean() == pytest.approx(share + (1 - share) * 3 / 20, abs=0.01)
 
 
 def test_the_moving_share_is_uniform_while_nothing_has_moved():
     replay = filled(lambda: MovesOnce([(10, False)]), 10, 200, k=0, moving_share=1)
-    assert set(replay.sample(500, np.random.default_rng(1))["obs"][:, 3]) == set(range(10))
+    assert set(sample_of(replay, 500, np.random.default_rng(1))["obs"][:, 3]) == set(range(10))
 
 
 def test_other_goals_are_desired_ones_of_any_step():
     replay = filled(lambda: MovesOnce([(10, False)]), 200, 200, other_goal_share=0.3)
-    rows = replay.sample(20_000, np.random.default_rng(1))
+    rows = sample_of(replay, 20_000, np.random.default_rng(1))
     other = rows["obs"][:, 2] == -1
     assert other.mean() == pytest.approx(0.3, abs=0.01)
     assert set(rows["obs"][other, 3]) == set(range(10))
@@ -196,7 +197,7 @@ def test_other_goals_are_desired_ones_of_any_step():
 
 def test_goal_noise_spreads_the_new_goals_and_their_rewards_follow():
     replay = filled(lambda: toy_envs.PointGoal(speed=0), 20, 20, goal_noise=0.1)
-    rows = replay.sample(4000, np.random.default_rng(1))
+    rows = sample_of(replay, 4000, np.random.default_rng(1))
     offset = rows["obs"][:, 4:] - rows["next_obs"][:, 2:4]
     np.testing.assert_allclose(offset.std(axis=0), 0.1, rtol=0.05)
     np.testing.assert_array_equal(rows["reward"][:, 0], -1.0 * (np.hypot(*offset.T) >= 0.15))
@@ -207,6 +208,6 @@ def test_the_frontier_leads_up_to_the_outcome_nearest_to_the_desired_goal(offset
     replay = filled(lambda: toy_envs.PointGoal(offset=offset), 60, 60, frontier_share=1)
     steps = stored(replay)["next_obs"]
     nearest = np.hypot(*(steps[:, 2:4] - steps[:, 4:]).T).argmin()
-    rows = replay.sample(2000, np.random.default_rng(1))
+    rows = sample_of(replay, 2000, np.random.default_rng(1))
     assert {*map(tuple, rows["obs"][:, 4:])} == {tuple(steps[nearest, 2:4])}
     assert {*map(tuple, rows["next_obs"][:, :2])} == {*map(tuple, steps[: nearest + 1, :2])}

@@ -4,7 +4,7 @@ import torch
 import toy_envs
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import record, tiny
+from runs import record, sample_of, tiny
 
 from mpirl.algorithms.td3 import TD3Learner
 from mpirl.datasets.files import load_episodes, save_episodes
@@ -31,7 +31,7 @@ def test_a_three_step_target(ending, expected, tmp_path, monkeypatch):
 
     monkeypatch.setattr(TD3Learner, "update", note)
     task = {"env": "toy_envs:Target", "dataset": tmp_path / "a.npz", "total_timesteps": 5}
-    tiny(tmp_path / "run", "td3", n_step=5, gamma=0.9, **task)
+    tiny(tmp_path / "run", "td3", n_step=5, gamma=0.9, env_kwargs={"length": 3}, **task)
     tail = 10 * (ending == "truncations")
     known = [3 + 0.9 * tail, 4.7 + 0.81 * tail, expected]
     assert sorted(np.unique(np.round(targets, 4))) == pytest.approx(sorted(known))
@@ -59,7 +59,7 @@ def test_later_steps_are_paid_for_the_same_new_goal(episodes, n):
     sampler = HindsightSampler(GoalTask(probe), "future", 1e12)
     replay = Replay(ReplayBuffer(25, sampler.widths(4, env.actions.size)), sampler, n_step=n)
     play(env, [replay], 40)
-    rows = replay.sample(100, np.random.default_rng(1))
+    rows = sample_of(replay, 100, np.random.default_rng(1))
     columns = (rows[name] for name in ("obs", "far_obs", "far_reward", "far_steps"))
     for (episode, t, *goal), far, rewards, (steps,) in zip(*columns, strict=True):
         assert 1 <= steps <= n and list(far) == [episode, t + steps, *goal]

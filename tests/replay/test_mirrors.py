@@ -28,7 +28,7 @@ def test_a_mirrored_push_is_what_the_environment_does(seed):
         start, seen = env.obs, [env.step(action).next_obs for action in actions]
         env.reset(seed)
         point = env.env.unwrapped
-        point.pusher, point.puck, *_, point.goal = reflection.of_obs(start).reshape(5, 2)
+        point.pushers[0], point.puck, *_, point.goal = reflection.of_obs(start).reshape(5, 2)
         mirrored = [env.step(reflection.of_action(action)).next_obs for action in actions]
         np.testing.assert_allclose(mirrored, reflection.of_obs(np.array(seen)), atol=1e-5)
 

@@ -1,5 +1,6 @@
 """From a meta-trained PEARL agent: infer z on one task, and go on there with soft actor-critic."""
 
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.stepping import Options
 from mpirl.errors import UsageError
+from mpirl.mpi import faults
 from mpirl.nets.actor_critic import Critics, GaussianActor
 from mpirl.nets.conditioned import ConditionedActor, ConditionedMLP
 from mpirl.nets.policy import Policy
 from mpirl.nets.task_belief import TaskBelief, posterior
 from mpirl.rollout.exploration import Streams, sample_policy
 from mpirl.rollout.worker import Worker
-from mpirl.settings import RunOf, setting
+from mpirl.settings import Count, RunOf, setting
+from mpirl.state import State
 
 _LENT = (
     *("env", "env_kwargs", "eval_env_kwargs", "hidden", "layers", "gamma", "reward_scale"),
@@ -36,7 +39,7 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
     """SAC on one task, from a run of `pearl`. In start_steps, its policy gathers the context."""
 
     env = "mpirl/PointGoal-v0"
-    start_steps = 1800
+    start_steps: Count = 1800
     actor_lr = critic_lr = alpha_lr = 1e-4
     tau = 0.01
     meta_run: str | None = setting(
@@ -54,10 +57,11 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
         family = family_of(job)
         task = family.test[0] if self.task is None else self.task
         family.require(task, "--task")
-        # A run keeps a copy, so that it resumes when the original is gone.
-        copy = Path(str(self.log_path), PEARL_MODEL)
-        path = copy if self.resume and copy.exists() else Path(self.meta_run, PEARL_MODEL)
-        return [FinetuneStage(job, path, task)]
+        if self.start_steps == 0 and self.init_from is None:
+            raise UsageError("pearl_finetune infers z in start_steps, so they cannot be 0")
+        return [
+            FinetuneStage(job, job.own_copy(PEARL_MODEL, Path(self.meta_run, PEARL_MODEL)), task)
+        ]
 
 
 class ConditionedKit(Kit):
@@ -121,6 +125,16 @@ class FinetuneStage(OffPolicyStage):
         super().cycle(min(limit, settings.start_steps - before) if gathers else limit)
         if gathers or not settings.freeze_z:
             self._infer(self.done - before)
+
+    def adopt(
+        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
+    ) -> list[str]:
+        if "evidence" not in shared or {"task", "meta_run", "env", "env_kwargs"} & set(changed):
+            raise faults.shared(
+                UsageError("z holds for one task of one run: start from --meta_run, not init_from")
+            )
+        self.evidence = np.asarray(shared["evidence"])
+        return super().adopt(shared, inherited, changed)
 
     def write_files(self, folder: Path) -> None:
         content = {name: self._file[name] for name in ("policy", "critics")}

@@ -1,14 +1,15 @@
 """Soft actor-critic that sees the posterior of a pre-trained, frozen neural process."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from annotated_types import Interval
 
-from mpirl.algorithms.fitting import FittingStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
-from mpirl.algorithms.meta.surveys import ProcessLesson, SurveyStage
+from mpirl.algorithms.meta.process import ProcessStage
+from mpirl.algorithms.meta.surveys import SurveyStage
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskSettings, family_of
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.sac import SAC, SACLearner
@@ -18,6 +19,7 @@ from mpirl.nets.neural_process import Aggregation, NeuralProcess
 from mpirl.rollout.exploration import sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Positive, PositiveCount, Width, setting
+from mpirl.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
 
     env = "mpirl/PointGoal-v0"
     n_test_rollouts = 20
+    context_size = 200  # it should cover an episode
     survey_steps: PositiveCount = setting(
         100_000, "Random steps that the process learns from.", total="total_survey_steps"
     )
@@ -45,22 +48,22 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
             job.device
         )
         survey = SurveyStage(job.for_stage("survey", self, env), family, process)
-        fitting = FittingStage(
-            replace(survey.job, name="process"),
-            process,
-            kit.optimizer(process.parameters(), 1e-3),
-            ProcessLesson(process, survey),
-            self.process_updates,
-        )
-        return [survey, fitting, ManyTaskStage(job.remembering(process), family.training)]
+        optimizer = kit.optimizer(process.parameters(), 1e-3)
+        fitting = ProcessStage(survey, process, optimizer, self.process_updates)
+        return [survey, fitting, ManyTaskStage(job.remembering(process), family.training, fitting)]
 
 
 class ManyTaskStage(OffPolicyStage):
     """Each episode has a new task."""
 
-    def __init__(self, job: Job, tasks: list[int]) -> None:
+    def __init__(self, job: Job, tasks: list[int], fitting: ProcessStage) -> None:
         super().__init__(job, SACLearner, sample_policy)
-        self._tasks = tasks
+        self._tasks, self._fitting = tasks, fitting
+
+    def adopt_memories(self, inherited: Callable[[int], Iterable[State]]) -> list[str]:
+        if self._fitting.done < self._fitting.budget:
+            return ["not kept, since the process changes: the buffers"]
+        return super().adopt_memories(inherited)
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"task": self._tasks[worker.rng.integers(len(self._tasks))]}

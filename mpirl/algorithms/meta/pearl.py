@@ -34,10 +34,11 @@ from mpirl.settings.replay import PRIORITIES, OffPolicySettings
 from mpirl.state import State
 
 PEARL_MODEL, PEARL_MODEL_FILE = "pearl_model.pt", FileFormat("mpirl PEARL model", version=1)
+_NOT_FOR_PEARL = (*NOT_FOR_TASKS, *PRIORITIES, "n_step", "normalize_rewards")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PEARL(TaskSettings, OffPolicySettings, without=(*NOT_FOR_TASKS, *PRIORITIES, "n_step")):
+class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
     """Probabilistic embeddings for actor-critic RL, on a task family."""
 
     env = "mpirl/PointGoal-v0"
@@ -80,8 +81,7 @@ def with_z(obs: Tensor, z: Tensor) -> Tensor:
 
 
 def context_rows(rows: Mapping[str, Tensor], normalizer: Normalizer, with_next: bool) -> Tensor:
-    columns = (rows[name] for name in ("obs", "action", "reward", "next_obs", "terminated"))
-    return context_of(Transition(*columns), normalizer, with_next=with_next)
+    return context_of(Transition.of(rows), normalizer, with_next=with_next)
 
 
 class PEARLLearner(Learner):

@@ -11,7 +11,7 @@ from annotated_types import Interval
 from mpirl.algorithms.cloning import CLONING
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stored_data import StoredData
-from mpirl.envs.making import env_name
+from mpirl.envs.making import env_name, time_limit
 from mpirl.envs.tasks.family import Family
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer
@@ -36,10 +36,17 @@ class TaskSettings(Settings):
         None, "An episode file with task ids, or a folder of them, to fill the buffers.", path=True
     )
 
+    @property
+    def tasks_each(self) -> int:
+        """A worker's share of the meta-batch."""
+        return -(-self.meta_batch // self.workers)
+
 
 def family_of(job: Job) -> Family:
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
+    if time_limit(job.env.env) is None:
+        job.notes.append("no time limit, and a worker stays on its task until an episode ends")
     return family
 
 

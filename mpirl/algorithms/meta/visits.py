@@ -76,7 +76,7 @@ class TaskMemory(Stateful):
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
         """Columns [count, tasks * rows of each, width]. Those of contexts have a prefix."""
         settings = self.settings
-        each = settings.meta_batch // settings.workers
+        each = settings.tasks_each
         drawn = rng.choice(self.buffers.tasks, count * each)
         tasks, times = np.unique(drawn, return_counts=True)  # one gather for each task
         order = np.argsort(np.argsort(drawn, kind="stable"))

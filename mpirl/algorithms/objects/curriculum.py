@@ -1,5 +1,6 @@
 """The progressive curriculum: goals move out along the object's path as the robot gets better."""
 
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from mpirl.nets.trajectories import TrajectoryModel
 from mpirl.rewards.shaping import Rewards
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 from mpirl.rollout.worker import Worker
+from mpirl.state import State
 
 
 class ImaginedGoalEnv(FlatWrapper):
@@ -70,6 +72,12 @@ class CurriculumStage(OffPolicyStage):
         if self.done % interval == 0 and self.k_max < self._horizon:
             with self.job.timing("test"):
                 self.k_max += self._probe() >= self._rules.probe_success
+
+    def adopt(
+        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
+    ) -> list[str]:
+        self.k_max = min(shared.get("k_max", 1), self._horizon)
+        return super().adopt(shared, inherited, changed)
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"k_max": self.k_max}

@@ -20,7 +20,7 @@ from mpirl.algorithms.objects.paths import PathLesson, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.making import EnvSource, env_name
+from mpirl.envs.making import EnvSource, env_name, time_limit
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.errors import UsageError
 from mpirl.nets.trajectories import Subgoals, TrajectoryModel
@@ -99,7 +99,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             )
         moving = moving_stage(job, views.whole_task, env)
         kit, hidden = Kit(moving.job, moving.settings, 0), [self.trajectory_hidden] * 3
-        horizon = moving.job.tester.max_steps
+        horizon = time_limit(env.env) or moving.job.tester.max_steps
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
         paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
         interval = self.subgoal_steps if self.subgoals == "fixed" else None

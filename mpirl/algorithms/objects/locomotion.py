@@ -81,10 +81,7 @@ class ObjectLesson:
             border = buffer.added - max(1, int(HELD_OUT_SHARE * len(buffer)))
             span = (border, buffer.added) if held_out else (buffer.oldest, border)
             drawn.append(worker.memory.sampler.read(buffer, rng.integers(*span, size), rng))
-        obs, next_obs, action = (
-            self.source.job.tensor(np.concatenate([rows[name] for rows in drawn]))
-            for name in ("obs", "next_obs", "action")
-        )
+        obs, next_obs, action = self.source.job.columns(drawn, "obs", "next_obs", "action")
         return self.error(
             self.model, self.model.normalizer(obs), self.model.normalizer(next_obs), action
         )
@@ -129,7 +126,7 @@ def locomotion_stages(
     job.require_goals()
     envs = [object_env(job, task) for task in views.tasks]
     stages: list[Stage] = []
-    models = [] if settings.object_model is None else _load(settings, envs)
+    models = [] if settings.object_model is None else _load(job, settings.object_model, envs)
     for number, (task, env) in enumerate(zip(views.tasks, envs, strict=True) if not models else ()):
         suffix = str(number + 1) if len(envs) > 1 else ""
         learning, model = _learning(job, task, env, suffix, novelty)
@@ -142,16 +139,14 @@ def locomotion_stages(
     return stages, rewards
 
 
-def _load(settings: ObjectSettings, envs: list[FlatEnv]) -> list[ObjectModel]:
-    """A run keeps a copy, so that it resumes when the original is gone."""
-    copy = Path(str(settings.log_path), OBJECT_MODEL)
-    path = copy if settings.resume and copy.exists() else Path(str(settings.object_model))
+def _load(job: Job, source: str, envs: list[FlatEnv]) -> list[ObjectModel]:
+    path = job.own_copy(OBJECT_MODEL, Path(source))
     models = load_object_models(path)
     has = [_shapes(model.normalizer.layout, model.actor.sizes[-1]) for model in models]
     needed = [_shapes(env.layout, env.actions.size) for env in envs]
     if has != needed:
         raise UsageError(
-            f"the object model {path} does not fit {env_name(settings.env)}: it has "
+            f"the object model {path} does not fit {env_name(job.settings.env)}: it has "
             f"{' and '.join(has)}, and the task needs {' and '.join(needed)}"
         )
     return models

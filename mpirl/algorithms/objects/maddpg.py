@@ -82,10 +82,19 @@ class EstimatingMADDPG(ReducedMADDPG):
 
     object_agent = EstimatedObject
 
+    def rate(self, robots: int) -> float:
+        if rate := super().rate(robots):
+            return rate
+        raise UsageError("maddpg_rae learns from actuated episodes: give an ai_object_rate above 0")
+
 
 @dataclass(frozen=True, kw_only=True)
 class MADDPGBD(TeamSettings, ObjectSettings):
     """The robots' critic sees the action of the frozen object model, and learns r + r_aux."""
+
+    # Unlike in `ddpg_bd`, a loaded object explores too.
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.")
+    object_random_eps: Share = setting(0.2, "The object's random_eps.")
 
     def stages(self, job: Job) -> list[Stage]:
         earlier, rewards = locomotion_stages(job, "summed")

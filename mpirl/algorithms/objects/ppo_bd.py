@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import torch
 
 from mpirl import logger
@@ -66,10 +65,7 @@ class LocomotionShaper(Shaper):
         return self._settings.aux_weight * auxiliary
 
     def shape(self, rollouts: list[Columns]) -> None:
-        obs, next_obs, reward = (
-            self._job.tensor(np.concatenate([steps[name] for steps in rollouts]))
-            for name in ("obs", "next_obs", "reward")
-        )
+        obs, next_obs, reward = self._job.columns(rollouts, "obs", "next_obs", "reward")
         shaped = combined(reward, self._auxiliary(obs, next_obs), self._settings.aux_form)
         for steps, part in zip(rollouts, shaped.view(len(rollouts), -1), strict=True):
             steps["reward"] = part.cpu().numpy()

@@ -210,10 +210,7 @@ class Curiosity(Shaper):
         job, size, sampler = self._job, self._settings.curiosity_batch_size, UniformSampler()
         for _ in range(self._settings.curiosity_updates):
             drawn = [sampler.sample(self._pools[i], size, self._streams[i]) for i in job.hosted]
-            inputs = (
-                job.tensor(np.concatenate([rows[name] for rows in drawn])) for name in _INPUTS
-            )
-            losses = self.model.losses(*inputs)
+            losses = self.model.losses(*job.columns(drawn, *_INPUTS))
             self.optimizer.minimize(losses["loss"])
             for name, loss in losses.items():
                 logger.logkv_mean(f"curiosity/{name}", loss.item(), len(drawn))

@@ -225,10 +225,7 @@ class OnPolicyStage(Stage):
     def _estimate(self, rollouts: list[Columns]) -> Rollout:
         """Collective."""
         job, actor, shape = self.job, self.learner.actor, (len(rollouts), -1)
-        obs, action, next_obs = (
-            job.tensor(np.concatenate([steps[name] for steps in rollouts]))
-            for name in ("obs", "action", "next_obs")
-        )
+        obs, action, next_obs = job.columns(rollouts, "obs", "action", "next_obs")
         obs = self.normalizer(obs)
         value, next_value = (
             self.learner.critic.first(inputs).view(shape).cpu().numpy()

@@ -66,6 +66,11 @@ class Actuation:
         controls[:, self.components] = action[self.robot_actions :].reshape(len(controls), -1)
         return controls
 
+    def places_of(self, components: Sequence[int]) -> list[int]:
+        """Where the objects' part of an action sets these."""
+        in_order = self.components * len(self._at_rest)
+        return [place for place, component in enumerate(in_order) if component in components]
+
     def marked(self, observation: np.ndarray) -> np.ndarray:
         return np.append(observation, float(self.active)) if self.observed else observation
 

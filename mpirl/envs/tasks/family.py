@@ -66,12 +66,13 @@ class HiddenTasks:
         if held_out is not None:
             self.parameters = np.concatenate([training, held_out])
             self.test_tasks = range(len(training), len(self.parameters))
-        self._fixed = task if task is None else self._checked(task)
+        if task is not None:
+            self.training_tasks = self.test_tasks = range(self._checked(task), task + 1)
 
     def choose_task(self, options: Any) -> dict[str, int]:
         """Unless one is named, it is a random training task. Returns the reset's `info`."""
-        task = (options or {}).get("task", self._fixed)
-        task = self.np_random.integers(len(self.training_tasks)) if task is None else task
+        task = (options or {}).get("task")
+        task = self.np_random.choice(self.training_tasks) if task is None else task
         self.parameter = self.parameters[self._checked(task)]
         return {"task_id": int(task)}
 

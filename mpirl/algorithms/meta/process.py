@@ -1,0 +1,103 @@
+"""The stage that fits a neural process to a survey, and its loss."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.algorithms.fitting import FittingStage
+from mpirl.algorithms.meta.surveys import SurveyStage, by_task, wander
+from mpirl.nets.neural_process import NeuralProcess
+from mpirl.nets.task_belief import kl_from_prior
+from mpirl.optim import MpiOptimizer
+from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.state import State
+
+TARGETS = 32  # of a task, in an update
+TESTED_TASKS = 100
+
+
+def process_loss(errors: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """The mean over the tasks of half the squared errors [tasks, rows, outcomes], plus the KL."""
+    return (errors.square().sum(dim=(1, 2)) / 2 + kl_from_prior(mean, variance)).mean()
+
+
+class ProcessLesson:
+    """A context is a stretch of one episode, as it will be in use, of any length from 0."""
+
+    def __init__(self, process: NeuralProcess, survey: SurveyStage) -> None:
+        self._process, self._survey, self._job = process, survey, survey.job
+        self._settings: Any = survey.job.settings
+
+    def loss(self) -> Tensor:
+        settings, drawn = self._settings, []
+        for worker in self._survey.workers:
+            buffers, rng = worker.memory.buffers, worker.rng
+            for task in rng.choice(buffers.tasks, settings.tasks_each):
+                context, length = buffers.stretch(task, settings.context_size, rng)
+                noise = rng.standard_normal(settings.latent_size, np.float32)
+                used = np.arange(settings.context_size) < rng.integers(length + 1)
+                drawn.append((context, buffers.sample(task, TARGETS, rng), used, noise))
+        contexts, targets, masks, noises = map(list, zip(*drawn, strict=True))
+        mask = self._job.tensor(np.array(masks, np.float32)[..., None])
+        mean, variance = self._process.infer(self._standardized(contexts), mask)
+        z = mean + variance.sqrt() * self._job.tensor(np.stack(noises))
+        errors = self._process.errors(z, self._standardized(targets))
+        return process_loss(errors / settings.decoder_std, mean, variance)
+
+    def test(self) -> dict[str, Tensor]:
+        """On held-out tasks, the squared error of a standardized reward, with context and without.
+
+        Every rank does all of it.
+        """
+        numbers = range(min(len(self._survey.family.test), TESTED_TASKS))
+        contexts, targets = (
+            self._standardized([self._walk(n, part) for n in numbers]) for part in (0, 1)
+        )
+        scores = {}
+        for name, used in (("reward_error", 1.0), ("blind_reward_error", 0.0)):
+            z, _ = self._process.infer(contexts, torch.full_like(contexts[..., :1], used))
+            scores[name] = self._process.errors(z, targets)[..., -1].square().mean()
+        return scores
+
+    def _standardized(self, of_tasks: list[Rows]) -> Tensor:
+        return self._process.standardized(by_task(of_tasks).to(self._job.device))
+
+    def _walk(self, number: int, part: int) -> Rows:
+        task = self._survey.family.test[number]
+        env, size = self._job.env, self._settings.context_size
+        rng = stream(self._settings.seed, Purpose.HELD_OUT, number, part)
+        buffer, action, over = (
+            ReplayBuffer(size, self._survey.widths),
+            env.actions.random(rng),
+            True,
+        )
+        for _ in range(size):
+            if over:
+                env.reset(episode_seed(rng), {"task": task})
+            step = env.step((action := wander(action, rng)).astype(np.float32))
+            buffer.add(**step._asdict())
+            over = step.ends_episode
+        return buffer.take(np.arange(size))
+
+
+class ProcessStage(FittingStage):
+    def __init__(
+        self, survey: SurveyStage, process: NeuralProcess, optimizer: MpiOptimizer, updates: int
+    ) -> None:
+        job, self._survey = replace(survey.job, name="process"), survey
+        super().__init__(job, process, optimizer, ProcessLesson(process, survey), updates)
+
+    def adopt(
+        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
+    ) -> list[str]:
+        """A process that was finished stays frozen, or the latents in SAC's buffers go stale."""
+        notes = super().adopt(shared, inherited, changed)
+        is_other = {"env", "env_kwargs", "aggregation", "process_updates"} & set(changed)
+        if not notes and not is_other and shared["done"] == self.budget:
+            self.done, self._survey.done = self.budget, self._survey.budget
+        return notes
