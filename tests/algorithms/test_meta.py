@@ -111,7 +111,7 @@ def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
 
 
 def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_path):
-    stage = last_stage(tmp_path, "pearl", prior_steps=20, posterior_steps=20, total_buffer_size=900)
+    stage = last_stage(tmp_path, "pearl", prior_steps=20, posterior_steps=40, total_buffer_size=900)
     worker = stage.workers[0]
     memory, believed = worker.memory, np.full(2, 9, np.float32)
     worker.choose_options = lambda w: {"task": memory.begin_episode(infer, w.rng)}
@@ -120,15 +120,15 @@ def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_
     def infer(context):
         return believed, 0 * believed
 
-    while worker.log.length or memory.left != {"prior": 20, "posterior": 20}:
+    while worker.log.length or memory.left != {"prior": 20, "posterior": 40}:
         worker.step(np.zeros(2))
     task = memory.task
-    for mark in (0.25, 0.5):
-        assert memory.task == task and (memory.z == believed).all() == (mark == 0.5)
+    for mark in (0.25, 0.5, 0.75):  # the second phase begins with an episode from the prior
+        assert memory.task == task and (memory.z == believed).all() == (mark == 0.75)
         for _ in range(20):
             worker.step(np.full(2, mark))
     assert set(memory.contexts.sample(task, 200, worker.rng)["action"].ravel()) == {0.25}
-    assert set(memory.buffers.sample(task, 200, worker.rng)["action"].ravel()) >= {0.25, 0.5}
+    assert set(memory.buffers.sample(task, 200, worker.rng)["action"].ravel()) >= {0.25, 0.5, 0.75}
 
 
 def test_a_saved_policy_adapts_after_an_episode_and_forgets_on_reset(pearl):

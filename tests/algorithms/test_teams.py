@@ -134,7 +134,7 @@ def test_episodes_are_actuated_at_the_rate_and_the_policy_is_the_robots(rate, tm
 
 
 def test_three_states_follow_each_other_within_an_episode(tmp_path):
-    stage = last_stage(tmp_path, "maddpg_rae", ai_object_rate=0)
+    stage = last_stage(tmp_path, "maddpg_rae")
     memory = stage.workers[0].memory
     stored = memory.buffer.take(np.arange(memory.buffer.oldest, memory.buffer.added))
     steps = {(*a[:2], *b[:2]) for a, b in zip(stored["obs"], stored["next_obs"], strict=True)}
@@ -166,6 +166,7 @@ def test_robots_run_end_to_end(alg, env, settings, tmp_path):
         ("maddpg", {"env": "FetchReach-v4"}, "has no object view"),
         ("maddpg", {"env": "Pendulum-v1"}, "has no goals"),
         ("maddpg_r", {"ai_object_rate": 1.5}, "ai_object_rate"),
+        ("maddpg_rae", {"ai_object_rate": 0}, "learns from actuated episodes"),
         ("maddpg_bd", {"env_kwargs": {"max_episode_steps": 1}}, "three states"),
         ("maddpg", {"env_kwargs": {"actuated": True}}, "turns actuation on by itself"),
         ("follow_object", {"actors": "per_robot"}, "needs two robots"),

@@ -153,7 +153,7 @@ def test_absorbing_keeps_the_newest_rows_and_their_episodes_apart(episodes, step
         absorb(target.buffer, restored(source.buffer.state_dict()))
     twice = np.tile(stored(source)["obs"], (2, 1))
     np.testing.assert_array_equal(stored(target)["obs"], twice[-new:])
-    obs = target.sample(200, np.random.default_rng(0))["obs"]
+    obs = sample_of(target, 200, np.random.default_rng(0))["obs"]
     assert ((obs[:, 2] == obs[:, 0]) & (obs[:, 3] > obs[:, 1])).all()
 
 
