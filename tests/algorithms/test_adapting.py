@@ -3,9 +3,12 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import mpirl
+from mpirl.envs.making import make_env
 
 pytestmark = pytest.mark.slow
 returns = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/adaptation.py"))["returns"]
@@ -49,3 +52,17 @@ def test_the_hierarchy_adapts(tmp_path):
 def test_a_neural_process_lets_sac_adapt_within_an_episode(tmp_path):
     brief = {"total_survey_steps": 32_000, "process_updates": 3000, "total_timesteps": 25_000}
     assert_scores(train(tmp_path, "np_rl", meta_batch=32, **brief), 0.1)
+    blind, informed = reward_errors(mpirl.load_policy(tmp_path / "policy_latest.pt").recall)
+    assert informed < blind / 4
+
+
+def reward_errors(process):
+    """On held-out goals, after no context and after 20 independent transitions."""
+    rng, env = np.random.default_rng(0), make_env("mpirl/PointGoal-v0", {}).unwrapped
+    goals = env.parameters[env.test_tasks.start :, None].repeat(10, axis=0)
+    obs, action = rng.uniform(-1, 1, (2, len(goals), 40, 2))
+    reward = -np.linalg.norm(obs + 0.1 * action - goals, axis=-1, keepdims=True)
+    rows = torch.tensor(np.concatenate([obs, action, 0.1 * action, reward], axis=-1)).float()
+    context, targets = process.standardized(rows).chunk(2, dim=1)
+    beliefs = (process.infer(context, torch.full_like(context[..., :1], used)) for used in (0, 1))
+    return [process.errors(z, targets)[..., -1].square().mean().item() for z, _ in beliefs]

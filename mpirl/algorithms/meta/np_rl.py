@@ -8,7 +8,7 @@ from annotated_types import Interval
 
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
-from mpirl.algorithms.meta.process import ProcessStage
+from mpirl.algorithms.meta.process import FIRST_RATE, ProcessStage
 from mpirl.algorithms.meta.surveys import SurveyStage
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskSettings, family_of
 from mpirl.algorithms.off_policy import OffPolicyStage
@@ -48,7 +48,7 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
             job.device
         )
         survey = SurveyStage(job.for_stage("survey", self, env), family, process)
-        optimizer = kit.optimizer(process.parameters(), 1e-3)
+        optimizer = kit.optimizer(process.parameters(), FIRST_RATE)
         fitting = ProcessStage(survey, process, optimizer, self.process_updates)
         return [survey, fitting, ManyTaskStage(job.remembering(process), family.training, fitting)]
 

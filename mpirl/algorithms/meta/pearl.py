@@ -59,7 +59,9 @@ class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
         1e-3, "Weight of the policy's squared means and log deviations."
     )
     prior_steps: PositiveCount = setting(400, "Steps of a visit to a task with z from the prior.")
-    posterior_steps: Count = setting(600, "Steps that follow; after their first episode, z is from the posterior.")
+    posterior_steps: Count = setting(
+        600, "Steps that follow; after their first episode, z is from the posterior."
+    )
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
         3, "Episodes of a held-out task in a test. The last one counts."
     )

@@ -19,6 +19,7 @@ from mpirl.state import State
 
 TARGETS = 32  # of a task, in an update
 TESTED_TASKS = 100
+FIRST_RATE = 3e-3  # it falls to 0, since few tasks in an update make for a noisy gradient
 
 
 def process_loss(errors: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -91,6 +92,10 @@ class ProcessStage(FittingStage):
     ) -> None:
         job, self._survey = replace(survey.job, name="process"), survey
         super().__init__(job, process, optimizer, ProcessLesson(process, survey), updates)
+
+    def cycle(self, limit: int) -> None:
+        self.optimizer.lr = FIRST_RATE * (1 - self.done / self.budget)
+        super().cycle(limit)
 
     def adopt(
         self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
