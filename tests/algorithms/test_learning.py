@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import episodes, record, rows, score
+from runs import record, rows, score
 
 import mpirl
 from mpirl.commands import collect
@@ -87,12 +87,9 @@ def test_cartpole_is_balanced_on_default_settings(alg, steps, tmp_path):
 
 
 @pytest.mark.slow
-def test_curiosity_finds_the_goal_on_default_settings(tmp_path):
-    found = {}
-    for alg in ("trpo", "icm"):
-        train(tmp_path / alg, alg, "mpirl/MountainCarGoal-v0", 60_000)
-        found[alg] = sum(float(reward) for reward, _ in episodes(tmp_path / alg)[0])
-    assert found["icm"] >= 3 > found["trpo"]
+def test_curiosity_finds_the_goal_and_keeps_it_on_default_settings(tmp_path):
+    train(tmp_path, "icm", "mpirl/MountainCarGoal-v0", 60_000)
+    assert_learns(tmp_path, make_env("mpirl/MountainCarGoal-v0", {}), RETURN, 0.8)
 
 
 @pytest.mark.slow
