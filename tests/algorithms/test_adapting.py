@@ -26,7 +26,7 @@ def assert_scores(folder, threshold):
 
 @pytest.fixture(scope="module")
 def pearl(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("pearl"), "pearl", total_timesteps=60_000)
+    return train(tmp_path_factory.mktemp("pearl"), "pearl", total_timesteps=40_000)
 
 
 def test_pearl_adapts_by_its_context(pearl):
@@ -46,11 +46,11 @@ def test_fine_tuning_closes_half_of_the_gap_on_a_goal_beyond_the_training_range(
 
 
 def test_the_hierarchy_adapts(tmp_path):
-    assert_scores(train(tmp_path, "pearl_hierarchy", total_timesteps=32_000), 0.3)
+    assert_scores(train(tmp_path, "pearl_hierarchy", total_timesteps=24_000), 0.3)
 
 
 def test_a_neural_process_lets_sac_adapt_within_an_episode(tmp_path):
-    brief = {"total_survey_steps": 32_000, "process_updates": 3000, "total_timesteps": 25_000}
+    brief = {"total_survey_steps": 32_000, "process_updates": 9000, "total_timesteps": 20_000}
     assert_scores(train(tmp_path, "np_rl", meta_batch=32, **brief), 0.1)
     blind, informed = reward_errors(mpirl.load_policy(tmp_path / "policy_latest.pt").recall)
     assert informed < blind / 4
