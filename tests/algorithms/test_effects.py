@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 import pytest
-from runs import DATA, known, policy_weights, rows, tiny, weights
+from runs import DATA, TINY_BESIDES, known, policy_weights, rows, tiny, weights
 
 from mpirl import UsageError
 from mpirl.algorithms import ALGORITHMS, find_algorithm
@@ -11,6 +11,7 @@ from mpirl.algorithms import ALGORITHMS, find_algorithm
 # For each setting that shapes the experiment: options that change it, and what it depends on.
 HINDSIGHT, LEARNED_ALPHA = {"hindsight": True}, {"alpha": None}
 DEMOS, PRIORITIZED = {"demo_file": DATA}, {"prioritized_replay": True}
+MANY_TESTS = {"total_test_rollouts": 40}  # so that a poor policy meets some goals
 EVEN = {"prioritized_replay": False}
 CURIOUS, DENSE = {"curiosity": "icm"}, {"curiosity": "icm", "curiosity_encoder": "dense"}
 CHANGES_WITH = [
@@ -46,8 +47,12 @@ CHANGES = {
     "exploration_steps": ({"total_exploration_steps": 10}, {}),
     "num_timesteps": ({"total_timesteps": 90}, {}),
     "epoch_steps": ({"total_epoch_steps": 48}, {}),
-    "n_test_rollouts": ({"total_test_rollouts": 3}, {}),
-    "batch_size": ({"total_batch_size": 23}, {}),
+    "n_test_rollouts": (MANY_TESTS, {}),
+    "env_kwargs": ({"env_kwargs": {"speed": 0.3}}, MANY_TESTS),
+    "eval_env_kwargs": ({"eval_env_kwargs": {"speed": 0.9}}, MANY_TESTS),
+    "workers": ({"workers": 2}, MANY_TESTS),
+    "double_q": ({"double_q": False}, {"lr": 0.1}),
+    "batch_size": ({"total_batch_size": 19}, {}),
     "buffer_size": ({"total_buffer_size": 60}, {}),
     "start_steps": ({"total_start_steps": 40}, {}),
     "cycle_steps": ({"total_cycle_steps": 8}, {}),
@@ -68,10 +73,7 @@ CHANGES = {
 } | {
     name: ({name: value}, {})
     for name, value in {
-        "env_kwargs": {"speed": 0.3},
-        "eval_env_kwargs": {"speed": 0.9},
         "seed": 1,
-        "workers": 2,
         "max_test_steps": 5,
         "info_keywords": "effort",
         "precision": "bf16",
@@ -104,7 +106,6 @@ CHANGES = {
         "alpha": 0.05,
         "n_step": 3,
         "reward_transform": "log",
-        "double_q": False,
         "dueling": False,
         "exploration_final_eps": 0.9,
         "pretrain_updates": 4,
@@ -186,7 +187,6 @@ BRIEF = {"total_epoch_steps": 600, "total_test_rollouts": 1}
 ELSEWHERE = {"alg", "preset", "env", "curiosity_load"}
 # These are refused, since another stage or run has fixed them.
 FIXED = {
-    "ddpg_bd": {"n_step"},
     "pearl_finetune": {"hidden", "layers", "normalize_observations"}
     | {"norm_eps", "norm_clip", "clip_obs"},
 }
@@ -201,10 +201,28 @@ WITHOUT_EFFECT = {
     },
     "cem": {"workers", "info_keywords", "precision"},
 }
+# These run on the learner and the stage of others, so only the settings that they add are tried.
+BUILT_ON = {
+    "ddpg_bd": ["her"],
+    "maddpg_r": ["maddpg"],
+    "maddpg_rae": ["maddpg"],
+    "maddpg_bd": ["maddpg", "ddpg_bd"],
+    "follow_object": ["ddpg_bd"],
+    "dqfd": ["dqn"],
+    "icm": ["trpo"],
+    "ppo_bd": ["ppo", "ddpg_bd"],
+    "pearl_hierarchy": ["pearl"],
+    "np_rl": ["sac"],
+}
+
+
+def own_settings(alg):
+    inherited = {s.name for base in BUILT_ON.get(alg, ()) for s in fields(find_algorithm(base)[1])}
+    return [s for s in fields(find_algorithm(alg)[1]) if s.name not in inherited]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("alg", ALGORITHMS)
+@pytest.mark.parametrize("alg", [*filter(own_settings, ALGORITHMS)])
 def test_every_setting_has_an_effect(alg, tmp_path):
     outcomes = {}
 
@@ -215,10 +233,12 @@ def test_every_setting_has_an_effect(alg, tmp_path):
         return outcomes[repr(options)]
 
     ignored = set()
-    for setting in fields(find_algorithm(alg)[1]):
+    for setting in own_settings(alg):
         about, name = setting.metadata, setting.name
         if name in CHANGES or not (about["free"] or about["path"] or name in ELSEWHERE):
             change, base = CHANGES[name]
+            if name in ("n_test_rollouts", "eval_env_kwargs") and alg not in TINY_BESIDES:
+                base = {"env": "toy_envs:RewardNeedsInfo-v0"}  # where no two returns are equal
             if name in FIXED.get(alg, ()):
                 with pytest.raises(UsageError):
                     outcome(change)
