@@ -110,6 +110,8 @@ def tiny(folder, alg="her", **settings):
     base = known(alg, TINY | TINY_WHERE_KNOWN) | TINY_BESIDES.get(alg, {})
     if settings.get("curiosity"):
         base |= TINY_CURIOSITY
+    if settings.get("rnd_gate"):
+        base["gate_updates"] = 8
     if alg == "follow_object" and "subgoals" not in settings:
         base |= TINY_PROBES
     if settings.get("dataset"):

@@ -27,7 +27,7 @@ CHANGES_WITH = [
     ({"task_parameters": 1}, {"task_mode": "remove"}),
     ({"task_parameters": 1, "task_mode": "scale"}, {"task_range": "0,5"}),
     ({"learn_bounds": True}, {"bound_quantile": 0.2}),
-    ({"rnd_gate": True}, {"pred_th": 10}),
+    ({"rnd_gate": True}, {"pred_th": 10, "gate_updates": 3}),
     ({"subgoals": "fixed"}, {"subgoal_steps": 2}),
     ({"env": "mpirl/PointPushTwo-v0"}, {"actors": "per_robot"}),
     ({"env": "mpirl/FetchStack2-v0", "preset": "none"}, {"critic_per_object": True}),
@@ -199,8 +199,10 @@ WITHOUT_EFFECT = {
         "n_test_rollouts",
         "max_test_steps",
     },
-    "cem": {"workers", "info_keywords", "precision"},
+    "cem": {"workers", "info_keywords"},
 }
+# Its members act in float32, but a CPU without bfloat16 then leaves them to torch.
+DEPENDS_ON_THE_CPU = {"cem": {"precision"}}
 # These run on the learner and the stage of others, so only the settings that they add are tried.
 BUILT_ON = {
     "ddpg_bd": ["her"],
@@ -244,7 +246,7 @@ def test_every_setting_has_an_effect(alg, tmp_path):
                     outcome(change)
             elif outcome(base | change) == outcome(base):
                 ignored.add(name)
-    assert ignored == WITHOUT_EFFECT.get(alg, set())
+    assert ignored - DEPENDS_ON_THE_CPU.get(alg, set()) == WITHOUT_EFFECT.get(alg, set())
 
 
 def described(folder):

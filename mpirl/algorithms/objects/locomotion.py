@@ -28,10 +28,7 @@ from mpirl.rewards.locomotion import Form, LocomotionRewards
 from mpirl.rewards.novelty import Novelty
 from mpirl.rewards.object_model import OBJECT_MODEL, ObjectModel, load_object_models
 from mpirl.rollout.streams import Purpose, stream
-from mpirl.settings import (
-    PositiveCount,
-    setting,
-)
+from mpirl.settings import PositiveCount, setting
 
 HELD_OUT_SHARE, HELD_OUT_ROWS = 0.1, 4096  # the newest of each buffer; and how many a test draws
 
@@ -44,7 +41,7 @@ class ObjectSettings(MovingObjectSettings):
         None, "An object_model.pt, or its run folder, which replaces the first stages.", path=True
     )
     inverse_updates: PositiveCount = setting(
-        4000, "Updates of the inverse model, and of a gate's predictor.", only_with=LEARNED
+        4000, "Updates of the inverse model.", only_with=LEARNED
     )
 
 
@@ -88,7 +85,7 @@ class ObjectLesson:
 
 
 def _learning(
-    job: Job, task: EnvSource, env: FlatEnv, suffix: str, novelty: bool
+    job: Job, task: EnvSource, env: FlatEnv, suffix: str, novelty_updates: int
 ) -> tuple[list[Stage], ObjectModel]:
     """The stages of one object model."""
     assert isinstance(job.settings, ObjectSettings)
@@ -99,25 +96,24 @@ def _learning(
     kit, hidden = Kit(moving.job, her, normalizer.size), [her.hidden] * her.layers
     inverse = kit.network(2 * kit.obs_size, kit.action_size)
     model = ObjectModel(normalizer, learner.actor, learner.critic, inverse)
-    fitted: list[tuple[str, nn.Module, Any]] = [("inverse", inverse, inverse_error)]
-    if novelty:
+    fitted: list[tuple[str, nn.Module, Any, int]]
+    fitted = [("inverse", inverse, inverse_error, job.settings.inverse_updates)]
+    if novelty_updates:
         model.novelty = Novelty([kit.obs_size, *hidden, her.hidden], kit.rng).to(job.device)
-        fitted.append(("novelty", model.novelty, distillation_error))
+        fitted.append(("novelty", model.novelty, distillation_error, novelty_updates))
     stages: list[Stage] = [moving]
-    for name, network, error in fitted:
-        optimizer, lesson = (
-            kit.optimizer(network.parameters(), 1e-3),
+    for name, network, error, updates in fitted:
+        optimizer = kit.optimizer(network.parameters(), 1e-3)
+        own_job, lesson = (
+            replace(moving.job, name=name + suffix),
             ObjectLesson(model, moving, error),
         )
-        own_job = replace(moving.job, name=name + suffix)
-        stages.append(
-            FittingStage(own_job, network, optimizer, lesson, job.settings.inverse_updates)
-        )
+        stages.append(FittingStage(own_job, network, optimizer, lesson, updates))
     return stages, model
 
 
 def locomotion_stages(
-    job: Job, form: Form, *, novelty: bool = False
+    job: Job, form: Form, *, novelty_updates: int = 0
 ) -> tuple[list[Stage], LocomotionRewards]:
     """The stages that learn the object models, or none if they are loaded; and their rewards."""
     settings = job.settings
@@ -129,10 +125,10 @@ def locomotion_stages(
     models = [] if settings.object_model is None else _load(job, settings.object_model, envs)
     for number, (task, env) in enumerate(zip(views.tasks, envs, strict=True) if not models else ()):
         suffix = str(number + 1) if len(envs) > 1 else ""
-        learning, model = _learning(job, task, env, suffix, novelty)
+        learning, model = _learning(job, task, env, suffix, novelty_updates)
         stages += learning
         models.append(model)
-    if novelty and not all(model.novelty for model in models):
+    if novelty_updates and not all(model.novelty for model in models):
         raise UsageError(f"rnd_gate needs a model learned with it, unlike {settings.object_model}")
     rewards = LocomotionRewards(views, [model.to(job.device) for model in models], form)
     rewards.seen(torch.zeros(3, job.env.layout.size))  # refuses views that do not fit their task

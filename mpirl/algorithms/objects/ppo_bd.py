@@ -16,7 +16,9 @@ from mpirl.algorithms.stage import Stage
 from mpirl.rewards.locomotion import LocomotionRewards, combined
 from mpirl.rewards.novelty import Gate
 from mpirl.rollout.store import Columns
-from mpirl.settings import Condition, NonNegative, setting
+from mpirl.settings import Condition, NonNegative, PositiveCount, setting
+
+GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +31,18 @@ class PPOBD(PPO, ObjectSettings):
     aux_weight: NonNegative = setting(1.0, "Multiplies r_aux.")
     rnd_gate: bool = setting(False, "Distrust r_aux in states that the object has never seen.")
     pred_th: NonNegative = setting(
-        2e-4,
-        "The distillation error above which a state counts as unseen.",
-        only_with=Condition("rnd_gate", lambda s: s.rnd_gate),
+        2e-4, "The distillation error above which a state counts as unseen.", only_with=GATED
+    )
+    gate_updates: PositiveCount = setting(
+        4000, "Updates of its predictor. With too few, it rejects seen states too.", only_with=GATED
     )
     object_keeps_learning: bool = setting(
         False, "After each rollout, each stage of the object model does a cycle.", only_with=LEARNED
     )
 
     def stages(self, job: Job) -> list[Stage]:
-        earlier, rewards = locomotion_stages(job, self.aux_form, novelty=self.rnd_gate)
+        updates = self.gate_updates if self.rnd_gate else 0
+        earlier, rewards = locomotion_stages(job, self.aux_form, novelty_updates=updates)
         companions = earlier if self.object_keeps_learning else []
         pretraining, curiosity = self.curiosity_parts(job)
         shapers = [LocomotionShaper(job, self, rewards, companions), *curiosity]
