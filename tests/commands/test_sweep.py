@@ -174,7 +174,7 @@ def test_a_stopped_search_on_two_ranks_goes_on_and_names_its_best_trial(tmp_path
     assert sweep.main(["--log_path=s", "--resume", "--jobs=1"]) == 0
     runs = list(tmp_path.glob("s/*/seed=0"))
     assert [(rows(run)[-1]["total/steps"], params(run)["ranks"]) for run in runs] == [(960, 2)] * 2
-    best = params(max(runs, key=lambda run: rows(run)[-1]["loss/critic"]))
+    best = params(min(runs, key=lambda run: rows(run)[-1]["loss/critic"]))
     named = capsys.readouterr().out.splitlines()[-1].split()[-2:]
     assert set(named) == {f"--lr={best['actor_lr']}", f"--hidden={best['hidden']}"}
 
