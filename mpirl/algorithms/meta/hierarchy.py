@@ -5,7 +5,6 @@ Only the storage is the reference implementation's. The rest follows HIRO (Nachu
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
-from mpirl.algorithms.meta.pearl import PEARL, PEARLLearner, PEARLStage
+from mpirl.algorithms.meta.pearl import PEARL, BeliefStage, PEARLLearner
 from mpirl.algorithms.meta.visits import TaskMemory
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.algorithms.stage import Stage
@@ -143,7 +142,7 @@ class HierarchyLearner(Learner):
         )
 
 
-class HierarchyStage(PEARLStage):
+class HierarchyStage(BeliefStage):
     def make_memory(self, index: int) -> HierarchyMemory:
         env, settings = self.job.env, self.settings
         assert isinstance(settings, HierarchicalPEARL)
@@ -164,6 +163,3 @@ class HierarchyStage(PEARLStage):
         memories: list[Any] = [worker.memory for worker in self.workers]
         targets = self.job.tensor(np.stack([memory.target for memory in memories]))
         return self.exploration(self.learner.actor, self.learner.goal_inputs(obs, targets), streams)
-
-    def write_files(self, folder: Path) -> None:
-        """Only plain PEARL can be fine-tuned."""

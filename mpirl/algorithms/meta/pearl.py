@@ -150,7 +150,7 @@ class PEARLLearner(Learner):
         return self.belief
 
 
-class PEARLStage(OffPolicyStage):
+class BeliefStage(OffPolicyStage):
     """Each worker has its own tasks, so contexts and z never travel."""
 
     saved = (*OffPolicyStage.saved, "data")
@@ -194,11 +194,6 @@ class PEARLStage(OffPolicyStage):
                 lost |= not worker.memory.absorb(state.get("memory") or {})
         return ["not kept, since the tasks are dealt otherwise: some buffers"] * lost
 
-    def write_files(self, folder: Path) -> None:
-        critics = {name: values.cpu() for name, values in self.learner.critics.state_dict().items()}
-        content = {"policy": self.policy.snapshot(), "critics": critics}
-        PEARL_MODEL_FILE.write(folder / PEARL_MODEL, content)
-
     def _observe_datasets(self) -> None:
         """Collective."""
         drawn = [worker.memory.spread_over_stored(worker.rng) for worker in self.workers]
@@ -211,3 +206,12 @@ class PEARLStage(OffPolicyStage):
             context_rows(rows, self.trainer.normalizer, belief.with_next)[None]
         )
         return mean[0].cpu().numpy(), variance[0].cpu().numpy()
+
+
+class PEARLStage(BeliefStage):
+    """It also writes the model that fine-tuning starts from."""
+
+    def write_files(self, folder: Path) -> None:
+        critics = {name: values.cpu() for name, values in self.learner.critics.state_dict().items()}
+        content = {"policy": self.policy.snapshot(), "critics": critics}
+        PEARL_MODEL_FILE.write(folder / PEARL_MODEL, content)

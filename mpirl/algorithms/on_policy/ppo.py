@@ -88,9 +88,9 @@ class PPOLearner(RolloutLearner):
     def improve(self, rollout: Rollout, streams: Streams, progress: float) -> dict[str, float]:
         settings, history = self.settings, []
         self.optimizer.lr = settings.lr * (1 - progress * (settings.lr_schedule == "linear"))
-        usual = np.clip(settings.nsteps * settings.workers // MINIBATCH, 1, settings.nsteps)
+        count = settings.nminibatches or settings.minibatch_count(MINIBATCH)
         for _ in range(settings.noptepochs):
-            for batch in rollout.minibatches(settings.nminibatches or int(usual), streams):
+            for batch in rollout.minibatches(count, streams):
                 losses = self._tapes.call(True, self._update, *vars(batch).values())
                 history.append([loss.item() for loss in losses.values()])
                 beat()

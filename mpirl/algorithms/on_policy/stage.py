@@ -48,6 +48,10 @@ class OnPolicySettings(NetworkSettings, InputSettings):
     normalize_rewards: bool = setting(True, "Divide rewards by the deviation of running returns.")
     reward_scale: Positive = setting(1.0, "Then multiplies the rewards in updates, not in the log.")
 
+    def minibatch_count(self, size: int) -> int:
+        """How many of about `size` samples a rollout gives. Every worker has a part in each."""
+        return min(max(self.nsteps * self.workers // size, 1), self.nsteps)
+
 
 @dataclass(frozen=True)
 class Rollout:

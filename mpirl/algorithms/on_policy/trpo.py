@@ -118,9 +118,8 @@ class TRPOLearner(RolloutLearner):
         with computing_with(PLAIN):  # the kernels give no second derivatives
             metrics = self._improve_policy(rollout)
         settings, losses = self.settings, []
-        count = int(np.clip(settings.nsteps * settings.workers // VALUE_BATCH, 1, settings.nsteps))
         for _ in range(settings.vf_iters):
-            for batch in rollout.minibatches(count, streams):
+            for batch in rollout.minibatches(settings.minibatch_count(VALUE_BATCH), streams):
                 losses.append(
                     self._tapes.call(True, self._fit_value, batch.obs, batch.target).item()
                 )
