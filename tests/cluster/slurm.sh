@@ -51,6 +51,7 @@ inside mpirun -np 2 python -m mpirl.run "${flags[@]}" --log_path="$scratch/unbro
 for name in killed "${requeued[@]}"; do
     await "$name to stop" has_stopped "$name"
     [[ $(state "$name") == PENDING ]] || fail "$name was not requeued" "$runs/$name/slurm.log"
+    sleep 2 # a job that restarts in the second of its requeue fails, its credential revoked
     inside scontrol update JobId="${jobs[$name]}" TimeLimit=20 StartTime=now # not in 2 minutes
 done
 for name in "${requeued[@]}"; do
