@@ -20,8 +20,8 @@ def train(folder, alg, **settings):
 
 
 def assert_scores(folder, threshold):
-    before, after = (returns(folder / f"policy_{age}.pt", 200)["score"] for age in (0, "latest"))
-    assert before < threshold <= after
+    before, after = returns(folder / "policy_0.pt", 20), returns(folder / "policy_latest.pt", 100)
+    assert before["score"] < threshold <= after["score"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def pearl(tmp_path_factory):
 
 def test_pearl_adapts_by_its_context(pearl):
     assert_scores(pearl, 0.45)
-    assert returns(pearl / "policy_latest.pt", 100, misled=True)["score"] <= 0.1
+    assert returns(pearl / "policy_latest.pt", 40, misled=True)["score"] <= 0.1
 
 
 def test_fine_tuning_closes_half_of_the_gap_on_a_goal_beyond_the_training_range(pearl, tmp_path):

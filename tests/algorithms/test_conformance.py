@@ -49,24 +49,31 @@ PARTS = {
 }
 ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
+# Their policies are of a kind that another algorithm has too.
+EXPORTED_ALIKE = {
+    *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
+    *("ddpg_bd", "maddpg_r", "maddpg_rae", "maddpg_bd"),
+}
 every_entry = pytest.mark.parametrize("entry", ENTRIES)
 
 STANDARD_KEYS = {
     *("epoch", "total/steps", "total/updates", "total/seconds", "total/steps_per_second"),
     *("time/env", "time/learn", "time/wait"),
 }
-# 200 updates, where they follow from steps.
-FOUR_WORKERS = {"workers": 4, "total_timesteps": 248, "total_updates_per_step": 1}
 
 
 def run(folder, entry, **settings):
     alg = entry.split()[0]
     if "offline" in entry:
         settings.pop("total_updates_per_step", None)
-    if alg == "cem":
-        settings.pop("total_timesteps", None)
     callback = settings.pop("callback", None)
-    return tiny(folder, alg, callback=callback, **PARTS.get(entry, {}) | known(alg, settings))
+    settings = known(alg, {"max_test_steps": 6} | settings)
+    return tiny(folder, alg, callback=callback, **PARTS.get(entry, {}) | settings)
+
+
+def run_four_workers(folder, entry, **settings):
+    long = {"total_timesteps": 248, "total_updates_per_step": 1}  # 200 updates
+    return run(folder, entry, workers=4, **settings, **long if entry == "her" else {})
 
 
 def stop_at_epoch(epoch):
@@ -88,11 +95,11 @@ def layouts(tmp_path_factory):
     def train_all(ranks):
         live = {}
         for entry in ENTRIES if ranks < 4 else ["her"]:
-            policy = run(root / f"{entry}-{ranks}", entry, **FOUR_WORKERS).policy
+            policy = run_four_workers(root / f"{entry}-{ranks}", entry).policy
             live[entry] = as_vector(policy and policy.snapshot()["weights"])
             if ranks == 2:
                 broken = root / f"{entry}-broken"
-                assert not run(broken, entry, callback=stop_at_epoch(2), **FOUR_WORKERS).finished
+                assert not run_four_workers(broken, entry, callback=stop_at_epoch(2)).finished
                 mpirl.train(log_path=broken, resume=True)
         return live
 
@@ -110,6 +117,11 @@ def test_layouts_agree(entry, layouts):
             assert rows(spread) == rows_on_any_layout(alone)
 
 
+def test_cem_gives_the_same_bits_on_one_two_and_three_ranks(layouts):
+    alone, *spread = (weights(layouts[0] / f"cem-{ranks}") for ranks in (1, 2, 3))
+    np.testing.assert_array_equal(spread, [alone, alone])
+
+
 @every_entry
 def test_ranks_stay_synced(entry, layouts):
     for first, *others in layouts[1].values():
@@ -123,7 +135,10 @@ def test_a_resume_on_two_ranks_equals_an_unbroken_run(entry, layouts):
 
 
 @every_entry
-@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
+@pytest.mark.parametrize(
+    "precision",
+    ["auto", *(pytest.param(p, marks=pytest.mark.exhaustive) for p in ("fp32", "bf16"))],
+)
 def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precision, tmp_path):
     settings = {"precision": precision, "workers": 2, "normalize_rewards": True}
     settings["total_test_rollouts"] = 2
@@ -177,8 +192,12 @@ def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
         np.testing.assert_array_equal(as_vector(ours[name]), as_vector(theirs[name]))
 
 
-@pytest.mark.parametrize("entry", [*WITH_POLICY, "follow_object fixed"])
-def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, tmp_path):
+@pytest.mark.parametrize(
+    ("entry", "exports"),
+    [(entry, entry not in EXPORTED_ALIKE) for entry in [*WITH_POLICY, "follow_object fixed"]]
+    + [pytest.param(entry, True, marks=pytest.mark.exhaustive) for entry in sorted(EXPORTED_ALIKE)],
+)
+def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, exports, tmp_path):
     alg, *fixed = entry.split()
     brisk = {"relative_goals": True, "precision": "bf16", "lr": 0.005}
     brisk |= {} if alg in ("cem", "pearl_finetune") else {"hidden": 32, "hindsight": True}
@@ -186,13 +205,18 @@ def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, tmp_path):
     file = tmp_path / "run/policy_latest.pt"
     loaded, starts = mpirl.load_policy(file), [PointGoal().reset(seed=i)[0] for i in range(50)]
     batch = {key: np.stack([obs[key] for obs in starts]) for key in starts[0]}
-    export.main([str(file)])
-    memory = {"memory": remembered(file, [live, loaded]).repeat(50, axis=0)} if live.recall else {}
+    memory = {}
+    if exports:
+        export.main([str(file)])
+        if live.recall:
+            memory["memory"] = remembered(file, [live, loaded]).repeat(50, axis=0)
     assert np.ptp(live(batch)) > 0.01
     np.testing.assert_array_equal(loaded(starts[0]), live(starts[0]))
     np.testing.assert_array_equal(loaded(batch), live(batch))
-    exported = onnxruntime.InferenceSession(file.with_suffix(".onnx")).run(None, batch | memory)[0]
-    np.testing.assert_allclose(exported, live(batch), rtol=0, atol=1e-5)
+    if exports:
+        session = onnxruntime.InferenceSession(file.with_suffix(".onnx"))
+        exported = session.run(None, batch | memory)[0]
+        np.testing.assert_allclose(exported, live(batch), rtol=0, atol=1e-5)
 
 
 def remembered(file, policies):

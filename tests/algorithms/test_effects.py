@@ -223,9 +223,18 @@ def own_settings(alg):
     return [s for s in fields(find_algorithm(alg)[1]) if s.name not in inherited]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("alg", [*filter(own_settings, ALGORITHMS)])
-def test_every_setting_has_an_effect(alg, tmp_path):
+def cases():
+    """The slow tests try a setting on the first algorithm that has it."""
+    tried = set()
+    for alg in ALGORITHMS:
+        for mark, repeated in ((pytest.mark.slow, False), (pytest.mark.exhaustive, True)):
+            if settings := [s for s in own_settings(alg) if (s.name in tried) == repeated]:
+                yield pytest.param(alg, settings, marks=mark, id=f"{alg}-{mark.name}")
+        tried |= {setting.name for setting in own_settings(alg)}
+
+
+@pytest.mark.parametrize(("alg", "settings"), [*cases()])
+def test_every_setting_has_an_effect(alg, settings, tmp_path):
     outcomes = {}
 
     def outcome(options):
@@ -235,7 +244,7 @@ def test_every_setting_has_an_effect(alg, tmp_path):
         return outcomes[repr(options)]
 
     ignored = set()
-    for setting in own_settings(alg):
+    for setting in settings:
         about, name = setting.metadata, setting.name
         if name in CHANGES or not (about["free"] or about["path"] or name in ELSEWHERE):
             change, base = CHANGES[name]
@@ -246,7 +255,8 @@ def test_every_setting_has_an_effect(alg, tmp_path):
                     outcome(change)
             elif outcome(base | change) == outcome(base):
                 ignored.add(name)
-    assert ignored - DEPENDS_ON_THE_CPU.get(alg, set()) == WITHOUT_EFFECT.get(alg, set())
+    expected = WITHOUT_EFFECT.get(alg, set()) & {setting.name for setting in settings}
+    assert ignored - DEPENDS_ON_THE_CPU.get(alg, set()) == expected
 
 
 def described(folder):

@@ -22,6 +22,7 @@ BRIEF_OBJECT = {
 }
 RETURN, SUCCESS = 0, 1
 ACTOR_CRITICS = "her", "ddpg", "sac", "sac_v", "td3"
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def assert_learns(folder, env, measure, threshold, episodes=30, policy="policy_latest.pt"):
@@ -89,7 +90,8 @@ def test_ddpg_bd_learns_each_stage_of_point_push(tmp_path):
 )
 def test_cartpole_is_balanced_on_default_settings(alg, steps, tmp_path):
     """By the best policy, since a later one may have lost its balance again."""
-    mpirl.train(alg, log_path=tmp_path, total_timesteps=steps, policy_save_interval=100)
+    options = {"log_path": tmp_path, "total_timesteps": steps, "policy_save_interval": 100}
+    mpirl.train(alg, callback=lambda row: row["test/return"] == 500, **options)
     assert_learns(tmp_path, make_env("CartPole-v1", {}), RETURN, 400, 10, "policy_best.pt")
 
 
@@ -189,12 +191,29 @@ ODD_GOALS = {
     "wrong on a batch": ("toy_envs:WrongOnBatch-v0", {}),
 }
 SETTLING = {"sac": 800}  # steps for its temperature to come down from 1
-DEFAULTS = pytest.mark.parametrize("alg", ["sac", "sac_v", "td3"])
 
 
-@pytest.mark.slow
-@DEFAULTS
-@pytest.mark.parametrize("oddity", ODD_TARGETS)
+def in_turns(oddities):
+    """The code that meets an oddity is shared, so the slow tests give it to one algorithm."""
+    algs = "td3", "sac_v", "sac"
+    pairs = [
+        pytest.param(alg, oddity, marks=SLOW if alg == algs[turn % 3] else EXHAUSTIVE)
+        for turn, oddity in enumerate(oddities)
+        for alg in algs
+    ]
+    return pytest.mark.parametrize(("alg", "oddity"), pairs)
+
+
+DEFAULTS = pytest.mark.parametrize(
+    "alg",
+    [
+        pytest.param("td3", marks=SLOW),
+        *(pytest.param(a, marks=EXHAUSTIVE) for a in ("sac", "sac_v")),
+    ],
+)
+
+
+@in_turns(ODD_TARGETS)
 def test_default_settings_learn_from_odd_observations(alg, oddity, tmp_path):
     train(
         tmp_path,
@@ -206,31 +225,30 @@ def test_default_settings_learn_from_odd_observations(alg, oddity, tmp_path):
     assert_learns(tmp_path, make_env("toy_envs:Target", ODD_TARGETS[oddity]), RETURN, -2)
 
 
-@pytest.mark.slow
 @DEFAULTS
 def test_default_settings_learn_in_one_episode_longer_than_the_buffer(alg, tmp_path):
     train(tmp_path, alg, "toy_envs:Target", 1400, env_kwargs={"length": None}, buffer_size=500)
     assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
 
 
-@pytest.mark.slow
 @DEFAULTS
 def test_default_settings_learn_an_old_gym_environment(alg, tmp_path):
     train(tmp_path, alg, "old_gym_envs:FourTuple-v0", 1400)
     assert_learns(tmp_path, make_env("old_gym_envs:FourTuple-v0", {}), RETURN, -2)
 
 
-@pytest.mark.slow
-@DEFAULTS
-@pytest.mark.parametrize("oddity", ODD_GOALS)
+@in_turns(ODD_GOALS)
 def test_default_settings_learn_odd_goal_tasks(alg, oddity, tmp_path):
     env, kwargs = ODD_GOALS[oddity]
     train(tmp_path, alg, env, 2200 + 2 * SETTLING.get(alg, 0), env_kwargs=kwargs, hindsight=True)
     assert_learns(tmp_path, make_env(env, kwargs), SUCCESS, 0.8)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("alg", ["ddpg", "sac", "sac_v", "td3"])
+@pytest.mark.parametrize(
+    "alg",
+    [pytest.param(alg, marks=SLOW) for alg in ("sac", "td3")]
+    + [pytest.param(alg, marks=EXHAUSTIVE) for alg in ("ddpg", "sac_v")],
+)
 def test_the_preset_swings_the_pendulum_up(alg, tmp_path):
     train(tmp_path, alg, "Pendulum-v1", 10_000)
     assert_learns(tmp_path, make_env("Pendulum-v1", {}), RETURN, -200, episodes=100)
@@ -243,7 +261,7 @@ def test_the_main_job_solves_fetch_reach_on_8_ranks(tmp_path, mpirun):
     assert_learns(tmp_path, make_env("FetchReach-v4", {}), SUCCESS, 0.95)
 
 
-@pytest.mark.slow
+@EXHAUSTIVE
 def test_four_workers_solve_fetch_reach_on_4_then_1_then_2_ranks(tmp_path, mpirun):
     for ranks, steps in ((4, 1000), (1, 2000), (2, 4000)):
         flags = f"--total_timesteps={steps}", "--workers=4", "--policy_save_interval=100"

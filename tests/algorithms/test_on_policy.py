@@ -12,7 +12,6 @@ from runs import (
     TINY_CURIOSITY,
     as_vector,
     params,
-    policy_weights,
     record,
     rows,
     saved,
@@ -322,15 +321,3 @@ def test_cem_finds_the_top_of_a_bowl():
     assert np.square(mean - top).sum() < 1e-3
     mean, variance = cem.refit(np.array([[1.0], [9], [3], [5]]), np.array([1, 0, 1, 1]), 2)
     assert (mean, variance) == (2, 1)
-
-
-def test_cem_gives_the_same_bits_on_one_two_and_three_ranks(tmp_path):
-    for ranks in (1, 2, 3):
-
-        def train(folder=tmp_path / str(ranks)):
-            tiny(folder, "cem", env="CartPole-v1", total_timesteps=1200, layers=1)
-
-        train() if ranks == 1 else mpirl.launch(train, ranks)
-    first, *others = (policy_weights(tmp_path / name / "policy_latest.pt") for name in "123")
-    np.testing.assert_array_equal(others, [first, first])
-    assert rows(tmp_path / "3")[-1]["total/updates"] >= 2

@@ -25,8 +25,13 @@ def wait_for(condition, job):
         time.sleep(0.001)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("alg", "env"), [("her", "FetchPush-v4"), ("sac", "Hopper-v5")])
+@pytest.mark.parametrize(
+    ("alg", "env"),
+    [
+        pytest.param("her", "FetchPush-v4", marks=pytest.mark.slow),
+        pytest.param("sac", "Hopper-v5", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_killed_run_ends_as_an_unbroken_one(alg, env, tmp_path, mpirun):
     settings = {"alg": alg, "env": env, "total_timesteps": 500 * KILLS + 500, "hidden": 64}
     settings |= {"total_start_steps": 200, "total_epoch_steps": 300, "total_test_rollouts": 2}
