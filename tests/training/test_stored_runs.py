@@ -1,0 +1,65 @@
+"""Stopped runs that the release of format 1 wrote still open, act alike and resume to their end.
+
+`expected.json` holds what that release gave: each policy file's actions, and the last row of the
+same run unbroken. Never write these fixtures anew.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from runs import rows
+
+import mpirl
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "families-format-1"
+WRITTEN_IN = "/tmp/stored-runs"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+OBS = {"observation": [0.5, -0.5], "achieved_goal": [0.5, -0.5], "desired_goal": [0, 0.25]}
+# A fault in how these learn was mended after format 1, so their losses now end elsewhere.
+LEARN_OTHERWISE = set()
+
+
+def actions(policy):
+    """Before and after one step, which a policy with a memory takes in."""
+    first = policy(OBS)
+    policy.observe(OBS, first, -0.5, OBS, False)
+    return np.array([first, policy(OBS)])
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A copy of the fixtures, whose runs name their datasets where those now lie."""
+    root = shutil.copytree(FIXTURES, tmp_path_factory.mktemp("stored") / "copy")
+    for file in root.glob("*/params.json"):
+        file.write_text(file.read_text().replace(WRITTEN_IN, str(root)))
+    return root
+
+
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"dynamics"}))
+def test_a_stored_policy_acts_as_it_did(name):
+    assert EXPECTED[name]["actions"].keys() == {"policy_best.pt", "policy_latest.pt"}
+    for file, expected in EXPECTED[name]["actions"].items():
+        policy = mpirl.load_policy(FIXTURES / name / file)
+        np.testing.assert_allclose(actions(policy), expected, atol=1e-5)
+
+
+def test_a_stored_dynamics_model_predicts_as_it_did():
+    predicted = mpirl.load_dynamics(FIXTURES / "dynamics").predict(OBS, [0.5, -0.25])[0]
+    np.testing.assert_allclose(predicted, EXPECTED["dynamics"]["predicted"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", sorted(EXPECTED))
+def test_a_stored_run_resumes_to_its_end(name, stored):
+    folder, expected = stored / name, EXPECTED[name]["last_row"]
+    before = rows(folder)
+    assert mpirl.train(log_path=folder, resume=True).finished
+    after = rows(folder)
+    assert after[: len(before)] == before and len(after) > len(before)
+    assert "not exact" not in (folder / "log.txt").read_text()
+    keys = ["epoch", "total/updates"] if name in LEARN_OTHERWISE else expected
+    assert {key: after[-1][key] for key in keys} == pytest.approx(
+        {key: expected[key] for key in keys}, rel=1e-2, abs=1e-4
+    )
