@@ -8,7 +8,7 @@ from mpirl.errors import UsageError
 
 if TYPE_CHECKING:
     from mpirl import extend, logger, mpi, optim, testing
-    from mpirl.mpi.launching import launch
+    from mpirl.mpi.run_on_ranks import launch
     from mpirl.nets.dynamics import load_dynamics
     from mpirl.nets.policy import load_policy
     from mpirl.training.session import train
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _FUNCTIONS = {
-    "launch": "mpi.launching",
+    "launch": "mpi.run_on_ranks",
     "load_dynamics": "nets.dynamics",
     "load_policy": "nets.policy",
     "train": "training.session",

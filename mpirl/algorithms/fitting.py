@@ -11,7 +11,7 @@ from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.offline.examples import Examples
 from mpirl.algorithms.stage import UPDATES_PER_CYCLE, Stage, parts_of
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.policy import Policy
 from mpirl.optim import MpiOptimizer
@@ -57,7 +57,7 @@ class FittingStage(Stage):
                 self.optimizer.minimize(loss)
                 logger.logkv_mean(f"{job.prefix}loss/fit", loss.item(), len(job.hosted))
                 self.updates += 1
-                beat()
+                heartbeat()
 
     @torch.no_grad()
     def evaluate(self) -> Scores:

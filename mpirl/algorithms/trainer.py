@@ -18,7 +18,7 @@ from mpirl.algorithms.updater import Updater
 from mpirl.datasets.episodes import VALUES_AT_ONCE
 from mpirl.envs.stepping import Step
 from mpirl.errors import UsageError
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.nets.actor_critic import Actor
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.normalizer import RunningMoments
@@ -122,7 +122,7 @@ class Trainer(Stateful):
                     self._reprioritize(errors)
                 for key, value in metrics.items():
                     history[key].append(value.item())
-                beat()
+                heartbeat()
         for key, values in history.items():
             mean, weight = sum(values) / len(values), len(values) * len(self.readers)
             logger.logkv_mean(prefix + key, mean, weight)

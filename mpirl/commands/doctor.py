@@ -13,8 +13,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from mpirl.commands import findings
-from mpirl.commands.findings import MARK, Finding, hardware_findings
+from mpirl.commands import diagnostics
+from mpirl.commands.diagnostics import MARK, Finding, hardware_findings
 from mpirl.commands.parser import Parser
 from mpirl.errors import UsageError
 from mpirl.mpi.launcher import child_environment, launcher_rank, launcher_size, mpirun_command
@@ -23,7 +23,7 @@ from mpirl.mpi.processes import kill_tree
 from mpirl.mpi.world import World
 
 PROBE_SECONDS = 120
-_RANK = [sys.executable, "-m", findings.__name__]
+_RANK = [sys.executable, "-m", diagnostics.__name__]
 _INSTALL = "load your site's MPI, or pip install 'mpirl[mpich]'"
 _RENDER = """
 import mujoco

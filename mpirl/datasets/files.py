@@ -16,7 +16,7 @@ from mpirl.envs.actions import described_actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError, one_line
 from mpirl.files import writing
-from mpirl.mpi.watchdog import patience
+from mpirl.mpi.watchdog import extended_timeout
 
 FORMAT, VERSION = "mpirl episodes", 1
 MAX_UNPACKED_BYTES = 16 * 2**30
@@ -59,7 +59,7 @@ def needs_pickle(path: Path) -> UsageError:
 def opened(path: Path, *, allow_pickle: bool = False) -> Iterator[Mapping[str, Any]]:
     """The arrays of any .npz, each unpacked when it is asked for. Faults become one line."""
     try:
-        with path.open("rb") as file, patience():
+        with path.open("rb") as file, extended_timeout():
             if file.peek(1)[:1] == _PICKLE:
                 if not allow_pickle:
                     raise needs_pickle(path)

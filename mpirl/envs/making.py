@@ -11,7 +11,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 
 from mpirl.envs import old_gym
 from mpirl.errors import UsageError, one_line
-from mpirl.mpi.watchdog import patience
+from mpirl.mpi.watchdog import extended_timeout
 
 Env = gymnasium.Env[Any, Any]
 EnvSource = str | Callable[..., Any]
@@ -21,7 +21,7 @@ def make_env(source: EnvSource, kwargs: Mapping[str, Any]) -> Env:
     """Make a gymnasium id, `module:Id-v0`, `module:factory` or a callable."""
     name = env_name(source)
     try:
-        with patience(), warnings.catch_warnings(action="ignore"):
+        with extended_timeout(), warnings.catch_warnings(action="ignore"):
             env = source(**kwargs) if callable(source) else _make_named(source, kwargs)
     except UsageError:
         raise

@@ -9,7 +9,7 @@ from mpirl.envs.actions import actions_of
 from mpirl.envs.making import Env
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import TrainingError, UsageError
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 
 Options = dict[str, Any] | None  # of a reset
 
@@ -72,7 +72,7 @@ class FlatEnv:
         return Step(obs, action, reward, self.obs, bool(terminated), bool(truncated), info or {})
 
     def _observe(self, observation: Any) -> None:
-        beat()
+        heartbeat()
         self.obs = self.layout.encode(observation).ravel()
         if self.obs.size != self.layout.size:
             raise UsageError(

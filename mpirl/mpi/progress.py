@@ -4,7 +4,7 @@ count = 0
 waiting = False  # inside a collective
 
 
-def beat() -> None:
+def heartbeat() -> None:
     """Tell the watchdog that this rank has advanced. Cheap enough for every step."""
     global count
     count += 1

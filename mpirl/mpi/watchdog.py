@@ -22,14 +22,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from mpirl.mpi import faults, progress, sentinel
-from mpirl.mpi.progress import beat
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
     from mpirl.mpi.world import World
 
-__all__ = ["Watchdog", "beat", "patience"]
 
 _QUESTION_TAG, _ANSWER_TAG = 2, 3
 _active: Watchdog | None = None
@@ -44,7 +42,7 @@ class Heartbeat(NamedTuple):
 
 
 @contextmanager
-def patience() -> Iterator[None]:
+def extended_timeout() -> Iterator[None]:
     """Allow one blocking call, such as an fsync, ten times the stall limit (10 minutes or more)."""
     if (watchdog := _active) is None:
         yield
@@ -103,7 +101,7 @@ class Watchdog:
     def allow(self, seconds: float) -> None:
         """Change this rank's limit, and say so now: the next call may keep the GIL."""
         self._idle, self.limit = 0.0, seconds
-        beat()
+        progress.heartbeat()
         self._publish()
 
     def _path(self, rank: int | str, suffix: str = "json") -> Path:

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from mpirl.errors import UsageError
 from mpirl.mpi import faults, progress
-from mpirl.mpi.cores import allowed_cpus, core_share, cpu_quota
+from mpirl.mpi.cgroups import cpu_quota
+from mpirl.mpi.cores import allowed_cpus, core_share
 from mpirl.mpi.launcher import launcher_rank, launcher_size
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ class World:
         start, progress.waiting = time.perf_counter(), True
         yield
         progress.waiting = False
-        progress.beat()
+        progress.heartbeat()
         self.wait_seconds += time.perf_counter() - start
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpirl.envs.making import Env, time_limit
-from mpirl.mpi.progress import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.nets.policy import Policy
 from mpirl.rollout.evaluation import begin_episode
 
@@ -34,7 +34,7 @@ class Episode:
         for _ in range(steps):
             before, action = deepcopy(self._observation), driver(self._observation)
             self._observation, reward, terminated, truncated, info = self.env.step(action)
-            beat()
+            heartbeat()
             self.rewards.append(np.asarray(reward, dtype=float).item())
             self.success = (info or {}).get("is_success", (info or {}).get("success"))
             if self._time_limit and len(self.rewards) >= self._time_limit:

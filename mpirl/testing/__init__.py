@@ -34,7 +34,7 @@ def with_mpi(
         def on_ranks(*args: P.args, **kwargs: P.kwargs) -> None:
             from unittest import SkipTest
 
-            from mpirl.mpi.launching import launch, why_no_mpi
+            from mpirl.mpi.run_on_ranks import launch, why_no_mpi
 
             if skip_if_no_mpi and (reason := why_no_mpi()):
                 raise SkipTest(reason)

@@ -112,7 +112,7 @@ def _options(ranks: Any = 2, timeout: float = 120, **others: Any) -> tuple[Any, 
 
 
 def _launch_test(item: pytest.Item, ranks: int, timeout: float) -> None:
-    from mpirl.mpi.launching import LaunchError, launch, why_no_mpi
+    from mpirl.mpi.run_on_ranks import LaunchError, launch, why_no_mpi
 
     if launcher_rank() != 0:
         pytest.skip("the first process runs this test, on ranks of its own")

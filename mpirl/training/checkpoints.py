@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.faults import shared
-from mpirl.mpi.watchdog import patience
+from mpirl.mpi.watchdog import extended_timeout
 from mpirl.mpi.world import World
 from mpirl.nets.stored import DamagedFileError, FileFormat
 from mpirl.state import State
@@ -50,7 +50,7 @@ class Checkpoints:
         try:
             unfinished.mkdir(parents=True, exist_ok=True)
             for file_name, state in files.items():
-                with patience():
+                with extended_timeout():
                     CHECKPOINT_FILE.write(unfinished / file_name, {"state": state})
         except OSError as error:
             self._remove([unfinished])
@@ -92,7 +92,7 @@ class Checkpoints:
         return self._world.broadcast_object(sorted(found, key=lambda path: int(path.name)))
 
     def _read(self, path: Path) -> State:
-        with patience():
+        with extended_timeout():
             return CHECKPOINT_FILE.read(path)["state"]
 
     def _publish(self, unfinished: Path, final: Path) -> None:
@@ -106,7 +106,7 @@ class Checkpoints:
         self._remove([path.rename(path.with_name(f"unfinished-{path.name}")) for path in outdated])
 
     def _remove(self, paths: Iterable[Path]) -> None:
-        with patience():
+        with extended_timeout():
             for path in paths:
                 shutil.rmtree(path, ignore_errors=True)
 

@@ -3,7 +3,7 @@
 from itertools import count
 
 from mpirl.mpi import signals
-from mpirl.mpi.watchdog import patience
+from mpirl.mpi.watchdog import extended_timeout
 from mpirl.playback.episodes import Episode
 from mpirl.playback.rendering import check_drawing, frame_rate, make_drawing_env, take_frame
 from mpirl.playback.video import check_video, recording
@@ -20,7 +20,7 @@ class Clips:
         self._loop, settings = loop, loop.settings
         self._folder = loop.folder / "videos"
         check_video(self._folder / "clip.mp4")
-        with patience():
+        with extended_timeout():
             self._env = loop.job.cleanup.enter_context(
                 make_drawing_env(settings.env, settings.env_kwargs | settings.eval_env_kwargs)
             )

@@ -17,7 +17,7 @@ from mpirl.errors import UsageError
 from mpirl.mpi import signals
 from mpirl.mpi.faults import abort_on_error, shared, together
 from mpirl.mpi.primitives import require_same
-from mpirl.mpi.watchdog import Watchdog, patience
+from mpirl.mpi.watchdog import Watchdog, extended_timeout
 from mpirl.mpi.world import World, get_world
 from mpirl.nets.policy import Policy
 from mpirl.training.banner import banner
@@ -168,7 +168,7 @@ def _train(loop: Loop) -> None:
 
 def _draw_progress(loop: Loop) -> None:
     """The run is saved by now, so a picture that cannot be made is no reason to fail."""
-    with patience():  # matplotlib lists the fonts on its first use
+    with extended_timeout():  # matplotlib lists the fonts on its first use
         from mpirl.results.run_figure import PICTURE, draw_run
         from mpirl.results.runs import STEPS, UPDATES, find_runs
 

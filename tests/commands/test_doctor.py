@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mpirl.commands import doctor, findings
+from mpirl.commands import diagnostics, doctor
 from mpirl.mpi.world import World
 
 
@@ -69,7 +69,9 @@ def test_the_rendering_cure_is_one_that_works(monkeypatch):
 
 def test_shared_and_idle_cores_are_noted(monkeypatch):
     def noted():
-        return {found.topic for found in findings.hardware_findings(world) if found.level == "note"}
+        return {
+            found.topic for found in diagnostics.hardware_findings(world) if found.level == "note"
+        }
 
     world = World(None)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

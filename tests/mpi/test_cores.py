@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from mpirl.mpi.cores import core_share, cpu_quota
+from mpirl.mpi.cgroups import cpu_quota
+from mpirl.mpi.cores import core_share
 
 
 @pytest.mark.parametrize(

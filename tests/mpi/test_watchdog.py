@@ -6,14 +6,15 @@ import time
 
 import pytest
 
-from mpirl.mpi.watchdog import Watchdog, beat, patience
+from mpirl.mpi.progress import heartbeat
+from mpirl.mpi.watchdog import Watchdog, extended_timeout
 from mpirl.mpi.world import get_world
 
 
 def work(seconds):
     for _ in range(int(seconds * 20)):
         time.sleep(0.05)
-        beat()
+        heartbeat()
 
 
 @pytest.mark.mpi(ranks=3, timeout=90)
@@ -21,7 +22,7 @@ def test_slow_work_unseen_files_and_suspension_are_no_stall(tmp_path):
     world = get_world()
     with Watchdog(world, tmp_path / "shared", 0.5):
         if world.rank == 1:
-            with patience():
+            with extended_timeout():
                 time.sleep(2.5)
         world.barrier()
 
@@ -42,5 +43,5 @@ def test_slow_work_unseen_files_and_suspension_are_no_stall(tmp_path):
 
 
 def test_zero_seconds_disables_it(tmp_path):
-    with Watchdog(get_world(), tmp_path / "beats", 0), patience():
+    with Watchdog(get_world(), tmp_path / "beats", 0), extended_timeout():
         assert not (tmp_path / "beats").exists()

@@ -17,7 +17,7 @@ from mpirl.algorithms.on_policy.stage import OnPolicySettings, Shaper
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.images import image_shape
 from mpirl.errors import UsageError
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.mpi.world import World
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.frames import FrameBuffer
@@ -214,7 +214,7 @@ class Curiosity(Shaper):
             self.optimizer.minimize(losses["loss"])
             for name, loss in losses.items():
                 logger.logkv_mean(f"curiosity/{name}", loss.item(), len(drawn))
-            beat()
+            heartbeat()
         self._is_informed = True
 
     def _make_model(self) -> CuriosityModel:

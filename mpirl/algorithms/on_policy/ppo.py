@@ -13,7 +13,7 @@ from mpirl.algorithms.on_policy.curious import CuriositySettings
 from mpirl.algorithms.on_policy.stage import OnPolicyStage, Rollout, RolloutLearner
 from mpirl.algorithms.stage import Stage
 from mpirl.errors import UsageError
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.nets.kernels.tape import Tapes
 from mpirl.rollout.exploration import Streams
 from mpirl.settings import NonNegative, Positive, PositiveCount, setting
@@ -93,7 +93,7 @@ class PPOLearner(RolloutLearner):
             for batch in rollout.minibatches(count, streams):
                 losses = self._tapes.call(True, self._update, *vars(batch).values())
                 history.append([loss.item() for loss in losses.values()])
-                beat()
+                heartbeat()
         return dict(zip(losses, np.mean(history, axis=0).tolist(), strict=True))
 
     def _update(self, *columns: Tensor) -> Metrics:

@@ -14,7 +14,7 @@ from mpirl.algorithms.on_policy.curious import CuriositySettings
 from mpirl.algorithms.on_policy.stage import OnPolicyStage, Rollout, RolloutLearner
 from mpirl.algorithms.stage import Stage
 from mpirl.errors import TrainingError
-from mpirl.mpi.watchdog import beat
+from mpirl.mpi.progress import heartbeat
 from mpirl.nets.arithmetic import PLAIN, computing_with
 from mpirl.nets.kernels.tape import Tapes
 from mpirl.nets.stochastic import StochasticActor
@@ -123,7 +123,7 @@ class TRPOLearner(RolloutLearner):
                 losses.append(
                     self._tapes.call(True, self._fit_value, batch.obs, batch.target).item()
                 )
-                beat()
+                heartbeat()
         return metrics | {"loss/value": float(np.mean(losses))}
 
     def _fit_value(self, obs: Tensor, target: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class TRPOLearner(RolloutLearner):
 
         def measures() -> Tensor:
             """The objective, the KL, the surrogate and the entropy."""
-            beat()
+            heartbeat()
             head = actor.head(batch.obs)
             ratio = (actor.log_prob(head, batch.action) - old_log_prob).exp()
             gain, entropy = (ratio * batch.advantage).mean(), actor.entropy(head).mean()

@@ -25,7 +25,7 @@ _RANK_PROGRAM = """\
 import sys
 sys.path[:] = sys.argv[2:]
 del sys.argv[2:]
-from mpirl.mpi.launching import serve
+from mpirl.mpi.run_on_ranks import serve
 serve(sys.argv.pop())
 """
 

@@ -8,8 +8,8 @@ import pytest
 
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import abort_on_error
-from mpirl.mpi.launching import LaunchError, launch
 from mpirl.mpi.processes import is_alive
+from mpirl.mpi.run_on_ranks import LaunchError, launch
 from mpirl.mpi.world import get_world
 
 
