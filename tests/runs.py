@@ -89,8 +89,11 @@ TINY_BESIDES = {
 
 
 def known(alg, settings):
-    spellings = spellings_of(find_algorithm(alg)[1])
-    return {name: value for name, value in settings.items() if name in spellings}
+    algorithm = find_algorithm(alg)[1]
+    names = set(spellings_of(algorithm))
+    if not algorithm.has_policy:
+        names -= {"total_test_rollouts", "max_test_steps"}
+    return {name: value for name, value in settings.items() if name in names}
 
 
 def record(path, name, episodes=6, driver=None, **kwargs):

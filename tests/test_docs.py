@@ -41,7 +41,9 @@ def shortened(command):
     command = re.sub(r"-np \d+", "-np 2", command)
     command = re.sub(r"_timesteps=(?!0)\S+", "_timesteps=120", command)
     budget = "" if re.search("(num|total)_timesteps", command) else " --total_timesteps=100"
-    return f"{command}{budget} --n_test_rollouts=1 --play_episodes=1"
+    tests = "" if "--alg=dynamics" in command else " --n_test_rollouts=1"
+    played = " --play_episodes=1" if "--play" in command else ""
+    return f"{command}{budget}{tests}{played}"
 
 
 @pytest.fixture

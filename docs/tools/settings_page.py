@@ -21,7 +21,8 @@ _INTRODUCTION = """\
 Each is a flag, a keyword of `mpirl.train` and a name in a `--config` file. A
 [preset](training.md#where-settings-come-from) may replace these defaults. Where there are two
 names, the first counts per worker, and the second and the default count for the whole job. A resume
-may change the settings marked †.
+may change the settings marked †. Where a setting applies "only with" something, a flag for it is
+[refused](training.md#flags-without-an-effect) otherwise.
 """
 _TITLES = {
     "Settings": "Every run",
@@ -50,7 +51,8 @@ def page() -> str:
 
 def _section(settings: Any, algorithms: dict[Any, str]) -> str:
     """What `settings` adds to its bases, and the defaults that it changes."""
-    bases = (base for base in reversed(settings.__bases__) if is_dataclass(base))
+    bases = [base for base in reversed(settings.__bases__) if is_dataclass(base)]
+    told = {(s.name, help_of(base, s)) for base in bases for s in fields(base)}
     inherited = {s.name: _default(s) for base in bases for s in fields(base)}
     changed = [
         f"`{s.metadata['total'] or s.name}={_default(s)}`"
@@ -61,7 +63,7 @@ def _section(settings: Any, algorithms: dict[Any, str]) -> str:
     title = f"`{algorithms[settings]}`" if settings in algorithms else _TITLES[settings.__name__]
     about = settings.__doc__ + (f" For {', '.join(users)}." if inherited and users[1:] else "")
     lines = [f"## {title}", "", fill(about, 110)]
-    if rows := [*_rows(settings, inherited)]:
+    if rows := [*_rows(settings, told)]:
         lines += ["", "| Setting | Default | Meaning |", "|---|---|---|", *rows]
     if changed:
         lines += ["", fill(f"Its other defaults: {', '.join(changed)}.", 110)]
@@ -74,14 +76,13 @@ def _names(settings: Any) -> set[str]:
     return {setting.name for setting in fields(settings)}
 
 
-def _rows(settings: Any, skipped: dict[str, str]) -> Iterator[str]:
-    for setting in (s for s in fields(settings) if s.name not in skipped):
+def _rows(settings: Any, told: set[tuple[str, str]]) -> Iterator[str]:
+    """Those of new settings, and of inherited ones whose meaning or conditions differ here."""
+    for setting in (s for s in fields(settings) if (s.name, help_of(settings, s)) not in told):
         about = setting.metadata
         names = ", ".join(f"`{name}`" for name in (setting.name, about["total"]) if name)
         default = _CHOSEN_DEFAULTS.get(setting.name, f"`{_default(setting)}`")
         text = help_of(settings, setting).replace("<", "&lt;")
-        if about["only_with"]:
-            text += f" Only with {about['only_with'].text}."
         yield f"| {names}{' †' * about['free']} | {default} | {text} |"
 
 

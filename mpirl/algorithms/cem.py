@@ -32,10 +32,16 @@ from mpirl.settings import (
 from mpirl.settings.networks import InputSettings
 
 MAX_WEIGHTS = 10**8  # of a whole population
+_LACKING = {
+    "info_keywords": Condition("monitor files, which cem does not write", lambda s: False),
+    "precision": Condition(
+        "gradient updates, which cem does not take", lambda s: s.precision != "bf16"
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CEM(InputSettings):
+class CEM(InputSettings, only_with=_LACKING):
     """The cross-entropy method: a Gaussian over a policy's weights follows the best samples."""
 
     env = "CartPole-v1"
@@ -47,7 +53,11 @@ class CEM(InputSettings):
     elite_share: PositiveShare = setting(0.2, "Share of them that the Gaussian is fitted to.")
     initial_std: Positive = setting(1.0, "Of each weight, at the start.")
     extra_variance: NonNegative = setting(0.25, "Added at first, so that it does not collapse.")
-    extra_iterations: PositiveCount = setting(20, "Iterations in which that falls to 0.")
+    extra_iterations: PositiveCount = setting(
+        20,
+        "Iterations in which that falls to 0.",
+        only_with=Condition("extra_variance above 0", lambda s: s.extra_variance > 0),
+    )
     layers: Annotated[int, Interval(ge=0, le=32)] = setting(0, "Hidden layers; 0 is linear.")
     hidden: Width = setting(
         16, "Their width.", only_with=Condition("layers", lambda s: s.layers > 0)

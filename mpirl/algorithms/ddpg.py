@@ -17,20 +17,31 @@ from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Actor, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
-from mpirl.settings import Layers, NonNegative, PositiveCount, Share, setting
+from mpirl.settings import Condition, Layers, NonNegative, PositiveCount, Share, setting
+
+NOT_ALL_UNIFORM = Condition("random_eps below 1", lambda s: s.random_eps < 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPG(CloningSettings):
     """Deep deterministic policy gradient."""
 
-    noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions, within [-1, 1].")
+    noise_eps: NonNegative = setting(
+        0.1, "Deviation of the noise on actions, within [-1, 1].", only_with=NOT_ALL_UNIFORM
+    )
     random_eps: Share = setting(0.0, "Chance of a uniform action.")
     action_l2: NonNegative = setting(0.0, "Weight of the mean squared action in the actor's loss.")
     target_interval: PositiveCount = setting(
         1, "Updates between moves of the targets. `cycle` moves them once per cycle."
     )
-    clip_return: bool = setting(True, "If rewards are -1 or 0, keep targets above -1/(1-gamma).")
+    clip_return: bool = setting(
+        True,
+        "If rewards are -1 or 0, keep targets above -1/(1-gamma).",
+        only_with=(
+            Condition("gamma below 1", lambda s: s.gamma < 1),
+            Condition("no clip_Q_neg", lambda s: s.clip_Q_neg is None),
+        ),
+    )
     clip_Q_neg: Annotated[float, Lt(0)] | None = setting(
         None, "Another floor for targets, in the environment's units."
     )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mpirl.algorithms.cloning import CloningSettings, with_cloning
+from mpirl.algorithms.ddpg import NOT_ALL_UNIFORM
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
 from mpirl.algorithms.off_policy import OffPolicyStage
@@ -15,17 +16,32 @@ from mpirl.algorithms.offline.stages import OfflineStage
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
 from mpirl.rollout.exploration import GaussianNoise
-from mpirl.settings import Condition, NonNegative, PositiveCount, Share, setting
+from mpirl.settings import STEPPING, Condition, NonNegative, PositiveCount, Share, setting
+
+# Offline, the actor imitates the whole batch, by the weight bc_alpha alone.
+_ONLINE_CLONING = dict.fromkeys(
+    ("bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight"), STEPPING
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(CloningSettings):
+class TD3(CloningSettings, only_with=_ONLINE_CLONING):
     """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds."""
 
-    noise_eps: NonNegative = setting(0.1, "Deviation of the noise on actions.")
-    random_eps: Share = setting(0.0, "Chance of a uniform action.")
-    target_noise: NonNegative = setting(0.2, "Deviation of the noise on the target's action.")
-    noise_clip: NonNegative = setting(0.5, "Clip on that noise.")
+    noise_eps: NonNegative = setting(
+        0.1, "Deviation of the noise on actions.", only_with=(STEPPING, NOT_ALL_UNIFORM)
+    )
+    random_eps: Share = setting(0.0, "Chance of a uniform action.", only_with=STEPPING)
+    target_noise: NonNegative = setting(
+        0.2,
+        "Deviation of the noise on the target's action.",
+        only_with=Condition("noise_clip above 0", lambda s: s.noise_clip > 0),
+    )
+    noise_clip: NonNegative = setting(
+        0.5,
+        "Clip on that noise.",
+        only_with=Condition("target_noise above 0", lambda s: s.target_noise > 0),
+    )
     policy_delay: PositiveCount = setting(2, "Critic updates for each of the actor and targets.")
     dataset: str | None = setting(
         None,

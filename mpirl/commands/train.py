@@ -73,8 +73,16 @@ def describe_settings(alg: Any) -> str:
 
 
 def help_of(algorithm: Any, setting: Field[Any]) -> str:
+    """A setting's help text, with its choices and the conditions under which it has an effect."""
+    from mpirl.settings.conditions import conditions_of
+
     hint, text = get_type_hints(algorithm)[setting.name], setting.metadata.get("help", "")
-    return f"{text} One of {', '.join(get_args(hint))}." if get_origin(hint) is Literal else text
+    if get_origin(hint) is Literal:
+        text += f" One of {', '.join(get_args(hint))}."
+    if conditions := [condition.text for condition in conditions_of(algorithm, setting)]:
+        *first, last = conditions
+        text += f" Only with {', '.join(first)} and {last}." if first else f" Only with {last}."
+    return text
 
 
 def _entries(algorithm: Any, *, with_defaults: bool) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,13 @@
 """The settings that algorithms share. Flags, keywords and `params.json` all derive from them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
 from annotated_types import Ge, Gt, Interval
+
+from mpirl.settings.conditions import Condition as Condition
+from mpirl.settings.conditions import Conditions
 
 T = TypeVar("T")
 
@@ -20,13 +23,13 @@ PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 
+# The `env` of a run that has none, and takes its spaces from a dataset.
+STAND_IN = "mpirl.datasets.matching:StandIn"
 
-@dataclass(frozen=True)
-class Condition:
-    """When a setting has an effect. Otherwise, to change it is refused."""
-
-    text: str
-    holds: Callable[[Any], bool]
+STEPPING = Condition("online training (no dataset)", lambda s: getattr(s, "dataset", None) is None)
+_ENVIRONMENT = Condition("an environment (--env)", lambda s: s.env != STAND_IN)
+_POLICY = Condition("an algorithm that learns a policy", lambda s: s.has_policy)
+_PLAYABLE = _POLICY, _ENVIRONMENT
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def setting(
     total: str | None = None,
     free: bool = False,
     path: bool = False,
-    only_with: Condition | None = None,
+    only_with: Conditions = (),
     dealt: bool = False,
     run_of: RunOf | None = None,
 ) -> T:
@@ -53,7 +56,8 @@ def setting(
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
     that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
     A `path` is made absolute, since a resume may start in another directory. A `dealt` count
-    is for the whole job. If the user gives it, it must be a multiple of the workers.
+    is for the whole job. If the user gives it, it must be a multiple of the workers. `only_with`
+    names what it needs in order to have an effect; without that, a user who gives it is refused.
     """
     metadata: dict[str, Any] = {"help": help, "total": total, "free": free, "path": path}
     metadata |= {"only_with": only_with, "dealt": dealt, "run_of": run_of}
@@ -71,14 +75,19 @@ class Settings:
     """Settings of every run."""
 
     has_policy: ClassVar[bool] = True  # if not, it needs no environment either
+    added_conditions: ClassVar[Mapping[str, Conditions]]  # a class's own `only_with`
 
     alg: str = setting("her", "The algorithm: a name, or module:Class for your own.")
     env: str | Callable[..., Any] = setting(
         "Pendulum-v1",
         "A gymnasium id, module:Id-v0 or module:factory. A dataset names its own, or has `none`.",
     )
-    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment, as JSON.")
-    eval_env_kwargs: dict[str, Any] = setting({}, "What differs from env_kwargs in test episodes.")
+    env_kwargs: dict[str, Any] = setting(
+        {}, "Keyword arguments of the environment, as JSON.", only_with=_ENVIRONMENT
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "What differs from env_kwargs in test episodes.", only_with=_PLAYABLE
+    )
     seed: Annotated[int, Ge(0)] = setting(0, "Seeds every random stream of the run.")
     workers: Annotated[int, Interval(ge=1, le=4096)] = setting(
         1, "Environments, each with a buffer and a random stream. One per rank unless given."
@@ -90,12 +99,19 @@ class Settings:
         5000, "Steps between evaluations and log rows.", total="total_epoch_steps"
     )
     n_test_rollouts: Count = setting(
-        10, "Noise-free test episodes per evaluation.", total="total_test_rollouts"
+        10,
+        "Noise-free test episodes per evaluation.",
+        total="total_test_rollouts",
+        only_with=_PLAYABLE,
     )
     max_test_steps: PositiveCount | None = setting(
-        None, "Cap on a test episode's length. Unless given: the time limit, or 1000 without one."
+        None,
+        "Cap on a test episode's length. Unless given: the time limit, or 1000 without one.",
+        only_with=_PLAYABLE,
     )
-    info_keywords: tuple[str, ...] = setting((), "Fields of `info` to log, separated by commas.")
+    info_keywords: tuple[str, ...] = setting(
+        (), "Fields of `info` to log, separated by commas.", only_with=STEPPING
+    )
 
     preset: str | None = setting(
         None, "A named recipe, or `none`. Unless given: the one made for the environment."
@@ -117,23 +133,36 @@ class Settings:
         path=True,
     )
     load_path: str | None = setting(
-        None, "A policy file that the actor starts from.", free=True, path=True
+        None, "A policy file that the actor starts from.", free=True, path=True, only_with=_POLICY
     )
     save_path: str | None = setting(
-        None, "A file that gets the final policy too.", free=True, path=True
+        None, "A file that gets the final policy too.", free=True, path=True, only_with=_POLICY
     )
     policy_save_interval: Count = setting(
-        0, "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.", free=True
+        0,
+        "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.",
+        free=True,
+        only_with=_POLICY,
     )
     save_plot: bool = setting(True, "Draw progress.png when the run ends.", free=True)
     save_video_interval: Count = setting(
-        0, "Record the policy in videos/ every so many steps of a worker; 0 never.", free=True
+        0,
+        "Record the policy in videos/ every so many steps of a worker; 0 never.",
+        free=True,
+        only_with=_PLAYABLE,
     )
     save_video_length: Annotated[int, Interval(ge=1, le=100_000)] = setting(
-        200, "Steps in each of those videos.", free=True
+        200,
+        "Steps in each of those videos.",
+        free=True,
+        only_with=Condition("save_video_interval", lambda s: s.save_video_interval > 0),
     )
-    play: bool = setting(False, "After training, show the policy and print returns.", free=True)
-    play_episodes: PositiveCount = setting(10, "Episodes that --play shows.", free=True)
+    play: bool = setting(
+        False, "After training, show the policy and print returns.", free=True, only_with=_PLAYABLE
+    )
+    play_episodes: PositiveCount = setting(
+        10, "Episodes that --play shows.", free=True, only_with=Condition("play", lambda s: s.play)
+    )
 
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto", "Of hidden layers in updates. auto: bf16 if every rank has it.", free=True
@@ -154,11 +183,15 @@ class Settings:
         None, "Checkpoint and exit with status 75 after this long.", free=True
     )
 
-    def __init_subclass__(cls, without: Collection[str] = ()) -> None:
+    def __init_subclass__(
+        cls, without: Collection[str] = (), only_with: Mapping[str, Conditions] | None = None
+    ) -> None:
         """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help.
 
-        The inherited settings in `without` become constants, which are no flags.
+        The inherited settings in `without` become constants, which are no flags. `only_with`
+        adds conditions to inherited settings, by their names.
         """
+        cls.added_conditions = only_with or {}
         hints = get_type_hints(cls, include_extras=True)
         bases = (base for base in reversed(cls.__bases__) if is_dataclass(base))
         for inherited in {each.name: each for base in bases for each in fields(base)}.values():

@@ -27,5 +27,7 @@ class InputSettings(Settings):
     )
     norm_clip: Positive = setting(10.0, "Clip on standardized inputs.", only_with=_NORMALIZING)
     clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
-    relative_goals: bool = setting(False, "Feed the goal minus the achieved goal.")
-    observe_achieved_goal: bool = setting(True, "Feed the achieved goal too.")
+    relative_goals: bool = setting(False, "Feed the goal minus the achieved goal. It needs goals.")
+    observe_achieved_goal: bool = setting(
+        True, "Feed the achieved goal too. To turn it off needs goals."
+    )

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from mpirl.settings import (
+    STEPPING,
     BatchSize,
     Condition,
     Count,
@@ -24,12 +25,12 @@ Strategy = Literal["future", "final", "episode", "none"]
 
 WITH_DEMOS = Condition("demo_file", lambda s: s.demo_file is not None)
 _HINDSIGHT = Condition("hindsight", lambda s: s.replay_strategy != "none")
-_HINDSIGHT_DRAWS = Condition(
-    "hindsight, and no prioritized_replay",
-    lambda s: s.replay_strategy != "none" and not s.prioritized_replay,
-)
+_EVEN = Condition("no prioritized_replay", lambda s: not s.prioritized_replay)
+_HINDSIGHT_DRAWS = _HINDSIGHT, _EVEN
+_NEW_GOALS = _HINDSIGHT, Condition("replay_k above 0", lambda s: s.replay_k > 0)
 _PRIORITIZED = Condition("prioritized_replay", lambda s: s.prioritized_replay)
-_STEPPING = Condition("steps, and no dataset", lambda s: getattr(s, "dataset", None) is None)
+_UNEVEN = Condition("prioritized_replay_alpha above 0", lambda s: s.prioritized_replay_alpha > 0)
+_ANNEALED = Condition("prioritized_replay_beta0 below 1", lambda s: s.prioritized_replay_beta0 < 1)
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -52,25 +53,25 @@ class ReplaySettings(NetworkSettings, InputSettings):
 
     batch_size: BatchSize = setting(256, "Samples in each update.", total="total_batch_size")
     buffer_size: PositiveCount = setting(
-        1_000_000, "Transitions kept.", total="total_buffer_size", only_with=_STEPPING
+        1_000_000, "Transitions kept.", total="total_buffer_size", only_with=STEPPING
     )
     start_steps: Count = setting(
         1000,
         "Steps of uniform actions before the first update.",
         total="total_start_steps",
-        only_with=_STEPPING,
+        only_with=STEPPING,
     )
     cycle_steps: PositiveCount = setting(
-        48, "Steps between two blocks of updates.", total="total_cycle_steps", only_with=_STEPPING
+        48, "Steps between two blocks of updates.", total="total_cycle_steps", only_with=STEPPING
     )
     updates_per_step: Annotated[float, Interval(ge=0, le=10**5)] = setting(
         1.0,
         "Updates for each step; may be fractional.",
         total="total_updates_per_step",
-        only_with=_STEPPING,
+        only_with=STEPPING,
     )
     noise_repeat: PositiveCount = setting(
-        1, "Steps for which exploration keeps its random draws.", only_with=_STEPPING
+        1, "Steps for which exploration keeps its random draws.", only_with=STEPPING
     )
 
     gamma: Share = setting(0.99, "Discount per step. `1-1/T` takes it from the time limit T.")
@@ -97,7 +98,7 @@ class ReplaySettings(NetworkSettings, InputSettings):
         only_with=_HINDSIGHT_DRAWS,
     )
     other_goal_share: Share = setting(
-        0.0, "Share of the new goals that are desired goals of any episode.", only_with=_HINDSIGHT
+        0.0, "Share of the new goals that are desired goals of any episode.", only_with=_NEW_GOALS
     )
     frontier_share: Share = setting(
         0.0,
@@ -105,17 +106,24 @@ class ReplaySettings(NetworkSettings, InputSettings):
         only_with=_HINDSIGHT_DRAWS,
     )
     goal_noise: NonNegative = setting(
-        0.0, "Deviation of the noise on new goals, in their own units.", only_with=_HINDSIGHT
+        0.0,
+        "Deviation of the noise on new goals, in their own units.",
+        only_with=(
+            *_NEW_GOALS,
+            Condition("other_goal_share below 1", lambda s: s.other_goal_share < 1),
+        ),
     )
 
     prioritized_replay: bool = setting(False, "Draw by p = (|TD error| + eps)^alpha, and reweigh.")
     prioritized_replay_alpha: Share = setting(0.6, "That exponent.", only_with=_PRIORITIZED)
-    prioritized_replay_eps: Positive = setting(1e-3, "That bonus.", only_with=_PRIORITIZED)
+    prioritized_replay_eps: Positive = setting(
+        1e-3, "That bonus.", only_with=(_PRIORITIZED, _UNEVEN)
+    )
     prioritized_replay_beta0: Share = setting(
-        0.4, "Where the exponent of the weights starts.", only_with=_PRIORITIZED
+        0.4, "Where the exponent of the weights starts.", only_with=(_PRIORITIZED, _UNEVEN)
     )
     prioritized_replay_beta_iters: PositiveCount = setting(
-        200_000, "Updates in which it rises to 1.", only_with=_PRIORITIZED
+        200_000, "Updates in which it rises to 1.", only_with=(_PRIORITIZED, _UNEVEN, _ANNEALED)
     )
 
     demo_file: str | None = setting(None, "An episode file that batches draw on too.", path=True)
@@ -123,20 +131,10 @@ class ReplaySettings(NetworkSettings, InputSettings):
         None, "Episodes of it to use. Unless given: all.", only_with=WITH_DEMOS
     )
     demo_share: PositiveShare = setting(
-        0.125,
-        "Their share of a batch.",
-        only_with=Condition(
-            "demo_file, and no prioritized_replay",
-            lambda s: s.demo_file is not None and not s.prioritized_replay,
-        ),
+        0.125, "Their share of a batch.", only_with=(WITH_DEMOS, _EVEN)
     )
     demo_priority_bonus: Positive = setting(
-        1.0,
-        "Their prioritized_replay_eps.",
-        only_with=Condition(
-            "demo_file and prioritized_replay",
-            lambda s: s.demo_file is not None and s.prioritized_replay,
-        ),
+        1.0, "Their prioritized_replay_eps.", only_with=(WITH_DEMOS, _PRIORITIZED, _UNEVEN)
     )
 
     @property

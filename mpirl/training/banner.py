@@ -6,6 +6,7 @@ import torch
 from tqdm import tqdm
 
 from mpirl.envs.making import env_name
+from mpirl.settings.conditions import unmet_condition
 from mpirl.training.checkpoints import KEPT
 from mpirl.training.config_files import totals
 from mpirl.training.loop import Loop
@@ -34,7 +35,8 @@ def banner(loop: Loop) -> str:
         f"  {'':20}{'per worker':>12}{'total':>12}",
     ]
     for setting in fields(settings):
-        if total := setting.metadata.get("total"):
+        total = setting.metadata.get("total")
+        if total and not unmet_condition(settings, setting):
             each = getattr(settings, setting.name)
             lines.append(f"  {setting.name:20}{each:>12.10g}{whole_job[total]:>12.10g}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(job.notes))])

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
 from mpirl.algorithms import find_algorithm
+from mpirl.algorithms.job import Job
 from mpirl.datasets.files import read_header
-from mpirl.datasets.matching import STAND_IN
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
 from mpirl.nets.policy import load_policy
-from mpirl.settings import Settings
+from mpirl.settings import STAND_IN, Settings
+from mpirl.settings.conditions import unmet_condition
 from mpirl.training.config_files import NOT_SAVED, PARAMS, RECORD_KEYS, find_preset, read_config
 from mpirl.training.options import Given, Layer, check_options, check_value
 from mpirl.training.spellings import (
@@ -26,8 +28,6 @@ from mpirl.training.spellings import (
 # What a params.json says of one launch, or of one run, and does not pass on to the next.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
-_OF_AN_ENVIRONMENT = ("play", "save_video_interval", "n_test_rollouts")
-_OF_A_POLICY = ("load_path", "save_path", "policy_save_interval", "play", "save_video_interval")
 
 
 def _path(name: str, value: Any) -> Path:
@@ -64,11 +64,16 @@ class Request:
             earlier = {name: value for name, value in earlier.items() if name in known}
         from_config = self._file_layer(config, config_path)
         from_flags = check_options({**flags, "alg": alg}, self._spellings)
-        self._typed = from_flags if "format_version" in config else from_config | from_flags
-        chosen = self._file_layer(earlier, earlier_path) | from_config | from_flags
+        stored = self._file_layer(earlier, earlier_path)
+        if "format_version" in config:
+            stored, self._typed = stored | from_config, from_flags
+        else:
+            self._typed = from_config | from_flags
+        chosen = stored | self._typed
 
         self._given = self._defaults() | chosen
-        chosen = ({} if earlier else self._lent()) | chosen | self._task_of_dataset(chosen)
+        lent, task = {} if earlier else self._lent(), self._task_of_dataset(chosen)
+        chosen = lent | chosen | task
         self._given |= chosen
         preset, recipe = find_preset(alg, env_name(self["env"]), self["preset"])
         self._values["preset"] = preset
@@ -76,7 +81,9 @@ class Request:
         recorded = (file for file in (earlier, config) if "format_version" in file)
         if any((file.get("alg"), file.get("preset")) == (alg, preset) for file in recorded):
             recipe = {}
-        self._given |= check_options(recipe, self._spellings, f"preset {preset}")
+        from_preset = check_options(recipe, self._spellings, f"preset {preset}")
+        self._given |= from_preset
+        self._not_typed = self._defaults(), from_preset, lent, stored, task
         for given in self._typed.values():
             self._given |= check_options(
                 IMPLIED_CYCLE.get(given.spelling.name, {}), self._spellings
@@ -108,21 +115,27 @@ class Request:
                 raise UsageError(f"{workers} workers cannot share {name}={values[name]} evenly")
             self.divide(name, values[name], workers)  # for its note; the stages round up
         settings = self.algorithm(**values)
-        for setting in fields(settings):
-            name, condition = setting.name, setting.metadata.get("only_with")
-            changed = name in self._typed and values[name] != setting.default
-            if changed and condition and not condition.holds(settings):
-                raise UsageError(f"{name} has an effect only with {condition.text}")
-        impossible = _OF_AN_ENVIRONMENT if settings.env == STAND_IN else ()
-        for name in impossible if settings.has_policy else _OF_A_POLICY:
-            if name in self._typed and self._typed[name].value:
-                lacking = (
-                    "the run has no environment"
-                    if settings.has_policy
-                    else f"{settings.alg} has no policy"
-                )
-                raise UsageError(f"{name} has no effect, since {lacking}")
+        self.require_effects(settings)
         return settings
+
+    def require_effects(self, settings: Settings, job: Job | None = None) -> None:
+        """Refuse a flag that would have no effect. With a `job`, the environment counts too."""
+        for setting in fields(settings):
+            typed = self._typed.get(setting.name)
+            condition = typed and unmet_condition(settings, setting, job)
+            if typed and condition and not self._only_repeats(setting.name):
+                raise UsageError(f"{typed.spelling.name} has an effect only with {condition.text}")
+
+    def _only_repeats(self, name: str) -> bool:
+        """Whether a typed value is that of the default, the preset or the stored run.
+
+        Such a flag asks for nothing new, and a job that repeats its command must be able to resume.
+        """
+        scratch = copy(self)
+        scratch.notes = []  # on the rounding of values that the run does not use
+        others = (layer[name] for layer in self._not_typed if name in layer)
+        typed = scratch._stored_value(name, self._typed[name])
+        return any(scratch._stored_value(name, other) == typed for other in others)
 
     @property
     def num_env(self) -> int | None:
@@ -143,13 +156,16 @@ class Request:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            given = self._given[name]
-            value = given.spelling.translate(given.value, self)
-            per_rank = given.spelling is self._spellings[name] and name in SHARED_BY_NUM_ENV
-            if per_rank and self.num_env:
-                value = self.divide(name, value, self.num_env)
-            self._values[name] = check_value(name, value, self._spellings[name].hint)
+            self._values[name] = self._stored_value(name, self._given[name])
         return self._values[name]
+
+    def _stored_value(self, name: str, given: Given) -> Any:
+        """What the setting `name` holds, if it is `given` so under any of its spellings."""
+        value = given.spelling.translate(given.value, self)
+        per_rank = given.spelling is self._spellings[name] and name in SHARED_BY_NUM_ENV
+        if per_rank and self.num_env:
+            value = self.divide(name, value, self.num_env)
+        return check_value(name, value, self._spellings[name].hint)
 
     def per_rank(self, name: str) -> int:
         """As baselines counts it, where the workers of `num_env` share it."""

@@ -98,7 +98,9 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
             "the kernels use one core per rank: start more ranks to use the others"
         )
     with together(world):
-        return Job(settings, world, env, device, arithmetic, cleanup, request.notes)
+        job = Job(settings, world, env, device, arithmetic, cleanup, request.notes)
+        request.require_effects(settings, job)
+    return job
 
 
 def _on_first_rank(world: World, action: Callable[[], object]) -> None:

@@ -126,7 +126,7 @@ def test_the_dqfd_loss_has_three_terms_and_a_margin_on_demonstrations_alone():
         ("dqfd", {"demo_file": None}, "dqfd needs --demo_file"),
         ("bc", {"dataset": None}, "bc needs --dataset"),
         ("her", {"demo_file": DATA, "num_demo": 7}, "more than the 6 episodes"),
-        ("dynamics", {"save_path": "model.pt"}, "dynamics has no policy"),
+        ("dynamics", {"save_path": "model.pt"}, "only with an algorithm that learns a policy"),
         ("dynamics", {"task_parameters": 6}, "must be below the 6 observed"),
         ("ddpg_bd", {"n_step": 2}, "n_step must be 1"),
     ],

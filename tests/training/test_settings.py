@@ -86,7 +86,7 @@ def test_flags_count_on_resume_as_they_did_under_num_env(tmp_path):
 
 def test_baselines_names_are_translated():
     settings = resolve(
-        "--network=mlp --num_hidden=7 --num_layers=1 --max_u=1 --bc_loss=0 "
+        "--network=mlp --num_hidden=7 --num_layers=1 --max_u=1 "
         "--override_params={'Q_lr':0.1,'pi_lr':0.2,'polyak':0.9}"
     )
     assert (settings.hidden, settings.layers) == (7, 1)

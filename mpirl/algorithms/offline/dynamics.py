@@ -25,6 +25,7 @@ class Dynamics(SupervisedSettings, NetworkSettings):
     """A model of the next state and the reward, from a dataset. It has no policy."""
 
     has_policy: ClassVar[bool] = False
+    n_test_rollouts = 0
     hidden = 128
     residual: bool = setting(True, "Predict the change of the state, and add it.")
     task_parameters: Count = setting(0, "Leading values of an observation that are not predicted.")

@@ -16,9 +16,13 @@ from mpirl.errors import UsageError
 from mpirl.mpi.progress import heartbeat
 from mpirl.nets.kernels.tape import Tapes
 from mpirl.rollout.exploration import Streams
-from mpirl.settings import NonNegative, Positive, PositiveCount, setting
+from mpirl.settings import Condition, NonNegative, Positive, PositiveCount, setting
 
 MINIBATCH = 64  # samples, over all workers, unless their count is given
+# Until the first update on a rollout, the ratio is 1 and no value has changed.
+_REUSED = Condition(
+    "several updates on a rollout", lambda s: (s.noptepochs, s.nminibatches) != (1, 1)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,9 @@ class PPO(CuriositySettings):
     lr_schedule: Literal["linear", "constant"] = setting(
         "linear", "linear falls to 0 over the budget."
     )
-    cliprange: Positive = setting(0.2, "Clip on the probability ratio, and on a value's change.")
+    cliprange: Positive = setting(
+        0.2, "Clip on the probability ratio, and on a value's change.", only_with=_REUSED
+    )
     vf_coef: NonNegative = setting(0.5, "Weight of the value loss.")
     max_grad_norm: Positive | None = setting(0.5, "Largest norm of the gradient after its average.")
 

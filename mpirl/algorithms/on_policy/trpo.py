@@ -32,6 +32,14 @@ class TRPO(CuriositySettings):
     """Trust region policy optimization. As trpo_mpi, it takes num_timesteps for the total."""
 
     lam = 0.98
+    # The policy takes natural steps, whose length is set by max_kl whatever the gradient's.
+    grad_clip: Positive | None = setting(
+        None,
+        "Largest norm of a rank's gradient, for the value network and curiosity, not the policy.",
+    )
+    weight_decay: NonNegative = setting(
+        0.0, "L2 penalty inside Adam, for the value network and curiosity, not the policy."
+    )
     max_kl: Positive = setting(0.01, "Size of the trust region.")
     cg_iters: PositiveCount = setting(10, "Steps of conjugate gradients.")
     cg_damping: NonNegative = setting(0.1, "Added to the diagonal of the Fisher matrix.")
