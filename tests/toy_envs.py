@@ -63,10 +63,10 @@ class Target(gymnasium.Env):
 
 
 class PointGoal(gymnasium.Env):
-    """A point in a square must come within 0.15 of a goal. The reward is -1 or 0."""
+    """A point in a square must come within `radius` of a goal. The reward is -1 or 0."""
 
-    def __init__(self, ends=False, offset=0.0, speed=0.2, actuated=False):
-        self.ends, self.offset, self.speed = ends, offset, speed
+    def __init__(self, ends=False, offset=0.0, speed=0.2, actuated=False, radius=0.15):
+        self.ends, self.offset, self.speed, self.radius = ends, offset, speed, radius
         point = spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.observation_space = spaces.Dict(
             observation=point, achieved_goal=point, desired_goal=point
@@ -83,7 +83,7 @@ class PointGoal(gymnasium.Env):
         motion = action[:2] + action[2:] if self.moves_itself else action[:2]
         self.position = np.clip(self.position + self.speed * motion, -1, 1)
         obs = self.observe()
-        success = bool(np.linalg.norm(self.position - self.goal) < 0.15)
+        success = bool(np.linalg.norm(self.position - self.goal) < self.radius)
         info = {"is_success": success, "effort": float(np.square(action).mean())}
         reward = self.pay(obs["achieved_goal"], obs["desired_goal"], info)
         return obs, reward, self.ends and success, False, info
@@ -96,7 +96,7 @@ class PointGoal(gymnasium.Env):
         return {"observation": position.copy(), "achieved_goal": position, "desired_goal": goal}
 
     def compute_reward(self, achieved, desired, info):
-        return -(np.linalg.norm(achieved - desired, axis=-1) >= 0.15).astype(float)
+        return -(np.linalg.norm(achieved - desired, axis=-1) >= self.radius).astype(float)
 
     def object_tasks(self):
         """The point is its own object."""

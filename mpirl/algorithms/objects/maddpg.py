@@ -29,6 +29,20 @@ from mpirl.rewards.shaping import TASK_REWARD, Rewards
 from mpirl.rollout.exploration import GaussianNoise, Streams
 from mpirl.rollout.worker import Worker
 from mpirl.settings import NonNegative, Share, setting
+from mpirl.settings.conditions import EnvCondition
+
+
+def _has_actuated_episodes(job: Job) -> bool:
+    settings = job.settings
+    assert isinstance(settings, TeamSettings)
+    return settings.rate(len(robot_views(job.env, env_name(settings.env)))) > 0
+
+
+_ACTUATED = EnvCondition("actuated episodes (ai_object_rate above 0)", _has_actuated_episodes)
+_EXPLORING = EnvCondition(
+    "no object_model, or actuated episodes",
+    lambda job: job.settings.object_model is None or _has_actuated_episodes(job),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +67,8 @@ class MADDPG(TeamSettings):
         "Beside its agent's view and action, a critic sees everything; the others' actions; or "
         "nothing, which makes them independent learners.",
     )
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.")
-    object_random_eps: Share = setting(0.1, "The object's random_eps.")
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=_ACTUATED)
+    object_random_eps: Share = setting(0.1, "The object's random_eps.", only_with=_ACTUATED)
     object_agent: ClassVar[type[LearningObject]] = LearningObject
 
     def stages(self, job: Job) -> list[Stage]:
@@ -93,8 +107,8 @@ class MADDPGBD(TeamSettings, ObjectSettings):
     """The robots' critic sees the action of the frozen object model, and learns r + r_aux."""
 
     # Unlike in `ddpg_bd`, a loaded object explores too.
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.")
-    object_random_eps: Share = setting(0.2, "The object's random_eps.")
+    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=_EXPLORING)
+    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=_EXPLORING)
 
     def stages(self, job: Job) -> list[Stage]:
         earlier, rewards = locomotion_stages(job, "summed")

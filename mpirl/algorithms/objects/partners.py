@@ -15,6 +15,7 @@ from mpirl.envs.spaces import ObservationLayout
 from mpirl.nets.actor_critic import Actor, target_of
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.rewards.locomotion import LocomotionRewards
+from mpirl.settings.replay import ReplaySettings
 from mpirl.state import Stateful
 
 Columns = Mapping[str, Tensor]
@@ -156,7 +157,9 @@ class EstimatedObject(LearningObject):
     def build(self, kit: Kit) -> None:
         super().build(kit)
         self.inverse = kit.network(2 * self._job.env.layout.goal_size, self.action_size)
-        self.optimizer = kit.optimizer(self.inverse.parameters(), 1e-3)
+        settings = self._job.settings
+        assert isinstance(settings, ReplaySettings)
+        self.optimizer = kit.optimizer(self.inverse.parameters(), settings.critic_lr)
 
     def prepare(self, rows: Columns) -> dict[str, Tensor]:
         achieved = self._job.env.layout.achieved

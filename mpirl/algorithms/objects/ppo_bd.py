@@ -27,14 +27,20 @@ class PPOBD(PPO, ObjectSettings):
 
     env = "mpirl/PointPush-v0"
     gamma = 0.98
-    aux_form: Literal["summed", "masked"] = setting("summed", "r + r_aux, or r + |r| r_aux.")
+    aux_form: Literal["summed", "masked"] = setting(
+        "summed",
+        "r + r_aux, or r + |r| r_aux.",
+        only_with=Condition("aux_weight above 0", lambda s: s.aux_weight > 0),
+    )
     aux_weight: NonNegative = setting(1.0, "Multiplies r_aux.")
     rnd_gate: bool = setting(False, "Distrust r_aux in states that the object has never seen.")
     pred_th: NonNegative = setting(
         2e-4, "The distillation error above which a state counts as unseen.", only_with=GATED
     )
     gate_updates: PositiveCount = setting(
-        4000, "Updates of its predictor. With too few, it rejects seen states too.", only_with=GATED
+        4000,
+        "Updates of its predictor. With too few, it rejects seen states too.",
+        only_with=(GATED, LEARNED),
     )
     object_keeps_learning: bool = setting(
         False, "After each rollout, each stage of the object model does a cycle.", only_with=LEARNED
