@@ -1,4 +1,4 @@
-"""What `mpirl doctor` measures on a world of ranks.
+"""The measurements that `mpirl doctor` makes on a job's ranks: of the network and the hardware.
 
 The doctor runs this file as the ranks, since a faulty MPI set-up can kill or hang its process.
 """
@@ -16,96 +16,106 @@ import numpy as np
 from mpirl.mpi.faults import run_main
 from mpirl.mpi.world import World, get_world
 
-MARK = "findings: "  # launchers and libraries write to stdout too
+REPORT_PREFIX = "findings: "  # launchers and libraries write to stdout too
 _GRADIENT_FLOATS = 250_000
 _SLOW_MILLISECONDS = 5.0  # as long as a whole update of the default networks
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report, with the cure if something is amiss."""
+
     topic: str
     text: str
     cure: str = ""
     level: Literal["ok", "note", "FAIL"] = "ok"
 
 
-def advice(topic: str, text: str, cure: str, *, needed: bool) -> Finding:
-    return Finding(topic, text, cure, "note") if needed else Finding(topic, text)
+def _finding(topic: str, text: str, cure: str, *, needs_cure: bool) -> Finding:
+    """Return a note with its cure if it needs one, and otherwise a finding that all is well."""
+    return Finding(topic, text, cure, "note") if needs_cure else Finding(topic, text)
 
 
 def network_findings(world: World) -> Iterator[Finding]:
-    """Collective."""
+    """Yield where the ranks run, and how long they take to sum a gradient. Collective."""
     hosts = ", ".join(f"{count} on {host}" for host, count in Counter(world.hosts).items())
     yield Finding("ranks", hosts)
-    gradient, times = np.zeros(_GRADIENT_FLOATS, np.float32), []
+    gradient = np.zeros(_GRADIENT_FLOATS, np.float32)
+    times = []
     for _ in range(21):
         start = time.perf_counter()
         world.allreduce(gradient)
         times.append(1000 * (time.perf_counter() - start))
     milliseconds = statistics.median(times)
-    yield advice(
+    yield _finding(
         "Allreduce",
         f"{milliseconds:.2f} ms for a gradient of 1 MB",
         "give each rank an idle core, use fewer hosts, or use an MPI built for the site's network",
-        needed=milliseconds > _SLOW_MILLISECONDS,
+        needs_cure=milliseconds > _SLOW_MILLISECONDS,
     )
 
 
 def hardware_findings(world: World) -> Iterator[Finding]:
-    """Collective."""
+    """Yield what the ranks have of cores, threads, C kernels, bfloat16 and GPUs. Collective."""
     import torch
 
     from mpirl.training.hardware import choose_threads, has_bfloat16, shared_paths
 
-    cores, threads = world.allgather(world.cores), world.allgather(choose_threads(world))
+    cores = world.allgather(world.cores)
+    threads = world.allgather(choose_threads(world))
     crowded = sum(world.allgather(world.oversubscribed))
-    yield advice(
+    yield _finding(
         "cores",
-        f"{crowded} ranks share cores" if crowded else f"{_span(cores)} per rank",
+        f"{crowded} ranks share cores" if crowded else f"{_format_range(cores)} per rank",
         "start fewer ranks; --workers keeps the experiment the same",
-        needed=crowded > 0,
+        needs_cure=crowded > 0,
     )
-    yield advice(
+    yield _finding(
         "threads",
-        f"{_span(threads)} per rank",
+        f"{_format_range(threads)} per rank",
         "unset OMP_NUM_THREADS, which leaves cores idle",
-        needed=threads != cores,
+        needs_cure=threads != cores,
     )
     paths = shared_paths(world)
-    yield advice(
+    yield _finding(
         "kernels",
-        f"every rank has {', '.join(paths)}" if paths else "not on every rank, so torch computes",
+        f"every rank has {', '.join(paths)}"
+        if paths
+        else "missing on some rank, so torch computes",
         "for faster updates, install mpirl again with a C compiler, and use x86-64 CPUs with AVX2",
-        needed=not paths,
+        needs_cure=not paths,
     )
     lacking = world.allgather(has_bfloat16(torch.device("cpu"))).count(False)
-    yield advice(
+    yield _finding(
         "bfloat16",
         f"no instructions on {lacking} of {world.size} ranks, so --precision=auto takes fp32"
         if lacking
-        else "the CPUs have instructions for it",
+        else "the CPUs have bfloat16 instructions",
         "for faster updates, choose nodes with AVX-512 BF16 (Zen 4, Sapphire Rapids or later)",
-        needed=lacking > 0,
+        needs_cure=lacking > 0,
     )
     gpus = world.allgather(torch.cuda.device_count())
-    yield advice(
+    yield _finding(
         "CUDA",
-        f"torch {torch.__version__} finds {_span(gpus)} GPUs",
+        f"torch {torch.__version__} finds {_format_range(gpus)} GPUs",
         "only for --device=cuda: "
         + ("ask for a node with a GPU" if torch.version.cuda else "install a CUDA build of torch"),
-        needed=0 in gpus,
+        needs_cure=0 in gpus,
     )
 
 
-def _span(counts: list[int]) -> str:
+def _format_range(counts: list[int]) -> str:
     low, high = min(counts), max(counts)
     return str(low) if low == high else f"{low} to {high}"
 
 
 def _report_as_rank(with_hardware: bool) -> int:
+    """Measure as one rank of a job, and print the findings on rank 0 as JSON. Collective."""
     world = get_world()
-    found = [*network_findings(world), *(hardware_findings(world) if with_hardware else ())]
+    found = list(network_findings(world))
+    if with_hardware:
+        found += hardware_findings(world)
     if world.rank == 0:
-        print(f"\n{MARK}{json.dumps(found)}", flush=True)
+        print(f"\n{REPORT_PREFIX}{json.dumps(found)}", flush=True)
     return 0
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from mpirl.commands import diagnostics
-from mpirl.commands.diagnostics import MARK, Finding, hardware_findings
+from mpirl.commands.diagnostics import REPORT_PREFIX, Finding, hardware_findings
 from mpirl.commands.parser import Parser
 from mpirl.errors import UsageError
 from mpirl.mpi.launcher import child_environment, launcher_rank, launcher_size, mpirun_command
@@ -23,9 +23,9 @@ from mpirl.mpi.processes import kill_tree
 from mpirl.mpi.world import World
 
 PROBE_SECONDS = 120
-_RANK = [sys.executable, "-m", diagnostics.__name__]
-_INSTALL = "load your site's MPI, or pip install 'mpirl[mpich]'"
-_RENDER = """
+_RANK_COMMAND = [sys.executable, "-m", diagnostics.__name__]
+_INSTALL_HINT = "load your site's MPI, or pip install 'mpirl[mpich]'"
+_RENDER_SCRIPT = """
 import mujoco
 model = mujoco.MjModel.from_xml_string("<mujoco/>")
 with mujoco.Renderer(model, 8, 8) as renderer:
@@ -36,7 +36,7 @@ with mujoco.Renderer(model, 8, 8) as renderer:
 def main(arguments: list[str]) -> int:
     Parser("doctor", __doc__).parse_args(arguments)
     if launcher_rank() > 0:
-        _probe([*_RANK, "hardware"], os.environ)
+        _probe([*_RANK_COMMAND, "hardware"], os.environ)
         return 0  # whatever happened, or the launcher would end the first rank before it reports
     failed = False
     for finding in _examine():
@@ -48,50 +48,58 @@ def main(arguments: list[str]) -> int:
 
 
 def _examine() -> Iterator[Finding]:
-    library, launched = find_library(), launcher_size() > 1
+    """Yield all findings, in the order of the report."""
+    library = find_library()
+    launched = launcher_size() > 1
     found: list[Finding] = []
     if library is None:
-        text = "none loads, so only a single process can train"
-        yield Finding("library", text, _INSTALL, "FAIL")
+        text = "no MPI library loads, so only a single process can train"
+        yield Finding("library", text, _INSTALL_HINT, "FAIL")
     else:
         yield Finding("library", library)
         found = _join_job(library) if launched else _try_launchers(library)
     yield from found
     if not any(finding.topic == "cores" for finding in found):
         yield from hardware_findings(World(None))
-    yield _rendering()
+    yield _check_rendering()
 
 
 def _join_job(library: str) -> list[Finding]:
-    """The child inherits the launcher's variables and socket, and so becomes the rank."""
+    """Check the launcher that started this process, through a child that joins its job.
+
+    The child inherits the launcher's variables and socket, and so becomes the rank.
+    """
     srun = f"srun --mpi={'pmix' if library.startswith('Open MPI') else 'pmi2'}"
     cure = f"start the job with the mpirun that belongs to {library}, or with {srun}"
-    return _run_ranks("this launcher", [*_RANK, "hardware"], os.environ, library, cure)
+    return _run_ranks("this launcher", [*_RANK_COMMAND, "hardware"], os.environ, library, cure)
 
 
 def _try_launchers(library: str) -> list[Finding]:
-    """The launcher that mpirl picks, and the one that typing `mpirun` gives, if that is another."""
+    """Start two ranks with the launcher that mpirl picks, and with any other `mpirun` on PATH."""
     try:
-        ours, *options = mpirun_command(2)
+        chosen, *options = mpirun_command(2)
     except UsageError:
-        return [Finding("launcher", "found no mpirun", f"use srun, {_INSTALL}", "note")]
-    environment, typed = child_environment(), shutil.which("mpirun")
+        return [Finding("launcher", "found no mpirun", f"use srun, {_INSTALL_HINT}", "note")]
+    environment = child_environment()
+    on_path = shutil.which("mpirun")
     cure = f"put the mpirun that belongs to {library} first on PATH"
-    found = _run_ranks(ours, [ours, *options, *_RANK], environment, library, cure)
-    if typed and not os.path.samefile(os.path.dirname(typed), os.path.dirname(ours)):
+    found = _run_ranks(chosen, [chosen, *options, *_RANK_COMMAND], environment, library, cure)
+    if on_path and not os.path.samefile(os.path.dirname(on_path), os.path.dirname(chosen)):
         if found[0].level == "ok":
-            cure = f"put {os.path.dirname(ours)} first on PATH"
-        found.insert(1, _run_ranks(typed, [typed, *options, *_RANK], environment, library, cure)[0])
+            cure = f"put {os.path.dirname(chosen)} first on PATH"
+        command = [on_path, *options, *_RANK_COMMAND]
+        verdict, *_ = _run_ranks(on_path, command, environment, library, cure)
+        found.insert(1, verdict)
     return found
 
 
 def _run_ranks(
     launcher: str, command: list[str], environment: Mapping[str, str], library: str, cure: str
 ) -> list[Finding]:
-    """The verdict on the launcher, and then what its ranks found."""
+    """Run a command that starts ranks. Return the verdict on its launcher, then their findings."""
     status, lines = _probe(command, environment)
-    if report := next((line for line in lines if line.startswith(MARK)), None):
-        measured = [Finding(*fields) for fields in json.loads(report.removeprefix(MARK))]
+    if report := next((line for line in lines if line.startswith(REPORT_PREFIX)), None):
+        measured = [Finding(*fields) for fields in json.loads(report.removeprefix(REPORT_PREFIX))]
         return [Finding("launcher", f"{launcher} matches the library"), *measured]
     # mpirl's own line says most. Otherwise, MPI's first words do.
     said = [line for line in lines if line.startswith("mpirl: ")] or lines or [f"status {status}"]
@@ -100,9 +108,13 @@ def _run_ranks(
     return [Finding("launcher", f"{launcher} cannot run {library}: {cause}", cure, "FAIL")]
 
 
-def _rendering() -> Finding:
+def _check_rendering() -> Finding:
+    """Try to draw a frame with MuJoCo, and if that fails, look for a backend that can."""
+
     def works(**variables: str) -> bool:
-        return _probe([sys.executable, "-c", _RENDER], child_environment() | variables)[0] == 0
+        return (
+            _probe([sys.executable, "-c", _RENDER_SCRIPT], child_environment() | variables)[0] == 0
+        )
 
     if works():
         return Finding("rendering", "MuJoCo draws a frame")
@@ -114,7 +126,7 @@ def _rendering() -> Finding:
 
 
 def _probe(command: list[str], environment: Mapping[str, str]) -> tuple[int | None, list[str]]:
-    """The exit status, None after a hang, and the lines of output that hold any words."""
+    """Run a command. Return its exit status (None after a hang) and its output's lines of words."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         child = subprocess.Popen(
             command,

@@ -1,4 +1,4 @@
-"""What mpirun or srun says in the environment, and how to start processes apart from it."""
+"""Reads the variables that mpirun or srun set, and prepares children to start outside that job."""
 
 import os
 import shutil
@@ -27,12 +27,12 @@ _LOCAL_LAUNCH = {
 
 
 def launcher_size() -> int:
-    """How many processes the launcher started; 1 without a launcher."""
+    """Return how many processes the launcher started, or 1 without a launcher."""
     return next((int(os.environ[size]) for size in _SIZE_AND_RANK if os.environ.get(size)), 1)
 
 
 def launcher_rank() -> int:
-    """This process's rank according to the launcher, without starting MPI; 0 without one."""
+    """Return the rank that the launcher gave this process, or 0. It does not start MPI."""
     for size, rank in _SIZE_AND_RANK.items():
         if os.environ.get(size):
             return int(os.environ.get(rank, "0"))
@@ -40,22 +40,26 @@ def launcher_rank() -> int:
 
 
 def job_variables() -> list[str]:
-    """The variables that tie this process to its launcher's job."""
+    """Return the names of the environment variables that tie this process to its launcher's job."""
     # OPAL_PREFIX only says where a relocated Open MPI is installed.
     return [name for name in os.environ if name.startswith(_JOB_PREFIXES) and name != "OPAL_PREFIX"]
 
 
 def child_environment() -> dict[str, str]:
-    """The environment for any child process, be it a launcher or a plain program.
+    """Return the environment variables for a child process, be it a launcher or a plain program.
 
-    A child that inherits a rank's variables takes itself for that rank, and crashes or hangs.
+    They omit this rank's own: a child that inherits those takes itself for that rank, and crashes
+    or hangs.
     """
     inherited = job_variables()
     return {k: v for k, v in os.environ.items() if k not in inherited} | _LOCAL_LAUNCH
 
 
 def mpirun_command(ranks: int) -> list[str]:
-    """The start of a command that runs ``ranks`` processes here, in ``child_environment()``."""
+    """Return the start of a command that runs ``ranks`` processes on this host.
+
+    Run it with the variables of ``child_environment()``.
+    """
     # An MPI wheel puts its launcher beside Python, and mpi4py prefers that wheel's library.
     for path in (str(Path(sys.executable).parent), None):
         for name in ("mpiexec", "mpirun"):

@@ -1,4 +1,4 @@
-"""Which MPI library mpi4py loads, found without starting MPI, which a login node may forbid."""
+"""Finds which MPI library mpi4py loads, without starting MPI, which a login node may forbid."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ print(name, ".".join(map(str, version)))
 
 
 def find_library() -> str | None:
-    """Such as "MPICH 5.0.2" or "Open MPI 4.1.4"; None if none loads."""
+    """Return the MPI library's name and version, such as "MPICH 5.0.2", or None if none loads."""
     # In a child, because a process that imports MPI this way would not start it later.
     probe = subprocess.run(
         [sys.executable, "-P", "-c", _PROBE],

@@ -1,4 +1,7 @@
-"""baselines' MPI helpers. Each is collective; ``comm=None`` stands for all the job's ranks."""
+"""The MPI helpers known from OpenAI baselines: means, moments, and keeping ranks in sync.
+
+Each is collective, and ``comm=None`` stands for all the job's ranks.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ Comm: TypeAlias = "MPI.Intracomm | World | None"
 
 
 class OutOfSyncError(AssertionError):
-    """Ranks hold different values where they should hold the same."""
+    """Raised when ranks hold different values where they should hold the same."""
 
 
 def mpi_weighted_mean(
@@ -35,7 +38,11 @@ def mpi_weighted_mean(
     A value on which the ranks agree is kept as it is, so an int stays an int.
     """
     world = as_world(comm)
-    mine = {key: (_plain(value), float(n)) for key, (value, n) in local_name2valcount.items() if n}
+    mine = {
+        key: (_number_or_text(value), float(n))
+        for key, (value, n) in local_name2valcount.items()
+        if n
+    }
     gathered = world.allgather(mine)
     if world.rank != 0:
         return {}
@@ -52,7 +59,7 @@ def mpi_weighted_mean(
 def mpi_moments(
     x: ArrayLike, axis: int = 0, comm: Comm = None, keepdims: bool = False
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], int]:
-    """The mean, population std and count along ``axis`` of all ranks' data, on every rank."""
+    """Return the mean, population std and count along ``axis`` of all ranks' data, on each rank."""
     world = as_world(comm)
     data = np.asarray(x, np.float64)
     sums = data.sum(axis, keepdims=True)
@@ -84,7 +91,8 @@ def sync_from_root(variables: Any, comm: Comm = None) -> None:
     elif isinstance(variables, np.ndarray):
         variables[...] = world.broadcast_object(variables)
     elif isinstance(variables, Iterable) and not isinstance(variables, str):
-        for variable in variables.values() if isinstance(variables, Mapping) else variables:
+        members = variables.values() if isinstance(variables, Mapping) else variables
+        for variable in members:
             sync_from_root(variable, world)
     else:
         raise TypeError(f"cannot overwrite a value of type {type(variables).__name__} in place")
@@ -98,14 +106,15 @@ def check_synced(localval: Any, comm: Comm = None, *, what: str = "values") -> N
     world = as_world(comm)
     if world.size == 1:
         return
-    _, odd = _find_odd(world.allgather(_digest(localval)))
-    if odd:
+    _, outliers = _find_outliers(world.allgather(_digest(localval)))
+    if outliers:
         if world.size == 2:
             message = f"{what} differ between rank 0 and rank 1"
         else:
-            ranks = f"rank{'s' * (len(odd) > 1)} {', '.join(map(str, odd))}"
+            noun = "ranks" if len(outliers) > 1 else "rank"
+            ranks = f"{noun} {', '.join(map(str, outliers))}"
             message = f"{what} on {ranks} differ from those on the other ranks"
-        raise blame(OutOfSyncError(message), odd[0], world.hosts[odd[0]])
+        raise blame(OutOfSyncError(message), outliers[0], world.hosts[outliers[0]])
 
 
 def require_same(named: dict[str, Any], world: World) -> None:
@@ -113,18 +122,19 @@ def require_same(named: dict[str, Any], world: World) -> None:
     gathered = world.allgather({name: (_digest(v), repr(v)) for name, v in named.items()})
     for name in dict.fromkeys(name for entries in gathered for name in entries):
         digests, texts = zip(*(each.get(name, (b"", "missing")) for each in gathered), strict=True)
-        usual, odd = _find_odd(list(digests))
-        if odd:
+        usual, outliers = _find_outliers(list(digests))
+        if outliers:
+            rank = outliers[0]
             raise shared(
                 UsageError(
-                    f"rank {odd[0]} on {world.hosts[odd[0]]}: {name} is {texts[odd[0]]}, "
+                    f"rank {rank} on {world.hosts[rank]}: {name} is {texts[rank]}, "
                     f"but on rank {usual} it is {texts[usual]}"
                 )
             )
 
 
-def _plain(value: Any) -> Any:
-    """A Python number where the value holds exactly one; else text, which always pickles."""
+def _number_or_text(value: Any) -> Any:
+    """Return the value as a Python number if it holds exactly one, else as text, which pickles."""
     if hasattr(value, "item") and np.prod(getattr(value, "shape", ())) == 1:
         value = value.item()
     return value if isinstance(value, Real) else repr(value)
@@ -136,13 +146,17 @@ def _weighted_mean(pairs: list[tuple[Any, float]]) -> Any:
     return sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
 
 
-def _find_odd(digests: list[bytes]) -> tuple[int, list[int]]:
-    """A rank of the largest group (in a tie, the lowest rank's), and the ranks outside it."""
+def _find_outliers(digests: list[bytes]) -> tuple[int, list[int]]:
+    """Return one rank that holds the commonest digest, and all the ranks that hold another.
+
+    In a tie, the digest of the lowest rank counts as the commonest.
+    """
     usual, _ = Counter(digests).most_common(1)[0]
     return digests.index(usual), [rank for rank, digest in enumerate(digests) if digest != usual]
 
 
 def _digest(value: Any) -> bytes:
+    """Return a hash of a value's content that is the same in every process."""
     if hasattr(value, "state_dict"):
         value = value.state_dict()
     if hasattr(value, "detach"):

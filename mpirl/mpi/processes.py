@@ -1,4 +1,4 @@
-"""Ending processes so that none is left behind."""
+"""Kills processes together with their descendants, so that none is left behind."""
 
 import subprocess
 import time
@@ -20,6 +20,7 @@ def kill_descendants(pid: int, created: float | None = None) -> None:
 
 
 def kill_process(pid: int, created: float) -> None:
+    """Kill a process, unless its start time is not ``created``, as when its pid has been reused."""
     with suppress(psutil.Error):
         if (process := psutil.Process(pid)).create_time() == created:
             process.kill()
@@ -39,6 +40,7 @@ def kill_tree(child: subprocess.Popen[Any]) -> None:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Return whether a process still runs. A zombie does not."""
     with suppress(psutil.Error):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False

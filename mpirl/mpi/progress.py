@@ -1,7 +1,7 @@
-"""This rank's signs of life: the main thread writes them and the watchdog's thread reads them."""
+"""Holds this rank's signs of life, which the main thread writes and the watchdog's thread reads."""
 
-count = 0
-waiting = False  # inside a collective
+count = 0  # of heartbeats so far
+waiting = False  # whether the main thread is inside a collective
 
 
 def heartbeat() -> None:

@@ -1,4 +1,4 @@
-"""``mpirl.launch``: run a function on fresh ranks, and collect what each returns."""
+"""Implements ``mpirl.launch``, which runs a function on new ranks and collects their results."""
 
 import functools
 import os
@@ -13,11 +13,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from mpirl.errors import UsageError
-from mpirl.mpi import faults
+from mpirl.mpi import abort, faults
 from mpirl.mpi.launcher import child_environment, mpirun_command
 from mpirl.mpi.processes import kill_tree
-
-__all__ = ["LaunchError", "child_environment", "launch", "mpirun_command"]
 
 T = TypeVar("T")
 
@@ -31,7 +29,7 @@ serve(sys.argv.pop())
 
 
 class LaunchError(RuntimeError):
-    """A rank failed. The message holds its traceback."""
+    """Raised by ``launch`` when a rank has failed. The message holds that rank's traceback."""
 
 
 def launch(fn: Callable[[], T], ranks: int, *, timeout: float | None = None) -> list[T]:
@@ -69,7 +67,7 @@ def launch(fn: Callable[[], T], ranks: int, *, timeout: float | None = None) -> 
 
 @functools.cache
 def why_no_mpi() -> str | None:
-    """What is missing for ``launch`` to work here, if anything."""
+    """Return what is missing for ``launch`` to work here, or None if nothing is."""
     try:
         mpirun_command(1)
     except UsageError as error:
@@ -80,9 +78,9 @@ def why_no_mpi() -> str | None:
 
 
 def serve(name: str) -> None:
-    """What each launched rank runs."""
+    """Run one launched rank: call the function pickled in the folder ``name``, save its result."""
     folder = Path(name)
-    faults.report_descriptor = os.open(folder / "report", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    abort.report_descriptor = os.open(folder / "report", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def main() -> int:
         from mpirl.mpi.world import get_world

@@ -1,4 +1,4 @@
-"""A small process beside each rank, which speaks for it when no Python thread can.
+"""A small process beside each rank, which reports the rank's fault when no Python thread can.
 
 That is after a segfault, and when native code is frozen with the GIL. The watchdog runs this file
 as a script and writes a line to its stdin at every tick.
@@ -19,7 +19,10 @@ _LAST_RESORT_SECONDS = 7  # time for another rank's watchdog, which ends a job m
 
 
 def claim(verdict: Path) -> bool:
-    """Whether this process is the first of its job to report. Atomic on NFS too."""
+    """Return whether this process is the first of its job to report, by creating ``verdict``.
+
+    Creating a file is atomic on NFS too.
+    """
     try:
         verdict.touch(exist_ok=False)
     except OSError as error:
@@ -28,26 +31,35 @@ def claim(verdict: Path) -> bool:
 
 
 def read_main_stack(stack_file: Path) -> str:
-    """The main thread's stack from faulthandler's latest dump, which lists that thread last."""
+    """Return the main thread's stack from faulthandler's latest dump, which lists it last."""
     with suppress(OSError):
         return stack_file.read_text(errors="replace").rpartition("\n\n")[2]
     return ""
 
 
 def watch(pid: int, stack_file: Path, verdict: Path, line: str, tick: float) -> None:
-    """Return when the rank has died, or has been killed for freezing."""
+    """Wait until the rank ``pid`` has died, or report and kill it if its watchdog falls silent.
+
+    ``line`` begins the last line of the report, and ``tick`` is the seconds between messages.
+    """
     rank = psutil.Process(pid)
-    thread, limit, silence, asked = pid, float("inf"), 0.0, False
+    thread = pid  # the id of the watchdog's thread, once it has said so
+    limit = float("inf")
+    silence = 0.0
+    stack_requested = False
     while os.getppid() == pid:
         start = time.monotonic()
         if select.select([0], [], [], tick)[0]:
             if not (message := os.read(0, 1 << 16).split()):
                 return
-            thread, limit, silence, asked = int(message[-2]), float(message[-1]), 0.0, False
+            thread = int(message[-2])
+            limit = float(message[-1])
+            silence = 0.0
+            stack_requested = False
         elif rank.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             silence += min(time.monotonic() - start, 2 * tick)
-        if silence >= limit - tick and not asked:
-            asked = True
+        if silence >= limit - tick and not stack_requested:
+            stack_requested = True
             # Aimed at the watchdog's thread, so as not to interrupt the main thread's system call.
             os.kill(thread if sys.platform == "linux" else pid, signal.SIGURG)
         if silence >= limit + _LAST_RESORT_SECONDS:
@@ -63,6 +75,7 @@ def watch(pid: int, stack_file: Path, verdict: Path, line: str, tick: float) -> 
 
 
 def report_crash(stack_file: Path, verdict: Path, line: str) -> None:
+    """Report the crash that faulthandler has dumped, if there is one and no rank has reported."""
     _, crashed, dump = stack_file.read_text(errors="replace").partition(_CRASH)
     if crashed and claim(verdict):
         cause = dump.partition("\n")[0]
@@ -70,6 +83,7 @@ def report_crash(stack_file: Path, verdict: Path, line: str) -> None:
 
 
 def main(pid: str, stack_file: str, verdict: str, line: str, tick: str) -> None:
+    """Watch a rank to its end, then report its crash if it had one."""
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # a queue signals every process of a job
     with suppress(psutil.Error, OSError):

@@ -18,7 +18,7 @@ def install() -> None:
 
 
 def received() -> str | None:
-    """The name of the first signal caught, such as "SIGTERM"."""
+    """Return the name of the first signal caught, such as "SIGTERM", or None."""
     return _received
 
 

@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from mpirl.mpi import faults, progress, sentinel
+from mpirl.mpi import abort, progress, sentinel
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -34,42 +34,56 @@ _active: Watchdog | None = None
 
 
 class Heartbeat(NamedTuple):
-    serial: int
+    """One rank's latest word on its own progress, as its watchdog thread publishes it."""
+
+    serial: int  # rises with each one, so that a reader can tell new from old
     limit: float  # how long this rank may go without advancing
-    idle: float = 0.0
-    waiting: bool = False
-    stack: str = ""
+    idle: float = 0.0  # seconds since it last advanced
+    waiting: bool = False  # whether it is inside a collective
+    stack: str = ""  # of its main thread, once it is overdue
 
 
 @contextmanager
 def extended_timeout() -> Iterator[None]:
-    """Allow one blocking call, such as an fsync, ten times the stall limit (10 minutes or more)."""
+    """Give one blocking call, such as an fsync, longer before it counts as a stall.
+
+    The block gets ten times the stall limit, and at least 10 minutes.
+    """
     if (watchdog := _active) is None:
         yield
         return
     before = watchdog.limit
-    watchdog.allow(max(10 * watchdog.stall_seconds, 600))
+    watchdog.set_limit(max(10 * watchdog.stall_seconds, 600))
     try:
         yield
     finally:
-        watchdog.allow(before)
+        watchdog.set_limit(before)
 
 
 class Watchdog:
-    """Watches the job inside a ``with`` block. Entering is collective; 0 seconds disables it."""
+    """Ends the job if no rank advances for ``stall_seconds`` inside a ``with`` block.
+
+    A rank advances by calling ``progress.heartbeat`` or by finishing a collective. A limit of 0
+    disables the watchdog. Entering is collective.
+    """
 
     def __init__(self, world: World, folder: Path, stall_seconds: float) -> None:
-        self.world, self.folder = world, folder
+        self.world = world
+        self.folder = folder
         self.stall_seconds = self.limit = stall_seconds
         self._tick = min(1.0, stall_seconds / 4)
-        self._idle, self._count, self._serial = 0.0, progress.count, 0
-        self._heard: dict[int, Heartbeat] = {}
-        self._silence = [0.0] * world.size
+        self._idle = 0.0  # seconds since this rank last advanced
+        self._count = progress.count  # at the last tick
+        self._serial = 0
+        self._heartbeats: dict[int, Heartbeat] = {}  # the latest of each rank
+        self._silence = [0.0] * world.size  # seconds since each rank's latest heartbeat
         self._main_thread = threading.get_ident()
-        self._stop, self._lock, self._cleanup = threading.Event(), threading.Lock(), ExitStack()
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
+        self._cleanup = ExitStack()
         # Any three ranks will do, and spare a shared file system the reads of all the others.
         self._is_watcher = world.rank in (0, world.size // 2, world.size - 1)
-        self._channel = faults.channel_for_threads(world)
+        self._channel = abort.channel_for_threads(world.comm)
         self._sending: list[MPI.Request] = []
 
     def __enter__(self) -> Self:
@@ -98,9 +112,10 @@ class Watchdog:
             self._cleanup.close()
             self._path(self.world.rank).unlink(missing_ok=True)
 
-    def allow(self, seconds: float) -> None:
-        """Change this rank's limit, and say so now: the next call may keep the GIL."""
-        self._idle, self.limit = 0.0, seconds
+    def set_limit(self, seconds: float) -> None:
+        """Change this rank's stall limit, and publish it now: the next call may keep the GIL."""
+        self._idle = 0.0
+        self.limit = seconds
         progress.heartbeat()
         self._publish()
 
@@ -108,23 +123,24 @@ class Watchdog:
         return self.folder / f"heartbeat-{self._job}-{rank}.{suffix}"
 
     def _start_sentinel(self) -> None:
+        """Start the process that reports this rank's crash or freeze, and send it stack dumps."""
         path = self._path(self.world.rank, "stack")
         self._cleanup.callback(path.unlink, missing_ok=True)
         stack_file = self._cleanup.enter_context(path.open("w"))
-        line = faults.rank_line(self.world.rank, self.world.host, "").rstrip("\n")
+        line = abort.rank_line(self.world.rank, self.world.host, "").rstrip("\n")
         arguments = [os.getpid(), path, self._path("all", "verdict"), line, self._tick]
         self._sentinel = subprocess.Popen(
             [sys.executable, "-P", sentinel.__file__, *map(str, arguments)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            stderr=faults.report_descriptor,
+            stderr=abort.report_descriptor,
             start_new_session=True,  # out of reach of the signals that launchers forward
         )
         self._cleanup.enter_context(self._sentinel)
         self._cleanup.callback(self._sentinel.kill)
         if faulthandler.is_enabled():
-            self._cleanup.callback(faulthandler.enable, faults.report_descriptor)
+            self._cleanup.callback(faulthandler.enable, abort.report_descriptor)
         else:
             self._cleanup.callback(faulthandler.disable)
         faulthandler.enable(stack_file)
@@ -132,6 +148,7 @@ class Watchdog:
         self._cleanup.callback(faulthandler.unregister, signal.SIGURG)
 
     def _publish(self) -> Heartbeat:
+        """Write this rank's heartbeat to its file and to its sentinel, and return it."""
         with self._lock:
             frame = sys._current_frames().get(self._main_thread)
             overdue = frame and self._idle >= self.limit
@@ -151,36 +168,42 @@ class Watchdog:
             return heartbeat
 
     def _watch(self) -> None:
+        """Run the watchdog's thread: publish at each tick, and check the others when idle."""
         last = time.monotonic()
         while not self._stop.wait(self._tick):
             now = time.monotonic()
-            elapsed, last = min(now - last, 2 * self._tick), now  # more means we were suspended
+            elapsed = min(now - last, 2 * self._tick)  # more means we were suspended
+            last = now
             self._idle = self._idle + elapsed if progress.count == self._count else 0.0
             self._count = progress.count
-            self._answer(self._publish())
+            self._answer_roll_calls(self._publish())
             if self._idle <= (0 if self._is_watcher else self.limit):
-                self._heard, self._silence = {}, [0.0] * self.world.size
+                self._heartbeats = {}
+                self._silence = [0.0] * self.world.size
                 continue
             self._read_files(elapsed)
             if self._all_overdue():
                 self._roll_call()
                 if self._all_overdue() and not self._stop.is_set():
-                    self._accuse()
+                    self._report_stall()
 
     def _read_files(self, elapsed: float) -> None:
+        """Read every rank's heartbeat file, ``elapsed`` seconds after the last reading."""
         for rank in range(self.world.size):
             self._silence[rank] += elapsed
             with suppress(OSError, ValueError, TypeError), self._path(rank).open() as file:
-                self._hear(rank, Heartbeat(*json.loads(file.readline())))
+                self._note_heartbeat(rank, Heartbeat(*json.loads(file.readline())))
 
-    def _hear(self, rank: int, heartbeat: Heartbeat) -> None:
-        if rank not in self._heard or heartbeat.serial > self._heard[rank].serial:
-            self._heard[rank], self._silence[rank] = heartbeat, 0.0
+    def _note_heartbeat(self, rank: int, heartbeat: Heartbeat) -> None:
+        if rank not in self._heartbeats or heartbeat.serial > self._heartbeats[rank].serial:
+            self._heartbeats[rank] = heartbeat
+            self._silence[rank] = 0.0
 
     def _latest(self, rank: int) -> Heartbeat:
-        return self._heard.get(rank, Heartbeat(0, self.stall_seconds))
+        return self._heartbeats.get(rank, Heartbeat(0, self.stall_seconds))
 
     def _all_overdue(self) -> bool:
+        """Return whether every rank has gone past its limit without advancing."""
         return progress.count == self._count and all(
             self._latest(rank).idle + silence >= self._latest(rank).limit
             for rank, silence in enumerate(self._silence)
@@ -193,17 +216,19 @@ class Watchdog:
             if rank != self.world.rank:
                 self._send(self.world.rank, rank, _QUESTION_TAG)
         self._silence = [silence + 1 for silence in self._silence]
-        for _ in range(10 if self.world.size > 1 else 0):
+        rounds = 10 if self.world.size > 1 else 0
+        for _ in range(rounds):
             if self._stop.wait(0.1 + self._tick / 5):
                 break
-            self._answer(self._publish())
+            self._answer_roll_calls(self._publish())
             while channel and channel.iprobe(tag=_ANSWER_TAG):
                 rank, heartbeat = channel.recv(tag=_ANSWER_TAG)
-                self._hear(rank, heartbeat)
+                self._note_heartbeat(rank, heartbeat)
         self._read_files(0.0)
-        self._hear(self.world.rank, self._publish())
+        self._note_heartbeat(self.world.rank, self._publish())
 
-    def _answer(self, heartbeat: Heartbeat) -> None:
+    def _answer_roll_calls(self, heartbeat: Heartbeat) -> None:
+        """Send this rank's heartbeat to each rank that has asked for it."""
         while self._channel and self._channel.iprobe(tag=_QUESTION_TAG):
             asker = self._channel.recv(tag=_QUESTION_TAG)
             self._send((self.world.rank, heartbeat), asker, _ANSWER_TAG)
@@ -214,7 +239,8 @@ class Watchdog:
         if self._channel:
             self._sending.append(self._channel.isend(message, rank, tag))
 
-    def _accuse(self) -> None:
+    def _report_stall(self) -> None:
+        """End the job, naming the rank that the others most likely wait for, with its stack."""
         ranks = range(self.world.size)
         silent = [rank for rank in ranks if self._silence[rank]]
         stuck = [rank for rank in ranks if rank not in silent and not self._latest(rank).waiting]
@@ -234,4 +260,4 @@ class Watchdog:
             cause += f"; likewise {len(culprits) - 1} more"
         if not sentinel.claim(self._path("all", "verdict")) and self._stop.wait(4):
             return
-        faults.end_job(stack + faults.rank_line(rank, self.world.hosts[rank], cause))
+        abort.end_job(stack + abort.rank_line(rank, self.world.hosts[rank], cause))

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the collectives that mpirl runs among them."""
+"""Defines `World`, the ranks of a job with the collectives that mpirl runs among them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ import psutil
 from numpy.typing import NDArray
 
 from mpirl.errors import UsageError
-from mpirl.mpi import faults, progress
+from mpirl.mpi import abort, progress
 from mpirl.mpi.cgroups import cpu_quota
 from mpirl.mpi.cores import allowed_cpus, core_share
 from mpirl.mpi.launcher import launcher_rank, launcher_size
@@ -41,9 +41,11 @@ class World:
 
     def __init__(self, comm: MPI.Intracomm | None) -> None:
         self.comm = comm
-        self.rank, self.size, self.library = 0, 1, "none"
+        self.rank = 0
+        self.size = 1
+        self.library = "none"  # the MPI library's name and version
         self.host = socket.gethostname()
-        self.wait_seconds = 0.0
+        self.wait_seconds = 0.0  # spent inside collectives
         self.oversubscribed = True  # until we know, below
         if comm is not None:
             from mpi4py import MPI
@@ -60,10 +62,11 @@ class World:
         )
         self.hosts: tuple[str, ...] = hosts
         neighbours = [rank for rank, host in enumerate(hosts) if host == self.host]
-        self.local_rank, self.local_size = neighbours.index(self.rank), len(neighbours)
+        self.local_rank = neighbours.index(self.rank)  # among the ranks on this host
+        self.local_size = len(neighbours)
         self.local_processes: list[tuple[int, float]] = [processes[rank] for rank in neighbours]
         share = core_share(masks[self.rank], [masks[rank] for rank in neighbours], cpu_quota())
-        self.cores = max(1, int(share))
+        self.cores = max(1, int(share))  # that this rank may use
         self.oversubscribed = self.local_size > 1 and share < 1
 
     def allreduce(
@@ -76,7 +79,7 @@ class World:
 
     @functools.cached_property
     def cuda_aware(self) -> bool:
-        """Whether every rank's MPI library reads GPU memory."""
+        """Whether every rank's MPI library can read GPU memory. Collective on first use."""
         if self.comm is None:
             return False
         from mpi4py import MPI
@@ -85,7 +88,10 @@ class World:
         return all(self.allgather(bool(query and query())))
 
     def sum_on_device(self, tensor: Any) -> None:
-        """Sum a tensor where it lies. It blocks: Open MPI's Iallreduce takes no GPU memory."""
+        """Sum a GPU tensor over the ranks in place, without a copy to the host.
+
+        Unlike the other collectives it blocks: Open MPI's Iallreduce takes no GPU memory.
+        """
         assert self.comm is not None
         with self._waiting():
             self.comm.Allreduce(self._in_place, tensor)
@@ -97,7 +103,7 @@ class World:
         return array
 
     def allgather(self, value: T) -> list[T]:
-        """Every rank's picklable value, in rank order."""
+        """Return every rank's picklable value, in rank order."""
         if self.comm is None or self.size == 1:
             return [value]
         mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -109,7 +115,7 @@ class World:
         return [pickle.loads(part.data) for part in np.split(joined, ends[:-1])]
 
     def broadcast_object(self, value: T) -> T:
-        """Rank 0's picklable value. What the other ranks pass is ignored."""
+        """Return rank 0's picklable value. What the other ranks pass is ignored."""
         if self.size == 1:
             return value
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == 0 else b""
@@ -121,16 +127,22 @@ class World:
         return received
 
     def barrier(self) -> None:
+        """Return once every rank has called this."""
         if self.comm is not None and self.size > 1:
             self._finish(self.comm.Ibarrier())
 
     def share(self, count: int) -> range:
-        """This rank's contiguous part of ``range(count)``. The first ranks take any remainder."""
+        """Return this rank's contiguous part of ``range(count)``.
+
+        The first ranks take one more each if ``count`` does not divide evenly.
+        """
         each, remainder = divmod(count, self.size)
         start = self.rank * each + min(self.rank, remainder)
-        return range(start, start + each + (self.rank < remainder))
+        length = each + 1 if self.rank < remainder else each
+        return range(start, start + length)
 
     def _finish(self, request: MPI.Request) -> None:
+        """Wait for a nonblocking collective, leaving the core to others meanwhile."""
         # Yielding is quickest, but over a long wait it takes time from the ranks we wait for.
         sleep_after = time.perf_counter() + (0.002 if self.oversubscribed else 0.02)
         with self._waiting():
@@ -142,7 +154,9 @@ class World:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        start, progress.waiting = time.perf_counter(), True
+        """Tell the watchdog that this rank is inside a collective, and count the time."""
+        start = time.perf_counter()
+        progress.waiting = True
         yield
         progress.waiting = False
         progress.heartbeat()
@@ -151,7 +165,7 @@ class World:
 
 @functools.cache
 def get_world() -> World:
-    """All the ranks of this job. The first call starts MPI, and is collective."""
+    """Return the World of all this job's ranks. The first call starts MPI, and is collective."""
     copies = launcher_size()
     try:
         with warnings.catch_warnings():
@@ -177,12 +191,15 @@ def get_world() -> World:
         # Messages about faults get a communicator of their own, where no user code receives them.
         channel, request = MPI.COMM_WORLD.Idup()
         world._finish(request)
-        faults.protect(world, channel)
+        abort.protect(abort.Peers(world.rank, world.size, channel, world.local_processes))
     return world
 
 
 def as_world(comm: MPI.Intracomm | World | None) -> World:
-    """The World of an mpi4py communicator (collective the first time); None means the whole job."""
+    """Return the World of an mpi4py communicator; None means the whole job.
+
+    The first call for each communicator is collective.
+    """
     if comm is None:
         return get_world()
     if isinstance(comm, World):
@@ -197,12 +214,13 @@ def as_world(comm: MPI.Intracomm | World | None) -> World:
         world = World(comm)
         comm.Set_attr(_world_attribute(), world)
         if MPI.COMM_WORLD.size > 1:
-            faults.protect_without_notices()
+            abort.protect_without_notices()
     return world
 
 
 @functools.cache
 def _world_attribute() -> int:
+    """Return the key under which a communicator holds its World."""
     from mpi4py import MPI
 
     return MPI.Comm.Create_keyval()

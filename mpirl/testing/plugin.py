@@ -1,4 +1,4 @@
-"""The pytest side of ``@pytest.mark.mpi``: each rank runs a pytest of its own on the one test."""
+"""Implements ``@pytest.mark.mpi``: each rank runs a pytest of its own on the one marked test."""
 
 import functools
 from collections.abc import Generator
@@ -23,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def comm() -> Any:
-    """mpi4py's COMM_WORLD."""
+    """Give a test mpi4py's COMM_WORLD."""
     from mpirl.mpi.world import get_world
 
     return get_world().comm
@@ -31,15 +31,19 @@ def comm() -> Any:
 
 @pytest.fixture
 def mpi_ranks() -> int:
-    """The number of ranks on which the test runs."""
+    """Give a test the number of ranks on which it runs."""
     from mpirl.mpi.world import get_world
 
     return get_world().size
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each number of ranks, if the mark lists several."""
     mark = metafunc.definition.get_closest_marker("mpi")
-    if mark and isinstance(ranks := _options(*mark.args, **mark.kwargs)[0], list | tuple):
+    if mark is None:
+        return
+    ranks, _ = _mark_options(*mark.args, **mark.kwargs)
+    if isinstance(ranks, list | tuple):
         if "mpi_ranks" not in metafunc.fixturenames:
             metafunc.fixturenames.append("mpi_ranks")
         metafunc.parametrize("mpi_ranks", ranks, ids=lambda count: f"{count}ranks")
@@ -47,11 +51,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Replace the body of each marked test by the launch of its ranks."""
     if _is_rank(config):
         return
     for item in items:
         if mark := item.get_closest_marker("mpi"):
-            ranks, timeout = _options(*mark.args, **mark.kwargs)
+            ranks, timeout = _mark_options(*mark.args, **mark.kwargs)
             if callspec := getattr(item, "callspec", None):
                 ranks = callspec.params.get("mpi_ranks", ranks)
             # Only the ranks set up fixtures. Skip and xfail marks still act here, as usual.
@@ -64,6 +69,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """End the whole job when a test fails on one of several ranks."""
     report = yield
     if report.failed and (_is_rank(item.config) or launcher_size() > 1):
         _end_job(item.config, report)
@@ -74,17 +80,22 @@ def pytest_runtest_makereport(
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """End the whole job when collecting tests fails on one of several ranks."""
     report = yield
     if report.failed and (_is_rank(collector.config) or launcher_size() > 1):
         _end_job(collector.config, report)
     return report
 
 
-class _Rank:
-    """The plugin of a rank's own pytest."""
+class _RankPlugin:
+    """The plugin of a launched rank's own pytest, which selects the test `name`.
+
+    It gives all ranks `folder` as their `tmp_path`, and notes whether the test was skipped.
+    """
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         self.skip_reason: str | None = None
 
     @pytest.fixture
@@ -103,15 +114,18 @@ class _Rank:
 
 
 def _is_rank(config: pytest.Config) -> bool:
+    """Return whether this pytest runs on a rank that a marked test has launched."""
     return _RANK in config.stash
 
 
-def _options(ranks: Any = 2, timeout: float = 120, **others: Any) -> tuple[Any, float]:
+def _mark_options(ranks: Any = 2, timeout: float = 120, **others: Any) -> tuple[Any, float]:
+    """Return the ranks and the timeout that the arguments of an `mpi` mark ask for."""
     # Other plugins give their own arguments to a mark of this name, so those are let through.
     return ranks, timeout
 
 
 def _launch_test(item: pytest.Item, ranks: int, timeout: float) -> None:
+    """Run one marked test on new ranks, and fail or skip it here as they did."""
     from mpirl.mpi.run_on_ranks import LaunchError, launch, why_no_mpi
 
     if launcher_rank() != 0:
@@ -139,8 +153,8 @@ def _launch_test(item: pytest.Item, ranks: int, timeout: float) -> None:
 
 
 def _run_on_rank(arguments: list[str], name: str, folder: Path) -> str | None:
-    """Run one test. Returns the reason if it was skipped."""
-    rank = _Rank(name, folder)
+    """Run one test on this rank, and return the reason if it was skipped."""
+    rank = _RankPlugin(name, folder)
     status = pytest.main(arguments, plugins=[rank])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         raise TrainingError(f"found no test {name}: are its parameters the same in every process?")

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpirl.errors import UsageError
-from mpirl.mpi.faults import end_job, rank_line
+from mpirl.mpi.abort import end_job, rank_line
 
 LOCK_FILE = "mpirl.lock"
 RENEW_SECONDS = 1.0
