@@ -1,38 +1,116 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""The one way to write a file: whole or not at all, and never over one that must be kept."""
 
+import errno
+import itertools
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from mpirl.errors import UsageError
+from mpirl.errors import UsageError, WriteError
+
+# Decides whether the file that is already at a path may be replaced.
+Replaceable = Callable[[Path], bool]
+SIGNATURE = "mpirl"  # pictures and ONNX files name it as their maker, in their first bytes
+_SIGNED_WITHIN_BYTES = 128
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def always(path: Path) -> bool:
+    """The rule for a file that belongs to mpirl, or that the user asked to have replaced."""
+    return True
+
+
+def never(path: Path) -> bool:
+    """The rule for a file that may hold work which cannot be repeated."""
+    return False
+
+
+def if_signed(path: Path) -> bool:
+    """The rule for a name that mpirl chose: only a file that mpirl wrote is replaced."""
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(_SIGNED_WITHIN_BYTES)
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` if the block ends without an exception."""
-    # Not `tempfile`, whose files only their owner can read.
-    temporary = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
+def reporting_full_disk(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn a lack of room while the block writes to `path` into a `WriteError` that names it."""
     try:
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        # torch answers a failed write with an assertion of its own, whose context is the fault.
+        for fault in (error, error.__context__):
+            if isinstance(fault, OSError) and fault.errno in _NO_ROOM:
+                raise WriteError(fault.errno, fault.strerror, os.fspath(path)) from error
+        raise
+
+
+@contextmanager
+def replacing(
+    path: str | os.PathLike[str], may_replace: Replaceable = always
+) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` if the block ends without an exception.
+
+    If by then a file is there that may not be replaced, both are kept, and a `UsageError` says
+    which name the new one got.
+    """
+    path = Path(path).absolute()  # the block may run an environment that changes the directory
+    # Not `tempfile`, whose files only their owner can read.
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with reporting_full_disk(path):
+            with temporary.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            target = path if may_replace is always else _place_for(path, may_replace)
+            temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+    if target != path:
+        raise UsageError(f"another file took the name {path} meanwhile, so this one is {target}")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """`replacing`, for a file that the user named: its folder is made, and a fault is one line."""
+def writing(path: Path, may_replace: Replaceable = always) -> Iterator[BinaryIO]:
+    """Do `replacing` for the output of a command: make its folder, and give a fault as one line."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():  # which `replacing` would find out only when the work is done
             raise UsageError(f"cannot write to {path}: it is a folder")
-        with replacing(path) as file:
+        with replacing(path, may_replace) as file:
             yield file
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error.strerror or error}") from error
+
+
+def require_writable(path: Path, may_replace: Replaceable = always) -> None:
+    """Refuse now what `writing` would refuse when the work is done. Nothing is written."""
+    if path.is_dir():
+        raise UsageError(f"cannot write to {path}: it is a folder")
+    if path.exists() and not may_replace(path):
+        raise UsageError(f"{path} exists, and is not overwritten: choose another name")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"cannot write to {path}: {folder} is no folder that can be written")
+
+
+def _place_for(path: Path, may_replace: Replaceable) -> Path:
+    """Return `path` if it is free or may be replaced, and else the next free name beside it."""
+    if _reserve(path) or may_replace(path):
+        return path
+    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(filter(_reserve, others))
+
+
+def _reserve(path: Path) -> bool:
+    """Create an empty file unless the name is taken. Of several processes, only one succeeds."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
