@@ -1,14 +1,16 @@
 """The dataset of a run: checked against its task, and known again when the run resumes."""
 
+import json
 from functools import cached_property
 from pathlib import Path
 
 from mpirl.algorithms.job import Job
-from mpirl.datasets.files import checksum, load_episodes
+from mpirl.datasets.files import checksum, convert_command, load_episodes
 from mpirl.datasets.matching import (
     STAND_IN,
     clipping_notes,
     in_spaces_of,
+    is_same_task,
     require_recorded_in,
     with_rewards,
 )
@@ -27,17 +29,22 @@ class StoredData:
         require_recorded_in(episodes, name, path)
         episodes = in_spaces_of(episodes, job.env, name, path)
         kwargs = job.settings.env_kwargs
-        is_other_task = episodes.env and name != STAND_IN and episodes.env_kwargs != kwargs
+        is_other_task = (
+            episodes.env and name != STAND_IN and not is_same_task(episodes.env_kwargs, kwargs)
+        )
+        difference = f"{path} was recorded with env_kwargs={episodes.env_kwargs}, not {kwargs}"
         if needs_rewards and (episodes.rewards is None or is_other_task):
             if has_goals(job.env):
                 episodes = with_rewards(episodes, job.goal_task)
             elif episodes.rewards is None:
                 raise UsageError(f"{path} lacks the key rewards, and {name} cannot compute them")
             else:
+                flags = f"--env={name}", f"--env_kwargs={json.dumps(kwargs, default=repr)}"
                 raise UsageError(
-                    f"{path} was recorded with env_kwargs={episodes.env_kwargs}, not {kwargs}; to "
-                    "use it all the same, run mpirl convert with this run's --env and --env_kwargs"
+                    f"{difference}; to use it all the same, run: {convert_command(path, *flags)}"
                 )
+        elif is_other_task:
+            job.notes.append(difference)
         job.notes += clipping_notes(episodes, path)
         self.episodes, self._checksum = episodes, checksum(self.path)
 

@@ -2,14 +2,16 @@
 
 import argparse
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import chain, count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.parser import Parser, number, user_path
 from mpirl.commands.trained import ABOUT_RUN, Task, add_task_flags, require_fit
-from mpirl.errors import UsageError
+from mpirl.errors import STOPPED_EARLY, UsageError
+from mpirl.files import never, require_writable
+from mpirl.mpi import signals
 
 if TYPE_CHECKING:
     from mpirl.datasets.quota import Quota
@@ -24,39 +26,27 @@ _DESCRIPTION = f"""\
 
 {ABOUT_RUN}
 Under mpirun the ranks share the episodes, and the file is the same. The scripted experts know
-FetchReach, FetchPush, FetchPickAndPlace and CartPole."""
+FetchReach, FetchPush, FetchPickAndPlace and CartPole. After USR1, TERM or INT it saves the finished
+episodes, and exits with status 75."""
 
 
 def main(arguments: list[str]) -> int:
     asked = _parser().parse_args(arguments)
     if not (asked.run or asked.env):
         raise UsageError("name the --env to record in")
-    from mpirl.datasets.files import require_new, save_episodes
-    from mpirl.datasets.quota import Quota
-    from mpirl.envs.making import make_env
-    from mpirl.mpi.faults import together
-    from mpirl.mpi.world import get_world
+    with signals.catching():
+        from mpirl.mpi.faults import together
+        from mpirl.mpi.world import get_world
 
-    world, quota = get_world(), Quota(asked.steps, asked.episodes, asked.successes_only)
-    with together(world):
-        require_new(asked.output)
-        task = Task.of(asked)
-        if asked.keyboard and world.size > 1:
-            raise UsageError("there is one keyboard, so run this without mpirun")
-        env = None if asked.keyboard else make_env(task.env, task.kwargs)
-        driver = None if env is None else _driver(asked, task, env)
-    if env is None or driver is None:
-        _by_hand(task, asked.seed, quota)
-    else:
-        with env:
-            _by_driver(env, driver, task, asked.seed, quota, world)
-    with together(world):
-        quota.require_any()
-    if world.rank == 0:
-        episodes = replace(quota.episodes(), env=task.env, env_kwargs=task.kwargs)
-        save_episodes(asked.output, episodes.checked(task.env))
-        print(f"wrote {asked.output}: {quota.summary()}")
-    return 0 if quota.is_met or asked.keyboard else 1
+        world, output = get_world(), asked.output.absolute()
+        with together(world):
+            require_writable(output, never)
+            task = Task.of(asked)
+            if asked.keyboard and world.size > 1:
+                raise UsageError("there is one keyboard, so run this without mpirun")
+        if asked.keyboard:
+            return _by_hand(asked, task, output)
+        return _by_driver(asked, task, output, world)
 
 
 def _parser() -> Parser:
@@ -97,44 +87,85 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
     return policy
 
 
-def _by_driver(
-    env: "Env", driver: Callable[[Any], Any], task: Task, seed: int, quota: "Quota", world: "World"
-) -> None:
-    """Each round, every rank plays one trial, and they count in their order. Collective."""
-    from mpirl.datasets.recording import Recorder
-    from mpirl.envs.making import time_limit
-    from mpirl.playback.episodes import Episode
-    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, trial_length
-    from mpirl.rollout.streams import Purpose, episode_seed, stream
+def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "World") -> int:
+    """Record a policy, an expert or random actions, and return the exit status. Collective."""
+    from mpirl.envs.making import make_env, time_limit
+    from mpirl.mpi.faults import shared, together
+    from mpirl.playback.collecting import DatasetCollector
+    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP
 
-    played: list[Any] = []
-    recorder = Recorder(env, played.append)
-    max_steps = task.max_steps or time_limit(env) or UNLIMITED_EPISODE_CAP
-    length = trial_length(driver)
-    for trial in count(world.rank, world.size):
-        for place in range(trial * length, (trial + 1) * length):
-            env.action_space.seed(episode_seed(stream(seed, Purpose.WORKER, place)))
-            Episode(recorder, seed, place, max_steps, driver).advance(driver, max_steps)
-        recorder.finish()
-        for episode in chain(*world.allgather(played)):
-            if not quota.offer(episode, keep=world.rank == 0):
-                return
-        played.clear()
+    with ExitStack() as cleanup:
+        with together(world):
+            env = cleanup.enter_context(make_env(task.env, task.kwargs))
+            quota, driver = _quota(asked, env, world.size), _driver(asked, task, env)
+        max_steps = task.max_steps or time_limit(env) or UNLIMITED_EPISODE_CAP
+        collector = DatasetCollector(env, driver, asked.seed, max_steps, world)
+        collector.fill(quota)
+        _save(quota, task, output)  # only rank 0's quota holds episodes
+    is_met, is_empty, reason = world.broadcast_object(
+        (quota.is_met, quota.is_empty, quota.given_up)
+    )
+    was_signalled = any(world.allgather(signals.received()))
+    if is_met:
+        return 0
+    if collector.fault is not None:
+        raise collector.fault
+    if was_signalled:
+        if is_empty and world.rank == 0:
+            print(f"nothing was recorded: {reason}")
+        return STOPPED_EARLY
+    if is_empty:
+        raise shared(UsageError(f"nothing was recorded: {reason}"))
+    return 1
 
 
-def _by_hand(task: Task, seed: int, quota: "Quota") -> None:
+def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
+    """Record what is played on the keyboard. However that ends, what there is gets saved."""
     from mpirl.datasets.recording import Recorder
     from mpirl.playback.rendering import make_drawing_env
     from mpirl.playback.show import Show
 
     def offer(episode: Any) -> None:
-        if not quota.offer(episode):
+        quota.offer(episode)
+        if quota.allowance() is None:
             raise KeyboardInterrupt  # which ends a show as Escape does
 
-    with make_drawing_env(task.env, task.kwargs) as env, suppress(KeyboardInterrupt):
-        recorder = Recorder(env, offer)
+    with make_drawing_env(task.env, task.kwargs) as env:
+        quota, recorder = _quota(asked, env, ranks=1), Recorder(env, offer)
         plain: Any = {"episodes": None, "fps": None, "frame_skip": 1, "video": None}
-        Show(
-            env=recorder, name=task.env, seed=seed, max_steps=task.max_steps, **plain
-        ).drive_by_hand()
-        recorder.finish()
+        show = Show(env=recorder, name=task.env, seed=asked.seed, max_steps=task.max_steps, **plain)
+        try:
+            with suppress(KeyboardInterrupt):
+                show.drive_by_hand()
+                recorder.finish()
+        finally:
+            _save(quota, task, output)
+    if quota.is_empty:
+        raise UsageError(f"nothing was recorded: {quota.given_up or 'no episode was kept'}")
+    return 0
+
+
+def _quota(asked: argparse.Namespace, env: "Env", ranks: int) -> "Quota":
+    from mpirl.datasets.quota import Quota
+    from mpirl.envs.actions import actions_of
+    from mpirl.envs.spaces import ObservationLayout
+    from mpirl.replay.sizing import node_memory
+
+    return Quota(
+        asked.steps,
+        asked.episodes,
+        successes_only=asked.successes_only,
+        spaces=(ObservationLayout.of(env.observation_space), actions_of(env.action_space)),
+        memory=node_memory(),
+        players=ranks,
+    )
+
+
+def _save(quota: "Quota", task: Task, output: Path) -> None:
+    """Write the episodes that were kept, if there are any."""
+    from mpirl.datasets.files import save_episodes
+
+    if not quota.is_empty:
+        episodes = replace(quota.episodes(), env=task.env, env_kwargs=task.kwargs)
+        save_episodes(output, episodes, never)
+        print(f"wrote {output}: {quota.summary()}", flush=True)

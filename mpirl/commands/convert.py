@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.parser import Parser, user_path
 from mpirl.errors import UsageError
+from mpirl.files import never, require_writable
 
 if TYPE_CHECKING:
     from mpirl.datasets.episodes import Episodes
@@ -18,13 +19,13 @@ _DESCRIPTION = f"""\
 {__doc__}
 
   mpirl convert data_fetch_random_100.npz demos.npz --allow_pickle --env=FetchPickAndPlace-v4
-  mpirl convert arrays.npz data.npz
+  mpirl convert hopper_medium-v2.hdf5 data.npz --env=Hopper-v5
   mpirl convert runs/a visited.npz
   mpirl convert demos.npz minari:fetch/scripted-v0
 
-IN is an episode file, baselines' HER demonstrations, an .npz of the arrays observations, actions,
-rewards, terminals and next_observations (and perhaps timeouts), a run folder for the buffers of its
-last checkpoint, or minari:ID. OUT is a new file, or minari:ID."""
+IN is an episode file, baselines' HER demonstrations, an .npz or HDF5 file in D4RL's layout
+(observations, actions, rewards, terminals, and timeouts or next_observations), a run folder for the
+buffers of its last checkpoint, or minari:ID. OUT is a new .npz, or minari:ID."""
 
 
 def main(arguments: list[str]) -> int:
@@ -34,53 +35,85 @@ def main(arguments: list[str]) -> int:
     add("output", metavar="OUT")
     add("--allow_pickle", action="store_true", help="load a pickled file, which can run code")
     add("--env", metavar="ID", help="its environment, which gives the spaces and goals' rewards")
-    add("--env_kwargs", default="{}", metavar="JSON", help="its keyword arguments")
+    add(
+        "--env_kwargs",
+        metavar="JSON",
+        help="the environment's keyword arguments; by default those that IN was recorded with",
+    )
     asked = parser.parse_args(arguments)
     from mpirl.datasets import minari_io
-    from mpirl.datasets.files import require_new, save_episodes
+    from mpirl.datasets.files import save_episodes
     from mpirl.mpi.launcher import launcher_rank
 
     if launcher_rank() > 0:
         return 0
     to_minari = asked.output.startswith(_MINARI)
+    output = user_path(asked.output).absolute()
     if not to_minari:
-        require_new(user_path(asked.output))
-    episodes = _in_env(_read(asked), asked) if asked.env else _read(asked)
+        if output.suffix.lower() in (".h5", ".hdf5"):
+            raise UsageError(f"{asked.output} is named as HDF5, but convert writes an .npz")
+        require_writable(output, never)
+    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+    episodes = _read(asked)
+    if asked.env or asked.env_kwargs:
+        episodes = _in_env(episodes, asked)
     if to_minari:
         minari_io.to_minari(asked.output.removeprefix(_MINARI), episodes)
     else:
-        save_episodes(user_path(asked.output), episodes)
+        save_episodes(output, episodes, never)
     print(f"wrote {asked.output}: {len(episodes):,} steps in {len(episodes.ends):,} episodes")
     return 0
+
+
+def _note(text: str) -> None:
+    print(f"note: {text}")
+
+
+def _given_kwargs(asked: argparse.Namespace) -> dict[str, Any]:
+    from mpirl.training.options import check_value
+
+    kwargs: dict[str, Any] = check_value("env_kwargs", asked.env_kwargs or "{}", dict[str, Any])
+    return kwargs
 
 
 def _read(asked: argparse.Namespace) -> "Episodes":
     from mpirl.datasets.foreign import read_any
     from mpirl.datasets.minari_io import from_minari
+    from mpirl.envs.making import make_env, time_limit
+
+    def limit_of_env() -> int | None:
+        with make_env(asked.env, _given_kwargs(asked)) as env:
+            return time_limit(env)
 
     if asked.source.startswith(_MINARI):
-        return from_minari(asked.source.removeprefix(_MINARI))
+        return from_minari(asked.source.removeprefix(_MINARI), _note)
     path = user_path(asked.source)
-    return _of_run(path) if path.is_dir() else read_any(path, allow_pickle=asked.allow_pickle)
+    if path.is_dir():
+        return _of_run(path)
+    limit = limit_of_env if asked.env else None
+    return read_any(path, allow_pickle=asked.allow_pickle, time_limit=limit)
 
 
 def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
-    from mpirl.datasets.matching import clipping_notes, in_spaces_of, with_rewards
+    """The dataset as one of the environment that the flags name, with its spaces and rewards."""
+    from mpirl.datasets.matching import clipping_notes, in_spaces_of, is_recorded_in, with_rewards
     from mpirl.envs.goals import GoalTask, has_goals
     from mpirl.envs.making import make_env
     from mpirl.envs.stepping import FlatEnv
-    from mpirl.training.options import check_value
 
-    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
-    kwargs = check_value("env_kwargs", asked.env_kwargs, dict[str, Any])
-    with make_env(asked.env, kwargs) as made:
-        env = FlatEnv(made, asked.env)
-        episodes = in_spaces_of(episodes, env, asked.env, asked.source)
+    name = asked.env or episodes.env
+    if name is None:
+        raise UsageError(f"{asked.source} names no environment, so --env_kwargs needs --env")
+    if asked.env_kwargs or not is_recorded_in(episodes, name):
+        episodes = replace(episodes, env_kwargs=_given_kwargs(asked), eval_env_kwargs={})
+    with make_env(name, episodes.env_kwargs) as made:
+        env = FlatEnv(made, name)
+        episodes = in_spaces_of(episodes, env, name, asked.source)
         for note in clipping_notes(episodes, asked.source):
-            print(f"note: in training, {note}")
+            _note(f"in training, {note}")
         if has_goals(env):
             episodes = with_rewards(episodes, GoalTask(env))
-    return replace(episodes, env=asked.env, env_kwargs=kwargs)
+    return replace(episodes, env=name)
 
 
 def _of_run(folder: Path) -> "Episodes":

@@ -9,13 +9,32 @@ import numpy as np
 
 from mpirl.envs.actions import ActionChoice, Actions
 from mpirl.envs.spaces import Leaf, ObservationLayout
+from mpirl.envs.success import SUCCESS_KEYS
 from mpirl.errors import UsageError
 
 VALUES_AT_ONCE = 2**22  # of observations, when they are turned into float32
+# The field of `infos` that marks a terminal step whose source did not hold its next observation.
+NEXT_MISSING = "next_observation_missing"
 
 
-def key_of(leaf: Leaf) -> str:
-    return ".".join(["observations", *map(str, leaf.path)])
+def observation_keys(layout: ObservationLayout) -> list[str]:
+    """The name that each array of an observation has in an episode file."""
+    keys: list[str] = []
+    for leaf in layout.leaves:
+        key = ".".join(["observations", *map(str, leaf.path)])
+        while key in keys:  # {"a": {"b": ...}} beside {"a.b": ...}
+            key += "'"
+        keys.append(key)
+    return keys
+
+
+def in_declared_type(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """The values in the type of their space, unless that would change one of them."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        typed = values.astype(dtype)
+    return typed if np.array_equal(typed, values) else values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +52,7 @@ class Episodes:
     infos: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [N]
     env: str | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict)  # what differs in tests
 
     def __len__(self) -> int:
         return len(self.terminations)
@@ -51,13 +71,19 @@ class Episodes:
         return np.cumsum(self.last) - self.last
 
     def successes(self) -> np.ndarray | None:
-        """What each episode's last step reports."""
-        reported = self.infos.get("is_success", self.infos.get("success"))
-        return None if reported is None else reported[self.last] != 0
+        """Whether each episode succeeded, or None if no step reports success."""
+        for key in SUCCESS_KEYS:
+            if key in self.infos:
+                return self.infos[key][self.last] != 0
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in self.arrays().values())
 
     def arrays(self) -> dict[str, np.ndarray]:
         """By the names that they have in the file."""
-        arrays = dict(zip(map(key_of, self.layout.leaves), self.observations, strict=True))
+        arrays = dict(zip(observation_keys(self.layout), self.observations, strict=True))
         for name in ("actions", "rewards", "terminations", "truncations", "task_ids"):
             if getattr(self, name) is not None:
                 arrays[name] = getattr(self, name)
@@ -100,15 +126,16 @@ class Episodes:
             infos={key: values[:steps] for key, values in self.infos.items()},
         )
 
-    def checked(self, source: object) -> "Episodes":
+    def checked(self, source: object, first_episode: int = 0) -> "Episodes":
+        """The dataset with its ends as bool, or an error that names the field and the episode."""
         try:
-            self._check()
+            self._check(first_episode)
         except UsageError as error:
             raise UsageError(f"{source}: {error}") from None
         ended = {name: getattr(self, name) != 0 for name in ("terminations", "truncations")}
         return replace(self, **ended)
 
-    def _check(self) -> None:
+    def _check(self, first_episode: int) -> None:
         arrays = self.arrays()
         for name, values in arrays.items():
             if values.dtype.kind not in "biuf" or values.ndim == 0:
@@ -119,7 +146,8 @@ class Episodes:
             _require_shape(name, arrays[name], (len(self),))
         if not self.last[-1]:
             raise UsageError(f"episode {len(self.ends)} ends with no termination or truncation")
-        count, leaves = len(self.ends), {key_of(leaf): leaf for leaf in self.layout.leaves}
+        count = len(self.ends)
+        leaves = dict(zip(observation_keys(self.layout), self.layout.leaves, strict=True))
         shapes = {name: (len(self) + count, *leaf.shape) for name, leaf in leaves.items()}
         shapes |= {"actions": (len(self), *self.action_space.shape), "task_ids": (count,)}
         ends = dict.fromkeys(leaves, self.ends + np.arange(1, count + 1))
@@ -134,7 +162,7 @@ class Episodes:
             if wrong.any():
                 row = wrong.reshape(len(values), -1).any(axis=1).argmax()
                 episode = np.searchsorted(ends.get(name, self.ends), row, side="right")
-                raise UsageError(f"{name} holds {fault} in episode {episode}")
+                raise UsageError(f"{name} holds {fault} in episode {first_episode + episode}")
 
 
 def _faults(values: np.ndarray, leaf: Leaf | None, actions: object) -> tuple[np.ndarray, str]:
@@ -145,7 +173,10 @@ def _faults(values: np.ndarray, leaf: Leaf | None, actions: object) -> tuple[np.
         return ~((index >= 0) & (index < leaf.classes)), "a value outside its discrete space"
     if values.dtype.kind != "f":
         return np.zeros(1, bool), ""
-    return ~(np.abs(values) <= np.finfo(np.float32).max), "NaN or infinity"
+    # Each row's extremes, since a copy of all values may not fit in memory.
+    rows, largest = values.reshape(len(values), -1), np.finfo(np.float32).max
+    fits = (rows.min(axis=1, initial=0) >= -largest) & (rows.max(axis=1, initial=0) <= largest)
+    return ~fits, "NaN or infinity"
 
 
 def _require_shape(name: str, values: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -153,18 +184,28 @@ def _require_shape(name: str, values: np.ndarray, shape: tuple[int, ...]) -> Non
         raise UsageError(f"{name} has the shape {list(values.shape)} in place of {list(shape)}")
 
 
+def kept_info_keys(infos: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The fields that all of `infos` have, and success if any has it: where absent, it is false."""
+    keys = [key for key in infos[0] if all(key in info for info in infos)]
+    reported = [key for key in SUCCESS_KEYS if any(key in info for info in infos)]
+    return list(dict.fromkeys(keys + reported))
+
+
 def joined(parts: Sequence[Episodes]) -> Episodes:
-    """One after the other. It keeps the fields of `info` that all have."""
+    """Several datasets as one, with the environment and the spaces of the first."""
 
     def of_all(name: str) -> Any:
         arrays = [getattr(part, name) for part in parts]
         return None if any(values is None for values in arrays) else np.concatenate(arrays)
 
-    keys = [key for key in parts[0].infos if all(key in part.infos for part in parts)]
+    def info_of_all(key: str) -> np.ndarray:
+        return np.concatenate([part.infos.get(key, np.zeros(len(part), bool)) for part in parts])
+
+    keys = kept_info_keys([part.infos for part in parts])
     return replace(
         parts[0],
         observations=[*map(np.concatenate, zip(*(p.observations for p in parts), strict=True))],
-        infos={key: np.concatenate([part.infos[key] for part in parts]) for key in keys},
+        infos={key: info_of_all(key) for key in keys},
         **{
             name: of_all(name)
             for name in ("actions", "rewards", "terminations", "truncations", "task_ids")
@@ -174,4 +215,5 @@ def joined(parts: Sequence[Episodes]) -> Episodes:
 
 def with_last_observations(obs: np.ndarray, next_obs: np.ndarray, last: np.ndarray) -> np.ndarray:
     """From an observation before and after each step to T + 1 for each episode."""
+    obs = obs.astype(np.result_type(obs, next_obs), copy=False)
     return np.insert(obs, np.flatnonzero(last) + 1, next_obs[last], axis=0)

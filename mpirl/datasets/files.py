@@ -1,75 +1,89 @@
 """The episode file: an .npz of numeric arrays, with a header in JSON. Reading it runs no code."""
 
 import json
-import os
+import shlex
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpirl.datasets.episodes import Episodes, key_of
+from mpirl.datasets.episodes import Episodes, observation_keys
 from mpirl.envs.actions import described_actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError, one_line
-from mpirl.files import writing
+from mpirl.files import Replaceable, always, writing
 from mpirl.mpi.watchdog import extended_timeout
 
 FORMAT, VERSION = "mpirl episodes", 1
 MAX_UNPACKED_BYTES = 16 * 2**30
 _PICKLE = b"\x80"  # the first byte of one
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-def save_episodes(path: Path, episodes: Episodes) -> None:
+def save_episodes(path: Path, episodes: Episodes, may_replace: Replaceable = always) -> None:
+    """Write an episode file, whole or not at all."""
     header = {
         "format": FORMAT,
         "version": VERSION,
         "env": episodes.env,
         "env_kwargs": episodes.env_kwargs,
+        "eval_env_kwargs": episodes.eval_env_kwargs,
         "observations": episodes.layout.describe(),
         "actions": episodes.action_space.describe(),
     }
     arrays: dict[str, Any] = episodes.arrays() | {"header": np.array(json.dumps(header))}
     if sum(values.nbytes for values in arrays.values()) > MAX_UNPACKED_BYTES:
         raise UsageError(f"{path} would hold more than {MAX_UNPACKED_BYTES // 2**30} GiB")
-    with writing(path) as file:
+    with writing(path, may_replace) as file:
         np.savez_compressed(file, **arrays)
 
 
-def require_new(path: Path) -> None:
-    """Refuse now what would overwrite a file, or fail when the work is done."""
-    if path.exists():
-        raise UsageError(f"{path} exists, and no file is overwritten: choose another name")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UsageError(f"cannot write to {path}: {folder} is no folder that can be written")
+def require_size(size: int, source: object) -> None:
+    """Refuse a dataset of `size` bytes that is above the limit, before any of it is read."""
+    if size > MAX_UNPACKED_BYTES:
+        raise UsageError(
+            f"{source} would unpack to {size / 2**30:,.1f} GiB; "
+            f"the limit is {MAX_UNPACKED_BYTES // 2**30}"
+        )
+
+
+def convert_command(source: object, *flags: str) -> str:
+    """The `mpirl convert` that a message suggests, quoted for a shell."""
+    output = f"{Path(str(source)).stem}-episodes.npz"
+    return shlex.join(["mpirl", "convert", str(source), output, *flags])
+
+
+def is_hdf5(path: Path) -> bool:
+    """Whether a file begins as HDF5 does. One that cannot be read does not."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_HDF5)) == _HDF5
+    return False
 
 
 def needs_pickle(path: Path) -> UsageError:
     return UsageError(
         f"{path} is pickled, and loading it can run code; if you trust it, run: "
-        f"mpirl convert {path} {path.stem}-episodes.npz --allow_pickle"
+        + convert_command(path, "--allow_pickle")
     )
 
 
 @contextmanager
 def opened(path: Path, *, allow_pickle: bool = False) -> Iterator[Mapping[str, Any]]:
     """The arrays of any .npz, each unpacked when it is asked for. Faults become one line."""
+    if is_hdf5(path):
+        raise UsageError(f"{path} is HDF5, and no episode file: try {convert_command(path)}")
     try:
         with path.open("rb") as file, extended_timeout():
             if file.peek(1)[:1] == _PICKLE:
                 if not allow_pickle:
                     raise needs_pickle(path)
             else:
-                size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-                if size > MAX_UNPACKED_BYTES:
-                    raise UsageError(
-                        f"{path} would unpack to {size / 2**30:,.1f} GiB; "
-                        f"the limit is {MAX_UNPACKED_BYTES // 2**30}"
-                    )
+                members = zipfile.ZipFile(file).infolist()
+                require_size(sum(member.file_size for member in members), path)
             file.seek(0)
             yield np.load(file, allow_pickle=allow_pickle)
     except UsageError:
@@ -92,8 +106,7 @@ def _header(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
         if "acs" in arrays:  # baselines' demonstrations
             raise needs_pickle(path)
         raise UsageError(
-            f"{path} lacks the key header, so it is no episode file: "
-            f"try mpirl convert {path} {path.stem}-episodes.npz"
+            f"{path} lacks the key header, so it is no episode file: try {convert_command(path)}"
         )
     header = json.loads(arrays["header"].item())
     if header["format"] != FORMAT:
@@ -103,16 +116,22 @@ def _header(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
             f"{path} has format version {header['version']}, but this release reads "
             f"up to version {VERSION}: upgrade mpirl"
         )
-    leaves = [
-        {key: tuple(value) if isinstance(value, list) else value for key, value in leaf.items()}
-        for leaf in header["observations"]
-    ]
     return {
-        "layout": ObservationLayout.from_description(leaves),
+        "layout": layout_from_json(header["observations"]),
         "action_space": described_actions(header["actions"]),
         "env": header["env"],
         "env_kwargs": header["env_kwargs"],
+        "eval_env_kwargs": header.get("eval_env_kwargs", {}),
     }
+
+
+def layout_from_json(description: list[dict[str, Any]]) -> ObservationLayout:
+    """A layout from its description, whose tuples JSON has turned into lists."""
+    leaves = [
+        {key: tuple(value) if isinstance(value, list) else value for key, value in leaf.items()}
+        for leaf in description
+    ]
+    return ObservationLayout.from_description(leaves)
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -126,7 +145,7 @@ def load_episodes(path: Path) -> Episodes:
         header = _header(path, arrays)
         header |= {name: arrays.get(name) for name in ("rewards", "task_ids")}
         episodes = Episodes(
-            observations=[arrays[key_of(leaf)] for leaf in header["layout"].leaves],
+            observations=[arrays[key] for key in observation_keys(header["layout"])],
             infos={k.removeprefix("infos."): arrays[k] for k in arrays if k.startswith("infos.")},
             **{name: arrays[name] for name in ("actions", "terminations", "truncations")},
             **header,

@@ -1,5 +1,6 @@
 """Checks a dataset against an environment, and fills in what only the environment knows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.datasets.episodes import Episodes, key_of
-from mpirl.datasets.files import read_header
+from mpirl.datasets.episodes import Episodes, observation_keys
+from mpirl.datasets.files import convert_command, read_header
 from mpirl.envs.actions import ActionScale
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.spaces import Leaf, ObservationLayout
@@ -21,7 +22,8 @@ STAND_IN = f"{__name__}:StandIn"
 
 def in_spaces_of(episodes: Episodes, env: FlatEnv, name: str, source: object) -> Episodes:
     def shapes(layout: ObservationLayout) -> str:
-        return ", ".join(f"{key_of(leaf)}{list(leaf.shape)}" for leaf in layout.leaves)
+        pairs = zip(observation_keys(layout), layout.leaves, strict=True)
+        return ", ".join(f"{key}{list(leaf.shape)}" for key, leaf in pairs)
 
     if shapes(episodes.layout) != shapes(env.layout):
         raise UsageError(
@@ -43,12 +45,26 @@ def clipping_notes(episodes: Episodes, source: object) -> list[str]:
     return []
 
 
+def is_recorded_in(episodes: Episodes, name: str) -> bool:
+    """Whether the dataset names this environment, with or without the module that holds it."""
+    return episodes.env is not None and episodes.env.split(":")[-1] == name.split(":")[-1]
+
+
+def is_same_task(kwargs: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
+    """Whether two sets of `env_kwargs` differ at most in what cannot change a step."""
+
+    def deciding(options: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in options.items() if k not in ("max_episode_steps", "render_mode")}
+
+    return deciding(kwargs) == deciding(others)
+
+
 def require_recorded_in(episodes: Episodes, name: str, source: object) -> None:
     """A dataset that names no environment passes, and any passes for a stand-in."""
-    if episodes.env and name != STAND_IN and episodes.env.split(":")[-1] != name.split(":")[-1]:
+    if episodes.env and name != STAND_IN and not is_recorded_in(episodes, name):
         raise UsageError(
             f"{source} was recorded in the env {episodes.env}, not in {name}; to use it all "
-            f"the same, run: mpirl convert {source} OUT.npz --env={name}"
+            f"the same, run: {convert_command(source, f'--env={name}')}"
         )
 
 
@@ -63,13 +79,32 @@ def info_rows(episodes: Episodes, steps: np.ndarray, task: GoalTask) -> np.ndarr
 
 
 def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
-    """Each step's reward is that of the goal achieved after it."""
-    layout, rewards = episodes.layout, []
+    """The dataset with the task's rewards: what a step achieved, against the goal it was taken for.
+
+    That is the goal observed before the step. The exception is a task that moves its goal first
+    and then judges the step, which shows in the rewards that were recorded.
+    """
+    rewards, recorded = _goal_rewards(episodes, task, goal_offset=0), episodes.rewards
+    if recorded is None:
+        return replace(episodes, rewards=rewards)
+    agrees = np.isclose(rewards, recorded, rtol=1e-6, atol=0)
+    if not agrees.all():
+        by_next_goal = _goal_rewards(episodes, task, goal_offset=1)
+        next_agrees = np.isclose(by_next_goal, recorded, rtol=1e-6, atol=0)
+        if next_agrees.all():
+            rewards, agrees = by_next_goal, next_agrees
+    # A recorded reward that is confirmed keeps the digits that float32 lacks.
+    return replace(episodes, rewards=np.where(agrees, recorded, rewards))
+
+
+def _goal_rewards(episodes: Episodes, task: GoalTask, goal_offset: int) -> np.ndarray:
+    """Each step's reward for the goal observed before it (offset 0) or after it (1)."""
+    achieved, desired = (goals.reshape(len(goals), -1) for goals in episodes.observations[-2:])
+    rewards = []
     for steps in episodes.chunks(range(len(episodes))):
-        after = episodes.flat_obs(steps + episodes.episode_of[steps] + 1)
-        goals = after[:, layout.achieved], after[:, layout.desired]
-        rewards.append(task.reward(*goals, info_rows(episodes, steps, task)))
-    return replace(episodes, rewards=np.concatenate(rewards))
+        before, info = steps + episodes.episode_of[steps], info_rows(episodes, steps, task)
+        rewards.append(task.reward(achieved[before + 1], desired[before + goal_offset], info))
+    return np.concatenate(rewards)
 
 
 def space_of(leaves: tuple[Leaf, ...], depth: int = 0) -> spaces.Space[Any]:
@@ -91,7 +126,8 @@ def space_of(leaves: tuple[Leaf, ...], depth: int = 0) -> spaces.Space[Any]:
         key: space_of(tuple(leaf for leaf in leaves if leaf.path[depth] == key), depth + 1)
         for key in dict.fromkeys(leaf.path[depth] for leaf in leaves)
     }
-    return spaces.Tuple(parts.values()) if 0 in parts else spaces.Dict(parts)
+    is_tuple = list(parts) == list(range(len(parts)))
+    return spaces.Tuple(parts.values()) if is_tuple else spaces.Dict(parts)
 
 
 class StandIn(gymnasium.Env[Any, Any]):

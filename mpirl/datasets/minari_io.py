@@ -1,25 +1,28 @@
-"""To and from the datasets in Minari's local store, which $MINARI_DATASETS_PATH names."""
+"""Reads and writes the datasets in Minari's local store, which $MINARI_DATASETS_PATH names."""
 
+import math
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.datasets.episodes import Episodes, joined
-from mpirl.datasets.files import MAX_UNPACKED_BYTES
+from mpirl.datasets.episodes import Episodes, joined, with_last_observations
+from mpirl.datasets.files import layout_from_json, require_size
 from mpirl.datasets.matching import space_of
-from mpirl.envs.actions import actions_of
-from mpirl.envs.spaces import ObservationLayout
+from mpirl.datasets.minari_specs import changing_wrappers, spec_as_json, task_of_specs
+from mpirl.envs.actions import Actions, actions_of
+from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.errors import UsageError, one_line
 from mpirl.logger.formats import require_extra
 
 _OWN = "mpirl"  # the key in the metadata for what Minari has no field for
+_TASK_FIELDS = ("env", "env_kwargs", "eval_env_kwargs")
 
 
 def _minari() -> Any:
@@ -30,76 +33,158 @@ def _minari() -> Any:
     return minari
 
 
-def from_minari(name: str) -> Episodes:
+def _hdf5_name(key: str) -> str:
+    """A key as a name that HDF5 takes for one array: a slash or a lone dot would be a group."""
+    escaped = key.replace("%", "%25").replace("/", "%2F")
+    return {"": "%", ".": "%2E"}.get(escaped, escaped)
+
+
+def _stored_leaves(layout: ObservationLayout) -> tuple[Leaf, ...]:
+    """The arrays of an observation, under the keys that they are given in Minari."""
+    space = space_of(layout.leaves)
+
+    def stored_path(leaf: Leaf) -> Iterator[str | int]:
+        part: Any = space
+        for key in leaf.path:
+            yield key if isinstance(part, spaces.Tuple) else _hdf5_name(str(key))
+            part = part[key]
+
+    return tuple(replace(leaf, path=tuple(stored_path(leaf))) for leaf in layout.leaves)
+
+
+def from_minari(name: str, note: Callable[[str], None]) -> Episodes:
+    """A dataset of the store, with the options and the time limit of its environment."""
     minari = _minari()
     try:
         dataset = minari.load_dataset(name, download=False)
-    except Exception as error:
+        episodes = _read_dataset(dataset, f"minari:{name}")
+    except UsageError:
+        raise
+    except Exception as error:  # damage surfaces as nearly any kind of exception
         raise UsageError(f"cannot read the Minari dataset {name}: {one_line(error)}") from error
-    layout = ObservationLayout.of(dataset.observation_space)
-    step_bytes = sum(np.dtype(x.dtype).itemsize * np.prod(x.shape) for x in layout.leaves)
-    if not 0 < dataset.total_steps * step_bytes <= MAX_UNPACKED_BYTES:
-        raise UsageError(f"minari:{name} is empty, or above {MAX_UNPACKED_BYTES // 2**30} GiB")
-    space = actions_of(dataset.action_space)
-    episodes = joined([_read(episode, layout, space) for episode in dataset.iterate_episodes()])
     spec = dataset.env_spec
-    own = dataset.storage.metadata.get(_OWN) or {"env": spec and spec.id}
-    task_ids = np.array(own["task_ids"]) if own.get("task_ids") else None
-    episodes = replace(
-        episodes, env=own["env"], env_kwargs=own.get("env_kwargs", {}), task_ids=task_ids
-    )
+    if own := dataset.storage.metadata.get(_OWN):
+        task_ids = np.array(own["task_ids"]) if own["task_ids"] else None
+        task = {field: own[field] for field in _TASK_FIELDS if field in own}
+        episodes = replace(episodes, task_ids=task_ids, **task)
+    elif spec is not None:
+        task = task_of_specs(spec, dataset._eval_env_spec)
+        if wrappers := changing_wrappers(spec):
+            note(
+                f"minari:{name} was recorded in {spec.id} with {task['env_kwargs']} under "
+                f"{', '.join(wrappers)}. No id names that, so policies are tested only if you "
+                "give --env=module:function, with a function that makes it"
+            )
+        else:
+            episodes = replace(episodes, **task)
     return episodes.checked(f"minari:{name}")
 
 
-def _read(episode: Any, layout: ObservationLayout, space: Any) -> Episodes:
-    steps = len(episode.rewards)
-    last = np.arange(steps) == steps - 1
-    terminated, truncated = bool(episode.terminations[-1]), bool(episode.truncations[-1])
-    infos = (episode.infos or {}).items()
+def _read_dataset(dataset: Any, source: str) -> Episodes:
+    own = dataset.storage.metadata.get(_OWN, {})
+    if "observations" in own:
+        layout = layout_from_json(own["observations"])
+        leaves = _stored_leaves(layout)
+    else:
+        layout = ObservationLayout.of(dataset.observation_space)
+        leaves = layout.leaves
+    if dataset.total_steps == 0:
+        raise UsageError(f"{source} holds no steps")
+    step_bytes = sum(np.dtype(leaf.dtype).itemsize * math.prod(leaf.shape) for leaf in leaves)
+    require_size((dataset.total_steps + dataset.total_episodes) * step_bytes, source)
+    space = actions_of(dataset.action_space)
+    episodes = joined(
+        [
+            _read_episode(episode, layout, leaves, space)
+            for episode in dataset.iterate_episodes()
+            if len(episode.rewards)
+        ]
+    )
+    info_keys = {_hdf5_name(key): key for key in own.get("infos", [])}
+    return replace(episodes, infos={info_keys.get(k, k): v for k, v in episodes.infos.items()})
+
+
+def _read_episode(
+    episode: Any, layout: ObservationLayout, leaves: tuple[Leaf, ...], space: Actions
+) -> Episodes:
+    """One of Minari's episodes, which becomes several if steps within it are marked as ends."""
+    terminations, truncations = episode.terminations != 0, episode.truncations != 0
+    truncations[-1] |= not terminations[-1]
+    observations = [reduce(getitem, leaf.path, episode.observations) for leaf in leaves]
+    last, steps = terminations | truncations, len(episode.rewards)
+    if any(len(values) != steps + 1 for values in observations):
+        raise ValueError(f"episode {episode.id} does not have one more observation than steps")
     return Episodes(
         layout=layout,
         action_space=space,
-        observations=[reduce(getitem, leaf.path, episode.observations) for leaf in layout.leaves],
+        observations=[with_last_observations(each[:-1], each[1:], last) for each in observations],
         actions=episode.actions,
         rewards=episode.rewards,
-        terminations=last & terminated,
-        truncations=last & (truncated or not terminated),
-        # Minari's begin with the info of the reset.
-        infos={
-            key: values[-steps:]
-            for key, values in infos
-            if np.shape(values) in ((steps,), (steps + 1,)) and values.dtype.kind in "biuf"
-        },
+        terminations=terminations,
+        truncations=truncations,
+        infos=dict(_step_infos(episode.infos or {}, steps)),
     )
 
 
+def _step_infos(
+    infos: Mapping[str, Any], steps: int, prefix: str = ""
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The fields with one number for each step. Most begin with one more, that of the reset."""
+    for key, values in infos.items():
+        if isinstance(values, Mapping):  # also what HDF5 makes of a key with a slash
+            yield from _step_infos(values, steps, f"{prefix}{key}/")
+        elif np.shape(values) in ((steps,), (steps + 1,)) and values.dtype.kind in "biuf":
+            yield prefix + key, values[-steps:]
+
+
 def to_minari(name: str, episodes: Episodes) -> None:
+    """Write a new dataset into the store. A fault leaves none of it behind."""
     minari = _minari()
+    from minari.dataset.minari_dataset import parse_dataset_id
+
     if episodes.rewards is None:
         raise UsageError("Minari needs rewards, which the dataset lacks: give --env")
-    space = space_of(episodes.layout.leaves)
-    known = episodes.env in gymnasium.registry and not episodes.env_kwargs
+    try:
+        parse_dataset_id(name)  # Minari would make the folder first
+    except (TypeError, ValueError):
+        raise UsageError(f"{name!r} is no Minari id, such as name-v0 or group/name-v0") from None
+    space, metadata = space_of(_stored_leaves(episodes.layout)), _metadata(episodes)
     try:
         with warnings.catch_warnings(action="ignore"):  # it asks for an author and a link
-            dataset = minari.create_dataset_from_buffers(
+            # Without episodes, so that the folder is known to be ours before anything can fail.
+            storage = minari.create_dataset_from_buffers(
                 name,
-                list(_buffers(episodes, space)),
-                env=episodes.env if known else None,
+                [],
                 observation_space=space,
                 action_space=episodes.action_space.space(),
                 jpeg_encoding=False,
-            )
+            ).storage
+        try:
+            storage.update_metadata(metadata)
+            storage.update_episodes(_buffers(episodes, space))
+        except BaseException:
+            shutil.rmtree(storage.data_path.parent)
+            raise
     except (ValueError, OSError) as error:
         raise UsageError(f"cannot write the Minari dataset {name}: {one_line(error)}") from error
-    task_ids = None if episodes.task_ids is None else episodes.task_ids.tolist()
-    own = {"env": episodes.env, "env_kwargs": episodes.env_kwargs, "task_ids": task_ids}
-    dataset.storage.update_metadata({_OWN: own})
+
+
+def _metadata(episodes: Episodes) -> dict[str, Any]:
+    """The environments' specs for Minari, and all that a conversion back needs."""
+    own = {field: getattr(episodes, field) for field in _TASK_FIELDS}
+    own["task_ids"] = None if episodes.task_ids is None else episodes.task_ids.tolist()
+    own["observations"], own["infos"] = episodes.layout.describe(), list(episodes.infos)
+    specs = {"env_spec": spec_as_json(episodes.env, episodes.env_kwargs)}
+    if episodes.eval_env_kwargs:
+        tested = {**episodes.env_kwargs, **episodes.eval_env_kwargs}
+        specs["eval_env_spec"] = spec_as_json(episodes.env, tested)
+    return {_OWN: own} | {key: spec for key, spec in specs.items() if spec}
 
 
 def _buffers(episodes: Episodes, space: spaces.Space[Any]) -> Iterator[Any]:
     from minari.data_collector import EpisodeBuffer
 
-    paths = [leaf.path for leaf in episodes.layout.leaves]
+    paths = [leaf.path for leaf in _stored_leaves(episodes.layout)]
     by_path = dict(zip(paths, episodes.observations, strict=True))
 
     def nested(part: spaces.Space[Any], rows: slice, path: tuple[Any, ...] = ()) -> Any:
@@ -114,6 +199,9 @@ def _buffers(episodes: Episodes, space: spaces.Space[Any]) -> Iterator[Any]:
         yield EpisodeBuffer(
             id=number,
             observations=nested(space, slice(start + number, end + number + 1)),
-            infos={k: np.insert(values[start:end], 0, 0) for k, values in episodes.infos.items()},
+            infos={
+                _hdf5_name(key): np.insert(values[start:end], 0, 0)
+                for key, values in episodes.infos.items()
+            },
             **{name: getattr(episodes, name)[start:end] for name in columns},
         )

@@ -1,56 +1,161 @@
-"""Takes episodes until it has exactly so many steps, or so many episodes."""
+"""Decides which episodes `mpirl collect` keeps, and when it has enough or must give up."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
 
 from mpirl.datasets.episodes import Episodes, joined
 from mpirl.datasets.files import MAX_UNPACKED_BYTES
+from mpirl.envs.actions import Actions
+from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 
 MOST_FAILURES = 200  # in a row
+_COPIES = 3  # of a dataset in memory: its episodes, those being played, and all of them joined
+_PYTHON_BYTES = 1000  # that a step's objects take while its episode is being played
+_REWARD_AND_ENDS_BYTES = 10
+_JOINED_AT_ONCE = 1000  # episodes, since each one's own arrays take more than a short one's values
+_SAMPLE_EPISODES = 5  # after which the size of all is foreseen
+
+
+class Allowance(NamedTuple):
+    """The most that is still worth playing."""
+
+    steps: float
+    episodes: float
+    episode_steps: int  # one more than fits in memory, so that an episode cut there is noticed
 
 
 class Quota:
-    def __init__(self, steps: int | None, episodes: int | None, successes_only: bool) -> None:
-        self._wanted_steps, self._wanted_episodes = steps, episodes
+    """Takes episodes until it has exactly so many steps, or so many episodes.
+
+    `memory` is the bytes that it may use, and `players` the ranks that each hold an episode.
+    """
+
+    def __init__(
+        self,
+        steps: int | None,
+        episodes: int | None,
+        *,
+        successes_only: bool,
+        spaces: tuple[ObservationLayout, Actions],
+        memory: int,
+        players: int = 1,
+    ) -> None:
+        self._wanted_steps, self._wanted_episodes = steps or math.inf, episodes or math.inf
         self._successes_only = successes_only
-        self._kept: list[Episodes] = []
+        self._room = min(MAX_UNPACKED_BYTES, memory // _COPIES)
+        self._blocks: list[Episodes] = []
+        self._recent: list[Episodes] = []
         self._steps = self._count = self._dropped = self._failures = self._bytes = 0
-        self._given_up = ""
+        self._has_seen_success_key = False
+        self.given_up = ""  # the reason, if it has
+
+        layout, actions = spaces
+        obs_bytes = sum(np.dtype(x.dtype).itemsize * math.prod(x.shape) for x in layout.leaves)
+        action_bytes = actions.dtype.itemsize * math.prod(actions.shape)
+        step_bytes = obs_bytes + action_bytes + _REWARD_AND_ENDS_BYTES
+        self._longest_episode = memory // _COPIES // players // (step_bytes + _PYTHON_BYTES)
+        # Each episode has a step at least, and an observation more than it has steps.
+        least = (steps or episodes or 0) * step_bytes + (episodes or 1) * obs_bytes
+        if least > self._room:
+            raise UsageError(self._too_large(least))
 
     @property
     def is_met(self) -> bool:
         return self._steps == self._wanted_steps or self._count == self._wanted_episodes
 
-    def offer(self, episode: Episodes, *, keep: bool = True) -> bool:
-        """Whether it wants more. Without `keep`, it only counts."""
-        successes = episode.successes()
-        self._bytes += (size := sum(values.nbytes for values in episode.arrays().values()))
-        if self._successes_only and successes is None:
-            self._given_up = "successes_only needs an environment with is_success in its info"
-        elif self._successes_only and not successes:
-            self._bytes -= size
-            self._dropped, self._failures = self._dropped + 1, self._failures + 1
-            if self._failures == MOST_FAILURES:
-                self._given_up = f"{MOST_FAILURES} episodes in a row failed"
-        elif self._bytes >= MAX_UNPACKED_BYTES:
-            self._given_up = f"a dataset holds up to {MAX_UNPACKED_BYTES // 2**30} GiB"
-        else:
-            if self._wanted_steps:
-                episode = episode.first(self._wanted_steps - self._steps)
-            self._kept += [episode] * keep
-            self._steps, self._count, self._failures = (
-                self._steps + len(episode),
-                self._count + 1,
-                0,
-            )
-        return not (self.is_met or self._given_up)
+    @property
+    def is_empty(self) -> bool:
+        return self._count == 0
 
-    def require_any(self) -> None:
-        if not self._count:
-            raise UsageError(f"nothing was recorded: {self._given_up or 'no episode was kept'}")
+    def allowance(self) -> Allowance | None:
+        """What is left to play, or None if nothing is."""
+        if self.is_met or self.given_up:
+            return None
+        if self._successes_only:  # only an episode's end tells whether it counts
+            return Allowance(math.inf, math.inf, self._longest_episode + 1)
+        steps, episodes = self._wanted_steps - self._steps, self._wanted_episodes - self._count
+        return Allowance(steps, episodes, self._longest_episode + 1)
+
+    def give_up(self, reason: str) -> None:
+        """Take no more episodes, for the first reason given. A quota that is met stays so."""
+        if not self.is_met:
+            self.given_up = self.given_up or reason
+
+    def offer(self, episode: Episodes) -> None:
+        """Keep as much of an episode as is wanted."""
+        if self.allowance() is None:
+            return
+        if len(episode) > self._longest_episode:
+            self.give_up(
+                f"an episode of over {self._longest_episode:,} steps does not fit in memory: "
+                "set --max_steps"
+            )
+        elif self._successes_only and not episode.successes():
+            self._drop(episode)
+        else:
+            self._keep(episode.first(int(min(len(episode), self._wanted_steps - self._steps))))
+
+    def refuse_if_foreseen_too_large(self) -> None:
+        """Give up and keep nothing, if all episodes would not fit at the size of the first few."""
+        if self._count == _SAMPLE_EPISODES < self._wanted_episodes < math.inf:
+            size = min(episode.nbytes for episode in self._recent) * self._wanted_episodes
+            if size > self._room:
+                self.give_up(self._too_large(size))
+                self._recent.clear()
+                self._steps = self._count = 0
 
     def episodes(self) -> Episodes:
-        return joined(self._kept)
+        """All that were kept."""
+        return joined(self._blocks + self._recent)
 
     def summary(self) -> str:
         text = f"{self._steps:,} steps in {self._count:,} episodes"
-        text += f", without {self._dropped:,} that failed" * bool(self._dropped)
-        return text + f"; that is short, since {self._given_up}" * bool(self._given_up)
+        if self._dropped:
+            text += f", without {self._dropped:,} that failed"
+        if self.given_up:
+            text += f"; that is short, since {self.given_up}"
+        return text
+
+    def _drop(self, episode: Episodes) -> None:
+        self._dropped += 1
+        self._failures += 1
+        self._has_seen_success_key |= episode.successes() is not None
+        if self._failures < MOST_FAILURES:
+            return
+        if self._has_seen_success_key or self._count:
+            self.give_up(f"{MOST_FAILURES} episodes in a row failed")
+        else:
+            self.give_up(
+                "successes_only needs an environment with is_success in its info, "
+                f"and {MOST_FAILURES} episodes in a row had none"
+            )
+
+    def _keep(self, episode: Episodes) -> None:
+        try:
+            episode = episode.checked("what the environment gave", first_episode=self._count)
+        except UsageError as error:
+            self.give_up(f"there is a fault in {error}")
+            return
+        size = episode.nbytes
+        if self._bytes + size > self._room:
+            self.give_up(f"a dataset holds up to {self._room / 2**30:,.1f} GiB here")
+            return
+        self._bytes += size
+        self._steps += len(episode)
+        self._count += 1
+        self._failures = 0
+        self._recent.append(episode)
+        if len(self._recent) == _JOINED_AT_ONCE:
+            self._blocks.append(joined(self._recent))
+            self._recent.clear()
+
+    def _too_large(self, size: float) -> str:
+        flag = "--steps" if math.isinf(self._wanted_episodes) else "--episodes"
+        limit = "a dataset's limit" if self._room == MAX_UNPACKED_BYTES else "what fits in memory"
+        return (
+            f"the dataset would take {size / 2**30:,.1f} GiB or more, and {limit} is "
+            f"{self._room / 2**30:,.1f} GiB: lower {flag}"
+        )

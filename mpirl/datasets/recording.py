@@ -10,10 +10,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from mpirl.datasets.episodes import Episodes
+from mpirl.datasets.episodes import Episodes, in_declared_type, kept_info_keys
 from mpirl.envs.actions import Actions, actions_of
 from mpirl.envs.making import Env
-from mpirl.envs.spaces import ObservationLayout
+from mpirl.envs.spaces import Leaf, ObservationLayout
+from mpirl.envs.success import SUCCESS_KEYS
 
 
 def one_episode(
@@ -26,29 +27,43 @@ def one_episode(
     *,
     terminated: bool,
 ) -> Episodes:
-    """Of `info`, it keeps the single numbers that every step reports."""
+    """The arrays of one episode, from what each of its steps gave."""
     last = np.arange(len(actions)) == len(actions) - 1
-    numbers = int | float | np.number | np.bool_
-    keys = [key for key in infos[0] if all(isinstance(info.get(key), numbers) for info in infos)]
     return Episodes(
         layout=layout,
         action_space=space,
         observations=[
-            np.array([reduce(getitem, leaf.path, obs) for obs in observations], leaf.dtype).reshape(
-                len(observations), *leaf.shape
-            )
+            _stacked([reduce(getitem, leaf.path, obs) for obs in observations], leaf)
             for leaf in layout.leaves
         ],
-        actions=np.array(actions, space.dtype).reshape(len(actions), *space.shape),
-        rewards=None if rewards is None else np.array(rewards, dtype=float).reshape(len(actions)),
+        actions=_stacked(actions, space),
+        rewards=None if rewards is None else np.array(rewards, dtype=float),
         terminations=last & terminated,
         truncations=last & (not terminated),
-        infos={str(key): np.array([info[key] for info in infos]) for key in keys},
+        infos={k: np.array([info.get(k, False) for info in infos]) for k in kept_info_keys(infos)},
     )
 
 
+def _stacked(values: Sequence[Any], space: Leaf | Actions) -> np.ndarray:
+    rows = np.array([np.asarray(value).reshape(space.shape) for value in values])
+    return in_declared_type(rows, space.dtype)
+
+
+def single_numbers(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of the fields of an `info` that hold one number each."""
+    arrays = {
+        str(key): np.asarray(value)
+        for key, value in info.items()
+        if key in SUCCESS_KEYS or isinstance(value, int | float | np.generic | np.ndarray)
+    }
+    return {k: v.flat[0] for k, v in arrays.items() if v.size == 1 and v.dtype.kind in "biuf"}
+
+
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Passes each episode to `keep`, once it is ended by `finish` or by the next reset."""
+    """Passes each episode to `keep`, once it is ended by `finish` or by the next reset.
+
+    It stores copies, since an environment may reuse its arrays.
+    """
 
     def __init__(self, env: Env, keep: Callable[[Episodes], None]) -> None:
         super().__init__(env)
@@ -61,26 +76,25 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self.finish()
         observation, info = self.env.reset(seed=seed, options=options)
-        self._observations, self._task = [deepcopy(observation)], info.get("task_id")
+        self._observations = [deepcopy(observation)]
+        self._task = single_numbers(info).get("task_id")
         return observation, info
 
     def step(self, action: Any) -> Any:
+        taken = deepcopy(action)
         observation, reward, terminated, _, info = result = self.env.step(action)
         self._observations.append(deepcopy(observation))
-        self._steps.append((deepcopy(action), reward, dict(info or {}), terminated))
+        reward = np.asarray(reward, dtype=float).item()
+        self._steps.append((taken, reward, single_numbers(info or {}), bool(terminated)))
         return result
 
     def finish(self) -> None:
+        """End the episode in progress. Unless its last step terminated, it counts as truncated."""
         steps, self._steps = self._steps, []
         if steps:
             actions, rewards, infos, ends = zip(*steps, strict=True)
             episode = one_episode(
-                *self._spaces,
-                self._observations,
-                actions,
-                rewards,
-                infos,
-                terminated=bool(ends[-1]),
+                *self._spaces, self._observations, actions, rewards, infos, terminated=ends[-1]
             )
             task_ids = None if self._task is None else np.array([self._task])
             self._keep(replace(episode, task_ids=task_ids))

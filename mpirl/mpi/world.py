@@ -114,6 +114,19 @@ class World:
         self._finish(self.comm.Iallgatherv(mine, [joined, lengths.tolist()]))
         return [pickle.loads(part.data) for part in np.split(joined, ends[:-1])]
 
+    def gather(self, value: T) -> list[T]:
+        """On rank 0, every rank's picklable value, in rank order. The others get an empty list."""
+        if self.comm is None or self.size == 1:
+            return [value]
+        mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        lengths = self.allgather(len(mine))
+        if self.rank != 0:
+            self._finish(self.comm.Igatherv(mine, None, root=0))
+            return []
+        joined = np.empty(sum(lengths), np.uint8)
+        self._finish(self.comm.Igatherv(mine, [joined, lengths], root=0))
+        return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(lengths)[:-1])]
+
     def broadcast_object(self, value: T) -> T:
         """Return rank 0's picklable value. What the other ranks pass is ignored."""
         if self.size == 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpirl.mpi import signals
 from mpirl.playback.episodes import Driver, Episode
 from mpirl.playback.keyboard import PAUSE, QUIT, RESTART, STEP, Keyboard
 from mpirl.playback.rendering import take_frame
@@ -40,6 +41,8 @@ class Watching:
         frame = self._take_frame(episode)
         while not episode.over:
             began, key = time.monotonic(), self.window.next_press()
+            if signals.received():  # it was caught, so that the caller can save what it has
+                return True
             if key in (QUIT, RESTART):
                 return key == QUIT
             self.paused ^= key == PAUSE

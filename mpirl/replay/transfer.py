@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpirl.datasets.episodes import VALUES_AT_ONCE, Episodes, joined, with_last_observations
+from mpirl.datasets.episodes import (
+    VALUES_AT_ONCE,
+    Episodes,
+    in_declared_type,
+    joined,
+    with_last_observations,
+)
 from mpirl.envs.actions import Actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.replay.buffer import ReplayBuffer, Rows
@@ -54,7 +60,7 @@ def as_episodes(buffer: ReplayBuffer, layout: ObservationLayout, actions: Action
         part = Episodes(
             layout=layout,
             action_space=actions,
-            observations=[values.astype(leaf.dtype) for leaf, values in pairs],
+            observations=[in_declared_type(values, leaf.dtype) for leaf, values in pairs],
             actions=actions.to_env(rows["action"]),
             rewards=rows["reward"][:, 0].copy(),
             terminations=terminations,

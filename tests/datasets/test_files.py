@@ -172,7 +172,7 @@ def test_convert_never_overwrites(points, tmp_path):
     before = points.read_bytes()
     (tmp_path / "link.npz").symlink_to(points)
     for output in (points, tmp_path / "link.npz"):
-        with pytest.raises(UsageError, match="exists, and no file is overwritten"):
+        with pytest.raises(UsageError, match="exists, and is not overwritten"):
             convert.main([str(points), str(output)])
     assert points.read_bytes() == before
 

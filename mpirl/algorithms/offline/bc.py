@@ -21,7 +21,7 @@ class BC(SupervisedSettings, NetworkSettings, InputSettings):
     """Behaviour cloning of a dataset."""
 
     def stages(self, job: Job) -> list[Stage]:
-        examples = Examples(job, self.dataset, self.validation_share, rewards=False)
+        examples = Examples(job, self.dataset, self.validation_share, rewards=False, outcomes=False)
         normalizer = job.make_normalizer()
         seen = examples.spread_over(examples.training_steps)["obs"]
         normalizer.add(seen.cpu().numpy(), World(None))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stored_data import StoredData
-from mpirl.datasets.episodes import VALUES_AT_ONCE
+from mpirl.datasets.episodes import NEXT_MISSING, VALUES_AT_ONCE
 from mpirl.errors import UsageError
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.rollout.worker import Student
@@ -34,7 +34,10 @@ class SupervisedSettings(Settings):
 
 
 class Examples:
-    def __init__(self, job: Job, path: str | None, held_out: float, *, rewards: bool) -> None:
+    def __init__(
+        self, job: Job, path: str | None, held_out: float, *, rewards: bool, outcomes: bool = True
+    ) -> None:
+        """`rewards` and `outcomes` say whether a step's reward and next observation are read."""
         if path is None:
             raise UsageError(f"{job.settings.alg} needs --dataset; mpirl collect records one")
         self._job, seed, workers = job, job.settings.seed, job.settings.workers
@@ -44,8 +47,9 @@ class Examples:
             raise UsageError(f"{path} has one episode, and a second is needed to hold out")
         order = stream(seed, Purpose.HELD_OUT).permutation(count)
         is_held_out = order < np.clip(round(held_out * count), 1, count - 1)
+        is_usable = self.data.episodes.infos.get(NEXT_MISSING, 0) == 0 if outcomes else True
         self.held_out_steps, self.training_steps = (
-            np.flatnonzero(part[self.data.episodes.episode_of])
+            np.flatnonzero(part[self.data.episodes.episode_of] & is_usable)
             for part in (is_held_out, ~is_held_out)
         )
         self.workers, self._shards = list[Student[None]](), []

@@ -1,0 +1,73 @@
+"""Plays episodes on every rank, until the quota of `mpirl collect` is met or something stops it."""
+
+from itertools import count
+
+from mpirl.datasets.episodes import Episodes
+from mpirl.datasets.quota import Allowance, Quota
+from mpirl.datasets.recording import Recorder
+from mpirl.envs.making import Env
+from mpirl.errors import one_line
+from mpirl.mpi import signals
+from mpirl.mpi.world import World
+from mpirl.playback.episodes import Driver, Episode
+from mpirl.rollout.evaluation import trial_length
+from mpirl.rollout.streams import Purpose, episode_seed, stream
+
+
+class DatasetCollector:
+    """Records the episodes of a driver. They are seeded by their number, whichever rank plays."""
+
+    def __init__(self, env: Env, driver: Driver, seed: int, max_steps: float, world: World) -> None:
+        self._finished: list[Episodes] = []
+        self._recorder = Recorder(env, self._finished.append)
+        self._driver, self._seed, self._max_steps, self._world = driver, seed, max_steps, world
+        self.fault: Exception | None = None  # what the environment or the driver raised here
+
+    def fill(self, quota: Quota) -> None:
+        """Each round every rank plays one trial, and rank 0's quota takes them in order.
+
+        Collective. After a signal or a fault on any rank, the finished episodes still count.
+        """
+        world = self._world
+        for trial in count(world.rank, world.size):
+            allowance = world.broadcast_object(quota.allowance())
+            if allowance is None:
+                return
+            try:
+                self._play_trial(trial, allowance)
+            except Exception as error:  # raised again when the finished episodes are saved
+                self.fault = error
+            reports = world.gather((self._finished, self._reason_to_stop()))
+            for episodes, _ in reports:
+                for episode in episodes:
+                    quota.offer(episode)
+                    quota.refuse_if_foreseen_too_large()
+            for _, reason in reports:
+                if reason:
+                    quota.give_up(reason)
+            self._finished.clear()
+
+    def _reason_to_stop(self) -> str:
+        if self.fault is not None:
+            return f"an episode failed with {one_line(self.fault)}"
+        return f"it was stopped by {signals.received()}" if signals.received() else ""
+
+    def _play_trial(self, trial: int, allowance: Allowance) -> None:
+        length = trial_length(self._driver)
+        earlier = self._world.rank * length  # episodes of this round, each of a step or more
+        steps_left = allowance.steps - earlier
+        for place in range(length):
+            if steps_left <= 0 or earlier + place >= allowance.episodes:
+                return
+            number = trial * length + place
+            action_seed = episode_seed(stream(self._seed, Purpose.WORKER, number))
+            self._recorder.action_space.seed(action_seed)
+            episode = Episode(self._recorder, self._seed, number, self._max_steps, self._driver)
+            for _ in range(int(min(steps_left, allowance.episode_steps))):
+                if signals.received():
+                    return
+                episode.advance(self._driver)
+                steps_left -= 1
+                if episode.over:
+                    break
+            self._recorder.finish()
