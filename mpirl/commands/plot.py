@@ -1,4 +1,4 @@
-"""Draw the progress of one run, or the curves of many."""
+"""Draw the learning curves of one run, or compare those of many in one figure."""
 
 from pathlib import Path
 
@@ -12,25 +12,28 @@ _DESCRIPTION = f"""\
   mpirl plot runs --x=seconds --output=figure.pdf
 
 {ABOUT_RUNS}
-A group's line is the interquartile mean of its seeds, and its band a 95% bootstrap interval."""
-_MANY = Path("curves.png")
+A group's line is the interquartile mean of its seeds (the mean of their middle half), and its band
+is a 95% bootstrap interval of that mean."""
+_FIGURE_OF_MANY_RUNS = Path("curves.png")
 
 
 def main(arguments: list[str]) -> int:
-    asked = _parser().parse_args(arguments)
-    from mpirl.results.runs import SECONDS, STEPS, UPDATES, find_runs, shared_scores
+    """Run `mpirl plot` with these command-line arguments, and return the exit status."""
+    args = _parser().parse_args(arguments)
+    from mpirl.results.keys import SECONDS, UPDATES
+    from mpirl.results.runs import find_runs, progress_key, shared_scores
 
-    runs = find_runs(asked.runs)
-    steps = UPDATES if all(run.is_offline for run in runs) else STEPS
-    axis = {"steps": steps, "seconds": SECONDS}.get(asked.x, asked.x)
-    keys = list(dict.fromkeys(asked.key))
-    if len(runs) == 1 and not asked.by:
+    runs = find_runs(args.runs)
+    steps = UPDATES if all(run.is_offline for run in runs) else progress_key(runs)
+    axis = {"steps": steps, "seconds": SECONDS}.get(args.x, args.x)
+    keys = list(dict.fromkeys(args.key))
+    if len(runs) == 1 and not args.by:
         from mpirl.results.run_figure import PICTURE, draw_run
 
         (run,) = runs
-        beside = run.path / PICTURE if run.path.is_dir() else run.path.with_suffix(".png")
-        output = asked.output or beside
-        draw_run(run, output, axis, keys, asked.smooth)
+        beside_log = run.path / PICTURE if run.path.is_dir() else run.path.with_suffix(".png")
+        output = args.output or beside_log
+        draw_run(run, output, axis, keys, args.smooth)
     else:
         from mpirl.results.group_figure import draw_groups
         from mpirl.results.groups import group_runs
@@ -38,8 +41,8 @@ def main(arguments: list[str]) -> int:
         if not keys:
             scores = shared_scores(runs)
             keys = [key for key in scores if key.startswith("test/")] or scores
-        output = asked.output or _MANY
-        draw_groups(group_runs(runs, asked.by), output, axis, keys, asked.smooth)
+        output = args.output or _FIGURE_OF_MANY_RUNS
+        draw_groups(group_runs(runs, args.by), output, axis, keys, args.smooth)
     print(f"wrote {output}")
     return 0
 
@@ -54,14 +57,20 @@ def _parser() -> Parser:
         action="extend",
         default=[],
         metavar="KEY,...",
-        help="the logged keys to draw, a panel each",
+        help="the logged values to draw, such as test/return, each in its own panel; by default "
+        "the success rate and the return, and for a single run also its losses and times",
     )
-    add("--x", default="steps", help="the axis: steps (the default), seconds or a logged key")
+    add(
+        "--x",
+        default="steps",
+        help="what the horizontal axis shows: steps (the default), seconds, or any logged key",
+    )
     add(
         "-o",
         "--output",
         type=user_path,
         metavar="FILE",
-        help=f"a .png, .svg or .pdf; by default RUN/progress.png, or {_MANY} for many runs",
+        help="the file to write the figure to, ending in .png, .svg or .pdf; by default "
+        f"RUN/progress.png for one run, and {_FIGURE_OF_MANY_RUNS} for several",
     )
     return parser

@@ -1,4 +1,4 @@
-"""The flags that `plot` and `compare` share."""
+"""The flags that choose, group and smooth runs, which `mpirl plot` and `mpirl compare` share."""
 
 from mpirl.commands.parser import Parser, names, number
 
@@ -10,19 +10,25 @@ group; other libraries' runs are grouped by name, so that ppo-0 and ppo-1 are tw
 
 def add_run_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN")
+    add(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run folder, a log file, or a folder with runs below it",
+    )
     add(
         "--by",
         type=names,
         action="extend",
         default=[],
         metavar="SETTING,...",
-        help="group by these settings, in place of all that differ",
+        help="treat runs as seeds of one group if they agree in these settings, as in --by=alg; "
+        "by default they must agree in all settings but the seed",
     )
     add(
         "--smooth",
         type=number(int, 1, 10_000),
         default=1,
         metavar="N",
-        help="take each value as the mean of the last N logged",
+        help="smooth each curve by replacing each value with the mean of the last N logged values",
     )

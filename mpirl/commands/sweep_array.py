@@ -1,4 +1,4 @@
-"""A sweep as a Slurm job array, and a job that compares its runs afterwards."""
+"""Submitting a sweep to Slurm: a job array of its points, and a job that then compares them."""
 
 import argparse
 import subprocess
@@ -7,17 +7,21 @@ from pathlib import Path
 from mpirl.commands.slurm_script import LOG, SCRIPT, array_script, follow_up_script
 from mpirl.commands.submit import sbatch, sbatch_options
 from mpirl.errors import UsageError
-from mpirl.sweeps.points import Point
+from mpirl.sweeps.points import SweepPoint
 from mpirl.sweeps.sweep import Sweep
 
-REPORT, JOB_ID = "compare.txt", "job_id"
+# Files in the sweep's folder: the output of the job that compares, and the array's id.
+REPORT = "compare.txt"
+JOB_ID = "job_id"
 
 
-def submit_array(sweep: Sweep, points: list[Point], asked: argparse.Namespace) -> None:
-    folder, options = sweep.folder, sbatch_options(asked)
+def submit_array(sweep: Sweep, points: list[SweepPoint], args: argparse.Namespace) -> None:
+    """Submit a task for each of `points`, or with --dry_run only print the script."""
+    folder = sweep.folder
+    options = sbatch_options(args)
     runs = [(point.folder, point.flags) for point in points]
-    script = array_script(folder, sweep.plan.np, asked.launcher, options, runs, asked.jobs)
-    if asked.dry_run:
+    script = array_script(folder, sweep.plan.np, args.launcher, options, runs, args.jobs)
+    if args.dry_run:
         print(script, end="")
         return
     _require_not_queued(folder)
@@ -32,6 +36,7 @@ def submit_array(sweep: Sweep, points: list[Point], asked: argparse.Namespace) -
 
 
 def _require_not_queued(folder: Path) -> None:
+    """Refuse to submit a sweep whose earlier job array is still waiting or running."""
     if (folder / JOB_ID).exists():
         job = (folder / JOB_ID).read_text().strip()
         query = ["squeue", "--noheader", "--states=PENDING,RUNNING,SUSPENDED", f"--jobs={job}"]

@@ -1,5 +1,6 @@
 """Reading logs back as pandas frames, also while a run is writing them."""
 
+import codecs
 import io
 import json
 import os
@@ -21,7 +22,7 @@ def read_csv(fname: str | os.PathLike[str]) -> "DataFrame":
     import pandas as pd
 
     with Path(fname).open("rb") as file:
-        if file.peek(1).startswith(b"#"):
+        if file.peek(4).removeprefix(codecs.BOM_UTF8).startswith(b"#"):
             file.readline()
         data = b"".join(csv_text.whole_records(file))
     return pd.read_csv(io.BytesIO(data)) if data else pd.DataFrame()

@@ -1,134 +1,163 @@
-"""The table of `mpirl compare`: its numbers, and three ways to write them."""
+"""The numbers of `mpirl compare`: each group's final score, and how soon it reached a threshold."""
 
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
 from mpirl.errors import UsageError
-from mpirl.logger import csv_text
 from mpirl.logger.values import Value
-from mpirl.results.estimates import interquartile_mean, interval
-from mpirl.results.groups import Group
-from mpirl.results.runs import SECONDS, STEPS, Run
-from mpirl.results.text import note, printable
+from mpirl.results.curves import Curve
+from mpirl.results.estimates import bootstrap_interval, interquartile_mean
+from mpirl.results.groups import RunGroup
+from mpirl.results.keys import EPISODES, SECONDS, STEPS, Direction, known_direction, normalized
+from mpirl.results.runs import LoggedRun, progress_key
+from mpirl.results.text import note
 
-Row = dict[str, Value | None]
+SummaryRow = dict[str, Value | None]  # one line of the table, by the names of the CSV's columns
 SUCCESS_THRESHOLD = 0.9
 _RESAMPLES = 10_000
+# Seeds count as equally long from this fraction on, since logs end with an episode or a rollout.
+_SAME_LENGTH = 0.95
+_UNITS = {STEPS: "step", EPISODES: "episode"}
 
 
-def final_score(runs: Sequence[Run], key: str) -> float:
-    return float(_summarize(runs, key, None, 1)["final"] or 0.0)
+@dataclass(frozen=True)
+class _SeedScores:
+    """One run's scores against its progress and, where needed and logged, against time."""
+
+    run: LoggedRun
+    by_progress: Curve
+    by_seconds: Curve | None
+    logged_at: np.ndarray  # the progress at each row of the log, with a score or without
+
+    @property
+    def end(self) -> float:
+        return float(self.logged_at[-1])
+
+    def stopped_before(self, end: float) -> bool:
+        """Whether this run is clearly shorter than another, whose log ends at `end`."""
+        is_short = self.end < _SAME_LENGTH * end
+        if self.run.params:
+            budget = self.run.params.get("totals", {}).get("total_timesteps", 0)
+            return is_short or self.end < budget <= end
+        # Other libraries log no last row, so a finished run may end up to one row short.
+        return is_short and self.end + np.diff(self.logged_at).max(initial=0) <= end
 
 
-def compare(groups: Sequence[Group], key: str, threshold: float | None, smooth: int) -> list[Row]:
-    if key.endswith("success_rate"):
+def final_score(runs: Sequence[LoggedRun], key: str) -> float:
+    """Return the interquartile mean of the runs' last values of `key`."""
+    axis = progress_key(runs)
+    seeds = [_read_seed(run, key, axis, smooth=1, with_seconds=False) for run in runs]
+    return float(interquartile_mean(np.array([seed.by_progress.y[-1] for seed in seeds])))
+
+
+def compare(
+    groups: Sequence[RunGroup],
+    key: str,
+    threshold: float | None,
+    smooth: int = 1,
+    direction: Direction | None = None,
+) -> list[SummaryRow]:
+    """Return a row for each group, and further rows for those of its seeds that stopped early.
+
+    `direction` says from which side the threshold is reached. By default that is from below,
+    unless less of `key` is known to be better.
+    """
+    if normalized(key).endswith("success_rate"):
         threshold = SUCCESS_THRESHOLD if threshold is None else threshold
         if not 0 <= threshold <= 1:
             raise UsageError(f"{key} lies between 0 and 1: for that threshold, give another --key")
-    return [
-        {"env": group.env, "group": group.label} | _summarize(group.runs, key, threshold, smooth)
-        for group in groups
-    ]
+    direction = direction or known_direction(key) or "maximize"
+    rows = []
+    for group in groups:
+        axis = progress_key(group.runs)
+        if axis != STEPS:
+            note(f"{group.label} logged no count of steps, so the table leaves its steps blank")
+        timed = threshold is not None and all(run.has(SECONDS) for run in group.runs)
+        all_seeds = [_read_seed(run, key, axis, smooth, with_seconds=timed) for run in group.runs]
+        for label, seeds in _split_by_length(group.label, all_seeds, axis):
+            row: SummaryRow = {"env": group.env, "group": label}
+            row |= _final_columns(seeds, key)
+            if threshold is not None:
+                row |= _threshold_columns(seeds, threshold, direction)
+            if axis != STEPS:
+                row |= dict.fromkeys(row.keys() & {"steps", "steps_to_threshold"})
+            rows.append(row)
+    return rows
 
 
-def _summarize(runs: Sequence[Run], key: str, threshold: float | None, smooth: int) -> Row:
-    timed = threshold is not None and all(SECONDS in run.keys for run in runs)
-    curves = [run.curves([key], [STEPS, SECONDS] if timed else [STEPS], smooth) for run in runs]
-    for run, its in zip(runs, curves, strict=True):
-        if not len(its[key, STEPS].y):
-            raise UsageError(f"{run.path} has no finite value of {key}")
-    finals = np.array([its[key, STEPS].y[-1] for its in curves])
-    ends = [round(its[key, STEPS].x[-1]) for its in curves]
-    if min(ends) < 0.95 * max(ends):
-        note(
-            f"{runs[ends.index(min(ends))].path} ends at step {min(ends):,} and another seed at "
-            f"{max(ends):,}; each counts with its last score"
-        )
-    low, high = map(float, interval(finals, _RESAMPLES)) if len(runs) > 1 else (None, None)
-    row: Row = {
-        "seeds": len(runs),
-        "steps": min(ends),
+def _read_seed(
+    run: LoggedRun, key: str, axis: str, smooth: int, *, with_seconds: bool
+) -> _SeedScores:
+    curves = run.curves([key, axis], [axis, SECONDS] if with_seconds else [axis], smooth)
+    if not len(curves[key, axis].y):
+        raise UsageError(f"{run.path} has no finite value of {key}")
+    return _SeedScores(run, curves[key, axis], curves.get((key, SECONDS)), curves[axis, axis].x)
+
+
+def _split_by_length(
+    label: str, seeds: list[_SeedScores], axis: str
+) -> Iterator[tuple[str, list[_SeedScores]]]:
+    """Yield sets of equally long seeds, the longest first, each with the label of its row.
+
+    A score from the middle of training is no final score, so the sets are never pooled.
+    """
+    longest = max(seed.end for seed in seeds)
+    unit = _UNITS.get(axis, axis)
+    while seeds:
+        end = max(seed.end for seed in seeds)
+        equally_long = [seed for seed in seeds if not seed.stopped_before(end)]
+        seeds = [seed for seed in seeds if seed.stopped_before(end)]
+        if end == longest:
+            yield label, equally_long
+            continue
+        for seed in equally_long:
+            note(
+                f"{seed.run.path} ends at {unit} {seed.end:,.0f} and another seed at "
+                f"{longest:,.0f}, so they are in different rows"
+            )
+        yield f"{label} (only to {unit} {end:,.0f})", equally_long
+
+
+def _final_columns(seeds: list[_SeedScores], key: str) -> SummaryRow:
+    finals = np.array([seed.by_progress.y[-1] for seed in seeds])
+    low = high = None
+    if len(seeds) > 1:
+        low, high = map(float, bootstrap_interval(finals, _RESAMPLES))
+    return {
+        "seeds": len(seeds),
+        "steps": round(min(seed.by_progress.x[-1] for seed in seeds)),
         "key": key,
         "final": float(interquartile_mean(finals)),
         "low": low,
         "high": high,
     }
-    if threshold is None:
-        return row
-    steps = [its[key, STEPS].first_at(threshold) for its in curves]
-    seconds = [its[key, SECONDS].first_at(threshold) for its in curves] if timed else [math.inf]
-    return row | {
+
+
+def _threshold_columns(
+    seeds: list[_SeedScores], threshold: float, direction: Direction
+) -> SummaryRow:
+    def first_crossing(curve: Curve | None) -> float:
+        return math.inf if curve is None else curve.first_crossing(threshold, direction)
+
+    steps = [first_crossing(seed.by_progress) for seed in seeds]
+    seconds = [first_crossing(seed.by_seconds) for seed in seeds]
+    return {
         "threshold": threshold,
         "reached": sum(map(math.isfinite, steps)),
         "steps_to_threshold": _median_if_reached(steps),
         "seconds_to_threshold": _median_if_reached(seconds),
+        "direction": direction,
     }
 
 
 def _median_if_reached(times: list[float]) -> float | None:
-    """Seeds that never got there count as the slowest, so that failing does not flatter a group."""
-    return middle if math.isfinite(middle := median(times)) else None
+    """Return the median time, or None if it falls on a seed that never reached the threshold.
 
-
-def as_csv(rows: list[Row]) -> str:
-    lines = [csv_text.format_header(rows[0]), *(csv_text.format_row(row.values()) for row in rows)]
-    return b"".join(lines).decode()
-
-
-def as_table(rows: list[Row]) -> str:
-    return "".join("  ".join(line).rstrip() + "\n" for line in _aligned(rows, str))
-
-
-def as_markdown(rows: list[Row]) -> str:
-    header, *lines = _aligned(rows, _markdown_text)
-    names = 2 if rows[0]["env"] else 1
-    rule = ["-" * (len(cell) - 1) + ("-" if i < names else ":") for i, cell in enumerate(header)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *lines))
-
-
-FORMATS = {"table": as_table, "csv": as_csv, "markdown": as_markdown}
-
-
-def _markdown_text(text: str) -> str:
-    text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-    return text.replace("&", "&amp;").replace("<", "&lt;")
-
-
-def _aligned(rows: list[Row], escape: Callable[[str], str]) -> list[list[str]]:
-    """The header and the rows, with names to the left and numbers to the right."""
-    cells = [_cells(row, escape) for row in rows]
-    columns = []
-    for title in cells[0]:
-        column = [title, *(row[title] for row in cells)]
-        pad = str.ljust if title in ("env", "group") else str.rjust
-        columns.append([pad(cell, max(map(len, column))) for cell in column])
-    return [list(line) for line in zip(*columns, strict=True)]
-
-
-def _cells(row: Row, escape: Callable[[str], str]) -> dict[str, str]:
-    cells = {name: escape(str(row[name])) for name in ("env", "group") if row[name]}
-    cells |= {
-        "seeds": _number(row["seeds"]),
-        "steps": _number(row["steps"]),
-        f"final {escape(printable(str(row['key'])))}": _number(row["final"]),
-        "95% interval": (
-            "-" if row["low"] is None else f"{_number(row['low'])} to {_number(row['high'])}"
-        ),
-    }
-    if "threshold" in row:
-        cells |= {
-            f"reached {row['threshold']:g}": f"{row['reached']} of {row['seeds']}",
-            "after steps": _number(row["steps_to_threshold"]),
-            "after seconds": _number(row["seconds_to_threshold"]),
-        }
-    return cells
-
-
-def _number(value: Value | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(float(value)) >= 1000 else f"{value:.4g}"
+    Such seeds count as the slowest, so that failing does not flatter a group.
+    """
+    middle = median(times)
+    return middle if math.isfinite(middle) else None

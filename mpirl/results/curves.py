@@ -1,34 +1,39 @@
-"""One value over the course of a run."""
+"""Learning curves: one logged value over the course of a run."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from mpirl.results.keys import Direction
+
 
 class Curve(NamedTuple):
-    x: np.ndarray  # rising
+    """A logged value `y` against an axis `x`, such as the steps, which never falls."""
+
+    x: np.ndarray
     y: np.ndarray
 
-    def thinned(self, most: int) -> "Curve":
-        """At most so many points, each the mean of neighbouring rows, over the same range."""
-        if len(self.x) <= most:
+    def downsampled(self, max_points: int) -> "Curve":
+        """Average neighbouring points until at most `max_points` span the same range of x."""
+        if len(self.x) <= max_points:
             return self
-        starts = np.linspace(0, len(self.x), most, endpoint=False).astype(int)
+        starts = np.linspace(0, len(self.x), max_points, endpoint=False).astype(int)
         counts = np.diff(starts, append=len(self.x))
         x, y = (np.add.reduceat(values, starts) / counts for values in self)
         x[[0, -1]] = self.x[[0, -1]]
         return Curve(x, y)
 
-    def first_at(self, threshold: float) -> float:
-        """Where it first is at least `threshold`; infinity if it never is."""
+    def first_crossing(self, threshold: float, direction: Direction) -> float:
+        """Return the first x at which y is as good as `threshold`, or infinity if it never is."""
+        shortfall = threshold - self.y if direction == "maximize" else self.y - threshold
         # A mean of successes may fall a rounding error short of its true value.
-        reached = self.x[self.y >= threshold - 1e-9 * abs(threshold)]
+        reached = self.x[shortfall <= 1e-9 * abs(threshold)]
         return float(reached[0]) if len(reached) else math.inf
 
 
 def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Each value averaged with those before it, up to `window` in all."""
+    """Replace each value by the mean of the last `window` values, or of as many as there are."""
     if window == 1 or not len(values):
         return values
     window = min(window, len(values))

@@ -13,11 +13,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from mpirl.errors import UsageError
 from mpirl.files import writing
-from mpirl.results.runs import SECONDS, STEPS
+from mpirl.results.keys import EPISODES, SECONDS, STEPS, normalized
 from mpirl.results.text import printable
 
 SUFFIXES = (".png", ".svg", ".pdf")
-MOST_POINTS = 250  # of a line; longer logs are averaged down to it
+MAX_LINE_POINTS = 250  # of a line; longer logs are averaged down to it
 MAX_PANELS = 36
 # Okabe and Ito's colours, which readers with any common colour blindness tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -45,6 +45,7 @@ _STYLE: dict[str, Any] = {
 _LABELS = {
     STEPS: "Environment steps",
     SECONDS: "Wall time (s)",
+    EPISODES: "Training episodes",
     "test/return": "Test return",
     "test/success_rate": "Test success rate",
     "train/return": "Training return",
@@ -57,12 +58,13 @@ _LABELS = {
 
 @contextmanager
 def drawing(path: Path, panels: int, columns: int) -> Iterator[tuple[Figure, list[Axes]]]:
-    """Yields a figure and its panels, and then saves it. It leaves pyplot's state alone."""
+    """Yield a new figure and its panels, then save it to `path`. pyplot's state is left alone."""
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"cannot write a figure as {path.name}: use {', '.join(SUFFIXES)}")
     if panels > MAX_PANELS:
         raise UsageError(f"{panels} panels are too many for one figure; the most is {MAX_PANELS}")
-    rows, (width, height) = math.ceil(panels / columns), _PANEL_INCHES
+    rows = math.ceil(panels / columns)
+    width, height = _PANEL_INCHES
     with style.context(["default", _STYLE]):
         figure = Figure((width * columns, height * rows + 0.3), layout="constrained")
         yield figure, [figure.add_subplot(rows, columns, i + 1) for i in range(panels)]
@@ -71,14 +73,17 @@ def drawing(path: Path, panels: int, columns: int) -> Iterator[tuple[Figure, lis
 
 
 def columns_for(panels: int) -> int:
+    """Return how many panels stand side by side: up to three, but four make a square."""
     return 2 if panels == 4 else min(panels, 3)
 
 
 def label_of(key: str) -> str:
-    return _LABELS.get(key, printable(key))
+    """Return the words that label a logged key on an axis."""
+    return _LABELS.get(normalized(key), printable(key))
 
 
 def label_axes(panel: Axes, axis: str, y_label: str) -> None:
+    """Label a panel whose x axis is the key `axis`, and set ticks and limits that suit it."""
     panel.set(xlabel=label_of(axis), ylabel=y_label)
     panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if axis == STEPS:

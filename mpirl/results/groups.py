@@ -1,20 +1,20 @@
-"""Sorts runs into groups that differ only by seed, and names each by what sets it apart."""
+"""Sorting runs into groups that differ only by seed, and labelling each by what sets it apart."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from itertools import takewhile
 from typing import Any
 
 from mpirl.errors import UsageError
-from mpirl.results.runs import Run
-from mpirl.results.text import note, printable, shown
+from mpirl.results.runs import LoggedRun
+from mpirl.results.text import note, printable, setting_text
 from mpirl.settings.replay import OffPolicySettings
 
 # These may change on a resume, but a comparison can well be about them.
 _FREE_BUT_COMPARED = ("precision", "kernels", "device", "init_from", "load_path")
+# Entries of params.json that do not make a run another experiment.
 _NOT_COMPARED = {
     *("seed", "format_version", "totals", "from_num_env", "ranks", "command", "versions"),
     *(
@@ -24,80 +24,143 @@ _NOT_COMPARED = {
         or (setting.metadata["free"] and setting.name not in _FREE_BUT_COMPARED)
     ),
 }
-# Each brings defaults with it, which a label need not repeat.
-_LEADING = ("env", "alg", "preset", "workers")
-# Not the end of a number such as 0.001 or 1e-3.
+# Each of these decides the defaults of other settings, which a label need not repeat.
+_DECIDE_DEFAULTS = ("env", "alg", "preset", "workers")
+# The end of a name such as ppo-0, SAC_1 or seed=2, but not of a number such as 0.001 or 1e-3.
 _SEED_SUFFIX = re.compile(r"(^|[_=]|(?<!\de)-|(?<!\d)\.)(seed[-_=]?|s)?\d+$")
 
 
 @dataclass(frozen=True)
-class Group:
-    env: str  # empty unless the runs are on several environments
+class RunGroup:
+    """The seeds of one experiment, which share a line in a figure and a row in a table."""
+
+    env: str  # empty if all groups are on one environment
     label: str
-    runs: list[Run]
+    runs: list[LoggedRun]
 
 
-def group_runs(runs: Sequence[Run], by: Sequence[str] = ()) -> list[Group]:
-    """By the settings `by`, or by all that differ. Others' runs go by their folders' names."""
-    ours = [run for run in runs if run.params]
-    settings = [run.params | run.params.get("totals", {}) for run in ours]
-    known = list({name: None for values in settings for name in values})
+def group_runs(runs: Sequence[LoggedRun], by: Sequence[str] = ()) -> list[RunGroup]:
+    """Group runs by environment, and by the settings in `by` or else by all that differ.
+
+    Other libraries' runs have no settings to read, so they are grouped by their paths.
+    """
+    own = _label_by_settings([run for run in runs if run.params], by)
+    foreign = _label_by_path([run for run in runs if not run.params])
+    own_labels = set(own.values())
+    for run, label in foreign.items():
+        if label in own_labels:
+            foreign[run] = f"{label} (other library)"
+
+    envs = env_names(runs)
+    has_several_envs = len(set(envs.values())) > 1
+    members: defaultdict[tuple[str, str], list[LoggedRun]] = defaultdict(list)
+    for run, label in (own | foreign).items():
+        env = envs.get(run, "other") if has_several_envs else ""
+        members[env, label].append(run)
+    groups = [RunGroup(env, label, seeds) for (env, label), seeds in members.items()]
+    for group in groups:
+        _note_repeated_seed(group)
+    return groups
+
+
+def env_names(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
+    """Return the environment of each run for which it is known."""
+    # mpirl's name may be module:Name-v0, where another library's log has only Name-v0.
+    full_names = {run.env.rpartition(":")[2]: run.env for run in runs if run.params and run.env}
+    return {
+        run: run.env if run.params else full_names.get(run.env, run.env) for run in runs if run.env
+    }
+
+
+def experiment_and_seed(run: LoggedRun) -> str:
+    """Return a text that is equal for two of mpirl's runs if one merely repeats the other."""
+    settings = _settings_of(run)
+    compared = {name: settings[name] for name in settings.keys() - _NOT_COMPARED}
+    return setting_text(compared | {"seed": settings.get("seed")})
+
+
+def _settings_of(run: LoggedRun) -> dict[str, Any]:
+    return run.params | run.params.get("totals", {})
+
+
+def _label_by_settings(runs: list[LoggedRun], by: Sequence[str]) -> dict[LoggedRun, str]:
+    """Return the label of each of mpirl's runs, in the order of the settings' values."""
+    settings = {run: _settings_of(run) for run in runs}
+    known = list(dict.fromkeys(name for values in settings.values() for name in values))
     for name in by:
         if name not in known:
             close = get_close_matches(name, known, n=1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise UsageError(f"no run has a setting {name} in its params.json{hint}")
-    names = by or _differing(settings, [name for name in known if name not in _NOT_COMPARED])
-    several_envs = len({shown(values.get("env")) for values in settings}) > 1
+    compared = [name for name in known if name not in _NOT_COMPARED]
+    names = by or _differing_settings(list(settings.values()), compared)
 
-    members: defaultdict[tuple[str, str], list[Run]] = defaultdict(list)
-    in_order = sorted(
-        zip(ours, settings, strict=True),
-        key=lambda pair: [_sortable(pair[1].get(name)) for name in ("env", *names)],
-    )
-    for run, values in in_order:
-        members[shown(values.get("env")) if several_envs else "", _label(values, names)].append(run)
-    others = [run for run in runs if not run.params]
-    for run, family in zip(others, _families(others), strict=True):
-        members["other" if several_envs else "", family].append(run)
-    groups = [Group(env, label, runs) for (env, label), runs in members.items()]
-    for group in groups:
-        seeds = Counter(shown(run.params["seed"]) for run in group.runs if "seed" in run.params)
-        if repeated := [seed for seed, count in seeds.items() if count > 1]:
-            note(f"{group.label} has seed {repeated[0]} more than once; each run counts as a seed")
-    return groups
+    def sort_key(run: LoggedRun) -> list[tuple[float, str]]:
+        return [_sortable(settings[run].get(name)) for name in ("env", *names)]
+
+    return {run: _label(settings[run], names) for run in sorted(runs, key=sort_key)}
 
 
-def _differing(settings: list[dict[str, Any]], names: list[str]) -> list[str]:
+def _differing_settings(settings: list[dict[str, Any]], names: list[str]) -> list[str]:
+    """Return those of `names` that are needed to tell the runs' `settings` apart."""
+
     def differs(name: str, given: Sequence[str]) -> bool:
-        """Whether it varies among runs that agree in `given`. Older runs lack newer settings."""
+        """Whether setting `name` varies among runs that agree in the settings `given`."""
         seen = defaultdict(set)
         for values in settings:
-            if name in values:
-                seen[tuple(shown(values.get(other)) for other in given)].add(shown(values[name]))
+            if name in values:  # older runs lack newer settings
+                context = tuple(setting_text(values.get(other)) for other in given)
+                seen[context].add(setting_text(values[name]))
         return any(len(variety) > 1 for variety in seen.values())
 
-    leading = [name for i, name in enumerate(_LEADING) if differs(name, _LEADING[:i])]
-    if len({shown(values.get("alg")) for values in settings}) > 1:
-        leading = list(dict.fromkeys(["alg", *leading]))
-    return leading + [name for name in names if name not in _LEADING and differs(name, _LEADING)]
+    differing = ["alg"] if differs("alg", given=()) else []
+    for position, name in enumerate(_DECIDE_DEFAULTS):
+        if name not in differing and differs(name, given=_DECIDE_DEFAULTS[:position]):
+            differing.append(name)
+    others = [name for name in names if name not in _DECIDE_DEFAULTS]
+    return differing + [name for name in others if differs(name, given=_DECIDE_DEFAULTS)]
 
 
 def _label(values: dict[str, Any], names: Sequence[str]) -> str:
-    parts = [
-        shown(values[name]) if name == "alg" else f"{printable(name)}={shown(values[name])}"
-        for name in names
-        if name in values and name != "env"
-    ]
-    return ", ".join(parts) or shown(values.get("alg"))
+    """Return a label such as "sac, hidden=64". The environment has its own panel or column."""
+    parts = []
+    for name in names:
+        if name in values and name != "env":
+            text = setting_text(values[name])
+            parts.append(text if name == "alg" else f"{printable(name)}={text}")
+    return ", ".join(parts) or setting_text(values.get("alg"))
 
 
 def _sortable(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (float("-inf"), shown(value))
+    """Return a key that sorts numbers by size, after all other values."""
+    return (value, "") if isinstance(value, int | float) else (float("-inf"), setting_text(value))
 
 
-def _families(runs: Sequence[Run]) -> list[str]:
-    """Their paths without seeds, as in ppo-0 or SAC_1, from the first folder that differs."""
-    paths = [[*filter(None, (_SEED_SUFFIX.sub("", p) for p in run.place.parts))] for run in runs]
-    shared = len([*takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))])
-    return [printable("/".join(path[min(shared, len(path) - 1) :])) for path in paths]
+def _label_by_path(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
+    """Label each run by its path without seed and environment, from the first part that differs."""
+    paths = {run: _experiment_path(run) for run in runs}
+    shared_parts = 0
+    for parts in zip(*paths.values(), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared_parts += 1
+    return {
+        run: printable("/".join(path[min(shared_parts, len(path) - 1) :]))
+        for run, path in paths.items()
+    }
+
+
+def _experiment_path(run: LoggedRun) -> list[str]:
+    """Return the parts of the run's path, without the seed and the environment's name."""
+    parts = [_SEED_SUFFIX.sub("", part) for part in run.location.parts]
+    if run.env:
+        env = re.compile(rf"(^|[-_]+){re.escape(run.env)}(?=$|[-_])")
+        parts = [env.sub("", part).strip("-_") if env.search(part) else part for part in parts]
+    return [part for part in parts if part]
+
+
+def _note_repeated_seed(group: RunGroup) -> None:
+    seeds = Counter(setting_text(run.params["seed"]) for run in group.runs if "seed" in run.params)
+    repeated = [seed for seed, count in seeds.items() if count > 1]
+    if repeated:
+        note(f"{group.label} has seed {repeated[0]} more than once; each run counts as a seed")

@@ -8,11 +8,19 @@ from matplotlib.ticker import NullFormatter
 
 from mpirl.errors import UsageError
 from mpirl.results.curves import Curve
-from mpirl.results.figures import COLOURS, MOST_POINTS, columns_for, drawing, label_axes, label_of
-from mpirl.results.runs import Run
-from mpirl.results.text import shown
+from mpirl.results.figures import (
+    COLOURS,
+    MAX_LINE_POINTS,
+    columns_for,
+    drawing,
+    label_axes,
+    label_of,
+)
+from mpirl.results.runs import LoggedRun
+from mpirl.results.text import setting_text
 
 PICTURE = "progress.png"
+# The keys that hold an epoch's seconds, with their labels in the chart of where the time went.
 _ACTIVITIES = {
     "time/learn": "learning",
     "time/env": "collecting",
@@ -22,9 +30,11 @@ _ACTIVITIES = {
 }
 
 
-def draw_run(run: Run, path: Path, axis: str, keys: Sequence[str] = (), smooth: int = 1) -> None:
-    """A panel for each of `keys`; without any, those of the usual ones that the run has."""
-    wanted = {label_of(key): {key: ""} for key in keys} or _usual_panels(run)
+def draw_run(
+    run: LoggedRun, path: Path, axis: str, keys: Sequence[str] = (), smooth: int = 1
+) -> None:
+    """Save a figure with a panel for each of `keys`, or by default for scores, losses and times."""
+    wanted = {label_of(key): {key: ""} for key in keys} or _default_panels(run)
     curves = run.curves([key for lines in wanted.values() for key in lines], [axis], smooth)
     panels = {
         title: {name: curves[key, axis] for key, name in lines.items() if len(curves[key, axis].x)}
@@ -38,26 +48,27 @@ def draw_run(run: Run, path: Path, axis: str, keys: Sequence[str] = (), smooth: 
         )
     end = max(curve.x[-1] for lines in panels.values() for curve in lines.values())
     seconds = {} if keys else _seconds_spent(run, axis)
-    count = len(panels) + bool(seconds)
-    with drawing(path, count, columns_for(count)) as (figure, places):
+    count = len(panels) + 1 if seconds else len(panels)
+    with drawing(path, count, columns_for(count)) as (figure, axes):
         figure.suptitle(_title(run))
-        for panel, (title, lines) in zip(places, panels.items(), strict=False):
-            _draw_lines(panel, lines, may_be_log=not keys)
+        for panel, (title, lines) in zip(axes, panels.items(), strict=False):
+            _draw_lines(panel, lines, allow_log_scale=not keys)
             label_axes(panel, axis, title)
             panel.set_xlim(right=end or 1)
-        figure.align_ylabels(places[: len(panels)])
+        figure.align_ylabels(axes[: len(panels)])
         if seconds:
-            _draw_times(places[-1], seconds)
+            _draw_times(axes[-1], seconds)
 
 
-def _seconds_spent(run: Run, axis: str) -> dict[str, float]:
-    keys = [key for key in _ACTIVITIES if key in run.keys]
+def _seconds_spent(run: LoggedRun, axis: str) -> dict[str, float]:
+    """Return the run's total seconds in each activity that it logged."""
+    keys = [key for key in _ACTIVITIES if run.has(key)]
     curves = run.curves(keys, [axis]) if keys else {}
     return {_ACTIVITIES[key]: curves[key, axis].y.sum() for key in keys}
 
 
-def _usual_panels(run: Run) -> dict[str, dict[str, str]]:
-    """Each panel's keys, with their names in its legend."""
+def _default_panels(run: LoggedRun) -> dict[str, dict[str, str]]:
+    """Map the title of each default panel to its keys, and each key to its name in the legend."""
     losses = [key for key in run.keys if "loss" in key.lower()]
     panels = {
         "Return": {"test/return": "test", "train/return": "training"},
@@ -66,28 +77,30 @@ def _usual_panels(run: Run) -> dict[str, dict[str, str]]:
         "Gradient norm": {"gradnorm": ""},
     }
     return {
-        title: {key: name for key, name in lines.items() if key in run.keys}
+        title: {key: name for key, name in lines.items() if run.has(key)}
         for title, lines in panels.items()
     }
 
 
-def _title(run: Run) -> str:
-    alg, env, seed = (shown(run.params.get(name)) for name in ("alg", "env", "seed"))
+def _title(run: LoggedRun) -> str:
+    alg, env, seed = (setting_text(run.params.get(name)) for name in ("alg", "env", "seed"))
     return f"{alg} on {env}, seed {seed}" if run.params else run.name
 
 
-def _draw_lines(panel: Axes, lines: dict[str, Curve], *, may_be_log: bool) -> None:
+def _draw_lines(panel: Axes, lines: dict[str, Curve], *, allow_log_scale: bool) -> None:
+    """Draw curves by their names in the legend. A single curve has an empty name."""
     for (name, curve), colour in zip(lines.items(), COLOURS, strict=False):
         marker = "o" if len(curve.x) < 3 else ""
-        panel.plot(*curve.thinned(MOST_POINTS), color=colour, label=name, marker=marker)
+        panel.plot(*curve.downsampled(MAX_LINE_POINTS), color=colour, label=name, marker=marker)
     if any(lines):
         panel.legend()
-    elif may_be_log and 0 < 100 * curve.y.min() < curve.y.max():  # as a loss often spans
+    elif allow_log_scale and 0 < 100 * curve.y.min() < curve.y.max():  # a loss often spans decades
         panel.set_yscale("log")
         panel.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
 def _draw_times(panel: Axes, seconds: dict[str, float]) -> None:
+    """Draw a bar of seconds for each activity, labelled with its share of the whole."""
     whole = sum(seconds.values()) or 1.0
     bars = panel.barh(list(seconds), list(seconds.values()), height=0.62, color=COLOURS[0])
     panel.bar_label(bars, [f"{part / whole:.0%}" for part in seconds.values()], padding=3)

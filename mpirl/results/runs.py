@@ -1,206 +1,291 @@
-"""A run's log and settings under mpirl's names, whether mpirl, baselines or SB3 wrote them."""
+"""Finding runs, and reading their logs under mpirl's keys, whichever library wrote them."""
 
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpirl.errors import UsageError
+from mpirl.results import monitors
 from mpirl.results.curves import Curve, trailing_mean
-from mpirl.results.tables import Columns, NoRowsError, has_rows, read_columns, read_keys
-from mpirl.results.text import note, printable
+from mpirl.results.keys import (
+    DEFAULT_SCORES,
+    EPISODES,
+    FOREIGN_NAMES,
+    ROW_COUNTERS,
+    SECONDS,
+    STEPS,
+    UPDATES,
+    normalized,
+)
+from mpirl.results.row_order import chronological_order, continued
+from mpirl.results.tables import LogColumns, has_rows, opened, read_columns, read_keys
+from mpirl.results.text import note, printable, setting_text
 
-STEPS, SECONDS = "total/steps", "total/seconds"
-UPDATES = "total/updates"
-SCORES = ("test/success_rate", "test/return", "train/success_rate", "train/return")
-_FOREIGN_NAMES = {
-    STEPS: ("time/total_timesteps", "misc/total_timesteps", "total_timesteps", "TimestepsSoFar"),
-    SECONDS: (
-        *("time/time_elapsed", "misc/time_elapsed", "time_elapsed"),
-        *("TimeElapsed", "total/duration"),
-    ),
-    "test/return": ("eval/mean_reward", "eval/return", "eval_eprewmean"),
-    "test/success_rate": ("eval/success_rate",),
-    "train/return": ("rollout/ep_rew_mean", "rollout/return", "eprewmean", "EpRewMean"),
-    "train/success_rate": ("rollout/success_rate",),
-}
-_EPISODES = "train/episode"  # all that baselines' HER says of its steps
+# What measures how far a run has come, in order of preference.
+_PROGRESS_KEYS = (STEPS, EPISODES, "epoch")
+_BASELINES_HER_KEY = "test/episode"  # no other library logs it
 # Keys that give away baselines' HER, PPO and DDPG, whose counts are those of one rank.
-_COUNTS_PER_RANK = {"test/episode", "eprewmean", "total/duration"}
-_EPISODES_AVERAGED = 100  # as both libraries do for the return that they log
+_KEYS_OF_PER_RANK_LOGS = (_BASELINES_HER_KEY, "eprewmean", "total/duration")
+# Keys that give away mpirl and baselines' TRPO, which also log eprewmean, but count all ranks.
+_KEYS_OF_TOTAL_LOGS = (SECONDS, "TimestepsSoFar")
+_ENV_ID = re.compile(r"[A-Z][a-z][A-Za-z0-9]*-v\d+")  # such as HalfCheetah-v5
 
 
-class Run:
-    """`files` is one log, or the monitor files of a run that has no other."""
+class LoggedRun:
+    """One training run as its files record it: its settings, and the curves in its log.
+
+    `files` is either one progress file, or the monitor files of a run that has no other log.
+    `keys` lists what the run can give curves of. A key may be asked for in any letter case.
+    """
 
     def __init__(self, path: Path, files: list[Path]) -> None:
-        self.path, self._files, self._folder = path, files, files[0].parent
-        self._logged = read_keys(files[0])
-        self._is_monitor = {"r", "l", "t"} <= set(self._logged)
-        self._sources = self._find_sources()
-        self.keys = sorted(self._sources)
+        self.path = path
+        self.log_file = files[0]
+        self._folder = self.log_file.parent
+        header = read_keys(self.log_file)
+        if monitors.is_monitor_header(header):
+            self._monitors = files
+            header = []
+        else:
+            self._monitors = monitors.find_monitors(self._folder)
+        self._logged = {normalized(name): name for name in header}
+        self._column_names = self._name_columns(header)
+        self._monitor_keys = self._find_monitor_keys()
+        self.keys = sorted({*self._column_names, *self._monitor_keys})
 
     @property
-    def place(self) -> Path:
-        """Its absolute path, which for a progress file is the folder's."""
+    def location(self) -> Path:
+        """The run's absolute path. For a file named progress.*, that is the path of its folder."""
         absolute = Path(os.path.abspath(self.path))
         return absolute.parent if absolute.stem == "progress" else absolute
 
     @property
     def name(self) -> str:
-        return printable(self.place.name)
+        return printable(self.location.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The settings in the run's params.json. They are empty unless mpirl made the run."""
+        return self._any_params if "format_version" in self._any_params else {}
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the run learned from a dataset, so that its updates stand in for steps."""
+        return bool(self.params.get("dataset"))
 
     @cached_property
-    def params(self) -> dict[str, Any]:
-        """Empty unless mpirl made the run."""
+    def env(self) -> str | None:
+        """The environment's name, from the run's files or else from the names of its folders."""
+        if self.params:
+            return setting_text(self.params.get("env"))
+        name = self._any_params.get("env_name")  # baselines' HER writes it
+        if not name and self._monitors:
+            name = monitors.monitor_env(self._monitors[0])
+        if not name:
+            in_path = _ENV_ID.findall("/".join(self.location.parts[-3:]))
+            name = in_path[-1] if in_path else None
+        return setting_text(name) if name else None
+
+    def has(self, key: str) -> bool:
+        return self._find_key(key) is not None
+
+    def curves(
+        self, keys: Sequence[str], axes: Sequence[str], smooth: int = 1
+    ) -> dict[tuple[str, str], Curve]:
+        """Return the curve of each key against each axis, leaving out rows that lack either.
+
+        Each value is the mean of the last `smooth` that were logged.
+        """
+        own_key = {key: self._require_key(key) for key in (*axes, *keys)}
+        in_progress = [key for key in own_key.values() if key in self._column_names]
+        progress = self._read_progress(in_progress) if in_progress else {}
+        needs_monitors = len(in_progress) < len(own_key)
+        episodes = monitors.read_episodes(self._monitors) if needs_monitors else {}
+        curves = {}
+        for key in keys:
+            columns = progress if own_key[key] in progress else episodes
+            y = columns[own_key[key]]
+            for axis in axes:
+                x = columns.get(own_key[axis], np.full_like(y, np.nan))
+                rows = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+                rows = rows[np.argsort(x[rows], kind="stable")]
+                curves[key, axis] = Curve(x[rows], trailing_mean(y[rows], smooth))
+        return curves
+
+    @cached_property
+    def _any_params(self) -> dict[str, Any]:
+        """The contents of params.json, whichever library wrote it."""
         path = self._folder / "params.json"
         try:
             params = json.loads(path.read_bytes()) if path.exists() else {}
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read {path}: {error}") from error
-        return params if isinstance(params, dict) and "format_version" in params else {}
+        return params if isinstance(params, dict) else {}
 
-    @property
-    def is_offline(self) -> bool:
-        """Then its updates stand in for steps."""
-        return bool(self.params.get("dataset"))
+    def _find_key(self, key: str) -> str | None:
+        """Return the member of `keys` that `key` means, in whatever letter case."""
+        if key in self.keys:
+            return key
+        return next((own for own in self.keys if normalized(own) == normalized(key)), None)
 
-    def curves(
-        self, keys: Sequence[str], axes: Sequence[str], smooth: int = 1
-    ) -> dict[tuple[str, str], Curve]:
-        """Each key against each axis, from one reading. Rows without a finite value drop out."""
-        for key in (*axes, *keys):
-            if key not in self._sources:
-                raise UsageError(f"{self.path} never logged {key}; it has {', '.join(self.keys)}")
-        columns = self._read([*axes, *keys])
-        curves = {}
-        for axis in axes:
-            order = np.argsort(columns[axis], kind="stable")  # a spreadsheet may have sorted them
-            for key in keys:
-                x, y = columns[axis][order], columns[key][order]
-                known = np.isfinite(x) & np.isfinite(y)
-                curves[key, axis] = Curve(x[known], trailing_mean(y[known], smooth))
-        return curves
+    def _require_key(self, key: str) -> str:
+        found = self._find_key(key)
+        if found is None:
+            raise UsageError(f"{self.path} never logged {key}; it has {', '.join(self.keys)}")
+        return found
 
-    def _find_sources(self) -> dict[str, str]:
-        """The column behind each key."""
-        if self._is_monitor:
-            return {STEPS: "l", SECONDS: "t", "train/return": "r"}
-        sources = {key: key for key in self._logged}
-        for key, names in _FOREIGN_NAMES.items():
-            if key not in sources and (name := next((n for n in names if n in sources), None)):
-                sources[key] = name
-        if self.is_offline and UPDATES in sources:
-            sources[STEPS] = UPDATES
-        if STEPS not in sources and _EPISODES in sources and _monitor_files(self._folder):
-            sources[STEPS] = _EPISODES
-        return sources
+    def _first_logged(self, names: Iterable[str]) -> str | None:
+        """Return the header's name for the first of `names` that the progress file has."""
+        return next(filter(None, (self._logged.get(normalized(name)) for name in names)), None)
 
-    def _read(self, keys: list[str]) -> Columns:
-        if self._is_monitor:
-            return _merge_monitors(self._files)
-        if SECONDS in keys and STEPS in self._sources:
-            keys = [*keys, STEPS]
-        read = read_columns(self._files[0], [self._sources[key] for key in keys])
-        columns = {key: read[self._sources[key]] for key in keys}
-        if STEPS in columns:
-            columns[STEPS] = columns[STEPS] * self._steps_per_count()
-            if SECONDS in columns:
-                columns[SECONDS] = _filled_in(columns[SECONDS], columns[STEPS])
+    def _name_columns(self, header: list[str]) -> dict[str, str]:
+        """Map each key to the column of the progress file that holds it."""
+        columns = {name: name for name in header}
+        for key in (*FOREIGN_NAMES, *_PROGRESS_KEYS, UPDATES):
+            column = self._first_logged([key, *FOREIGN_NAMES.get(key, ())])
+            if key not in columns and column is not None:
+                if normalized(column) == key:
+                    del columns[column]
+                columns[key] = column
+        if self.is_offline and UPDATES in columns:
+            columns[STEPS] = columns[UPDATES]
+        if STEPS not in columns and EPISODES in columns and self._episode_length:
+            columns[STEPS] = columns[EPISODES]
         return columns
 
-    def _steps_per_count(self) -> float:
-        factor = 1.0
-        if self._sources[STEPS] == _EPISODES:  # which are all of one length
-            factor = read_columns(_monitor_files(self._folder)[0], ["l"])["l"][0]
-        if not self.params and _COUNTS_PER_RANK & set(self._logged):
-            factor *= 1 + len(list(self._folder.glob("log-rank*.txt")))
-        return factor
+    def _find_monitor_keys(self) -> list[str]:
+        """Return the keys that monitor files can add to the progress file, if there is one."""
+        # mpirl logs all of them itself, and baselines' HER mixes test episodes into its monitors.
+        if self._logged and (self.params or self._first_logged([_BASELINES_HER_KEY])):
+            return []
+        return monitors.monitor_keys(self._monitors)
+
+    @cached_property
+    def _episode_length(self) -> float | None:
+        """The steps in each episode of baselines' HER, which logs only its count of episodes."""
+        length = monitors.episode_length(self._monitors)
+        text_log = self._folder / "log.txt"
+        if length is None and text_log.is_file():
+            with opened(text_log) as file:  # it begins with the settings, of which T is the length
+                found = re.search(r"(?m)^T: (\d+)$", "".join(islice(file, 200)))
+            length = float(found[1]) if found else None
+        return length
+
+    def _read_progress(self, keys: list[str]) -> LogColumns:
+        """Read `keys` from the progress file, in order of time and with counters that only rise."""
+        names = self._column_names
+        columns = self._read_in_order([names[key] for key in keys])
+        by_key = {key: columns[name] for key, name in names.items() if name in columns}
+
+        ranks = self._ranks_to_add_up()
+        for key in by_key.keys() & {STEPS, EPISODES}:
+            by_key[key] = by_key[key] * ranks
+        if STEPS in by_key and names[STEPS] == names.get(EPISODES):
+            by_key[STEPS] = by_key[STEPS] * self._episode_length
+        if SECONDS in by_key and STEPS in by_key:
+            by_key[SECONDS] = _interpolate_gaps(by_key[SECONDS], by_key[STEPS])
+        return by_key
+
+    def _read_in_order(self, wanted: list[str]) -> LogColumns:
+        """Read the `wanted` columns and the counters, and join the jobs that wrote the rows."""
+        names = self._column_names
+        progress = next((names[key] for key in _PROGRESS_KEYS if key in names), None)
+        if progress is None:
+            return read_columns(self.log_file, wanted)
+        row_counter = self._first_logged(ROW_COUNTERS) or progress
+        columns = read_columns(self.log_file, [*wanted, progress, row_counter])
+        counted = np.flatnonzero(np.isfinite(columns[progress]))
+        row_numbers = None if row_counter == progress else columns[row_counter][counted]
+        order, restarts = chronological_order(
+            self.log_file, columns[progress][counted], row_numbers
+        )
+        columns = {name: values[counted[order]] for name, values in columns.items()}
+        for name in columns.keys() & {progress, row_counter, names.get(SECONDS)}:
+            columns[name] = continued(columns[name], restarts)
+        return columns
+
+    def _ranks_to_add_up(self) -> int:
+        """Return what the logged counts must be multiplied by to cover all MPI ranks."""
+        counts_one_rank = (
+            not self.params
+            and self._first_logged(_KEYS_OF_PER_RANK_LOGS)
+            and not self._first_logged(_KEYS_OF_TOTAL_LOGS)
+        )
+        return 1 + len(list(self._folder.glob("log-rank*.txt"))) if counts_one_rank else 1
 
 
-def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    """Each path is a run folder, a log file, or a folder with runs somewhere below it."""
-    found: dict[Path, Run] = {}
-    for path in (Path(path).expanduser() for path in paths):
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[LoggedRun]:
+    """Return the runs at `paths`, each once.
+
+    A path is a run folder, a log file, or a folder with runs somewhere below it.
+    """
+    found: dict[Path, LoggedRun] = {}
+    for given in paths:
+        path = Path(given).expanduser()
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist")
         files = _log_files(path) if path.is_dir() else [path]
-        runs = [Run(path, files)] if files else list(_runs_below(path))
+        runs = [LoggedRun(path, files)] if files else list(_runs_below(path))
         if not runs:
             raise UsageError(
                 f"{path} is no run and holds none: found no rows in a progress.csv, "
                 "progress.json or monitor.csv"
             )
         for run in runs:
-            found.setdefault(run._files[0].resolve(), run)
+            if not run.keys:
+                raise UsageError(f"{run.path} has no finished episode yet")
+            found.setdefault(run.log_file.resolve(), run)
     return list(found.values())
 
 
-def shared_scores(runs: Sequence[Run]) -> list[str]:
-    """Those of the usual scores that every run has, the most telling first."""
-    if scores := [key for key in SCORES if all(key in run.keys for run in runs)]:
+def shared_scores(runs: Sequence[LoggedRun]) -> list[str]:
+    """Return the success rates and returns that every run has logged, the most telling first."""
+    scores = [key for key in DEFAULT_SCORES if all(run.has(key) for run in runs)]
+    if scores:
         return scores
-    common = set.intersection(*(set(run.keys) for run in runs))
+    common = [key for key in runs[0].keys if all(run.has(key) for run in runs)]
     raise UsageError(
         "found no return or success rate that every run has logged; "
-        f"choose a --key from those that all have: {', '.join(sorted(common)) or 'none'}"
+        f"choose a --key from those that all have: {', '.join(common) or 'none'}"
     )
 
 
-def _runs_below(root: Path) -> Iterator[Run]:
+def progress_key(runs: Sequence[LoggedRun]) -> str:
+    """Return the key that says how far each run has come: steps, or else episodes or epochs."""
+    return next((key for key in _PROGRESS_KEYS if all(run.has(key) for run in runs)), STEPS)
+
+
+def _runs_below(root: Path) -> Iterator[LoggedRun]:
     for folder, subfolders, _ in os.walk(root):
         subfolders.sort()
         if files := _log_files(Path(folder)):
-            subfolders.clear()  # such as the log of an abandoned start
+            subfolders.clear()  # a log below a run is no second run, but an abandoned start
             if any(map(has_rows, files)):
-                yield Run(Path(folder), files)
+                yield LoggedRun(Path(folder), files)
             else:
                 note(f"left out {folder}, which has logged nothing yet")
 
 
-def _filled_in(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """SB3 writes its test scores in rows that have no time."""
-    known = np.flatnonzero(np.isfinite(seconds) & np.isfinite(steps))
-    if not len(known):
+def _interpolate_gaps(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Give a time to rows that have none, as those of Stable-Baselines3's test scores."""
+    is_known = np.isfinite(seconds)
+    if not is_known.any():
         return seconds
-    known = known[np.argsort(steps[known])]
-    return np.where(np.isnan(seconds), np.interp(steps, steps[known], seconds[known]), seconds)
+    return np.where(is_known, seconds, np.interp(steps, steps[is_known], seconds[is_known]))
 
 
 def _log_files(folder: Path) -> list[Path]:
-    logs = [folder / "progress.csv", folder / "progress.json"]
-    return [path for path in logs if os.path.isfile(path)][:1] or _monitor_files(folder)
-
-
-def _monitor_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*monitor.csv"))
-
-
-def _merge_monitors(files: list[Path]) -> Columns:
-    """The episodes of all workers, in the order in which they ended."""
-    starts, parts = np.array([_start_time(path) for path in files]), []
-    for path, start in zip(files, starts - starts.min(), strict=True):
-        with suppress(NoRowsError):  # a worker that is still in its first episode
-            part = read_columns(path, ["r", "l", "t"])
-            parts.append(part | {"t": part["t"] + start})
-    if not parts:
-        raise NoRowsError(files[0])
-    rewards, lengths, times = (np.concatenate([part[key] for part in parts]) for key in "rlt")
-    order = np.argsort(times, kind="stable")
-    return {
-        STEPS: lengths[order].cumsum(),
-        SECONDS: times[order],
-        "train/return": trailing_mean(rewards[order], _EPISODES_AVERAGED),
-    }
-
-
-def _start_time(monitor: Path) -> float:
-    with monitor.open("rb") as file:
-        found = re.search(rb't_start"+: *(\d+\.?\d*)', file.readline())
-    return float(found[1]) if found else 0.0
+    """Return the folder's progress file, or its monitor files if only they have rows."""
+    candidates = [folder / "progress.csv", folder / "progress.json"]
+    progress = [path for path in candidates if os.path.isfile(path)][:1]
+    if progress and has_rows(progress[0]):
+        return progress
+    monitor_files = monitors.find_monitors(folder)
+    return [path for path in monitor_files if has_rows(path)] or progress or monitor_files

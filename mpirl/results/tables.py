@@ -1,4 +1,4 @@
-"""Columns of numbers from a log file, as a logger is writing it or as a spreadsheet saved it."""
+"""Reading columns of numbers from a log, while it is written or after a spreadsheet saved it."""
 
 import csv
 import json
@@ -13,54 +13,60 @@ from typing import Any, TextIO
 import numpy as np
 
 from mpirl.errors import UsageError
+from mpirl.results.keys import normalized
 from mpirl.results.text import note
 
-Columns = dict[str, np.ndarray]  # of one length; NaN where a row has no value
-Record = tuple[int, list[str]]  # a line's number and its cells
+LogColumns = dict[str, np.ndarray]  # by key, all of one length; NaN where a row has no value
+NumberedCells = tuple[int, list[str]]  # a line's number and its cells
 MAX_LOG_BYTES = 256 * 2**20
 _DELIMITERS = ",;\t"
+# What a cell may hold in place of a number. A monitor file's is_success is often True or False.
+_WORDS = {"": np.nan, "true": 1.0, "false": 0.0}
 
 
 class NoRowsError(UsageError):
+    """A log has no complete row yet, as happens while its run is starting."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} has no whole row yet")
 
 
 def read_keys(path: Path) -> list[str]:
-    with _opened(path) as file:
-        if path.suffix == ".json":
+    """Return the names of a CSV or JSON log's columns, as the file spells them."""
+    with opened(path) as file:
+        if path.suffix.lower() == ".json":
             return list({key: None for row in _json_rows(path, file) for key in row})
         return [key for key in _header(path, file)[0] if key]
 
 
-def read_columns(path: Path, keys: Sequence[str]) -> Columns:
-    """Those of `keys` that the file has."""
-    with _opened(path) as file:
-        if path.suffix == ".json":
+def read_columns(path: Path, keys: Sequence[str]) -> LogColumns:
+    """Read those of `keys` that the file has, in whatever letter case it spells them."""
+    with opened(path) as file:
+        if path.suffix.lower() == ".json":
             return _json_columns(path, _json_rows(path, file), keys)
         header, delimiter, header_line = _header(path, file)
         lines = file.readlines()
     if delimiter != ",":
         lines = _with_decimal_points(path, lines, delimiter)
-    found = [key for key in dict.fromkeys(keys) if key in header]
-    if twice := [key for key in found if header.count(key) > 1]:
-        raise UsageError(f"{path} has two columns named {twice[0]}")
-    pick = itemgetter(0, 0, *map(header.index, found))  # with a single index, it gives no tuple
-    rows = _rows(path, lines, delimiter, header_line, len(header))
+    found = _find_columns(path, header, keys)
+    # The first column comes twice, since with a single index itemgetter would give no tuple.
+    pick = itemgetter(0, 0, *found.values())
+    rows = _rows(path, lines, delimiter, header_line, header)
     picked = [(number, *pick(cells)) for number, cells in rows]
     if not picked:
         raise NoRowsError(path)
-    numbers, labels, _, *columns = zip(*picked, strict=True)
-    if _is_number(labels[0]):  # a spreadsheet's row of totals has a word in the first column
-        _numbers(path, header[0], labels, numbers)
+    line_numbers, first_column, _, *columns = zip(*picked, strict=True)
+    if _is_number(first_column[0]):  # refuse a spreadsheet's row of totals, which has a word there
+        _numbers(path, header[0], first_column, line_numbers)
     return {
-        key: _numbers(path, key, cells, numbers) for key, cells in zip(found, columns, strict=True)
+        key: _numbers(path, key, cells, line_numbers)
+        for key, cells in zip(found, columns, strict=True)
     }
 
 
 def has_rows(path: Path) -> bool:
-    """Reads no more than the start of a long log."""
-    with _opened(path) as file:
+    """Whether a log has a complete row. Of a long log, only the start is read."""
+    with opened(path) as file:
         start = list(islice(file, 4))
     if 0 < len(start) < 4:  # may be no more than a comment, a header and half a row
         try:
@@ -71,7 +77,8 @@ def has_rows(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def opened(path: Path) -> Iterator[TextIO]:
+    """Open a log as text, and turn a failure to read it into a one-line UsageError."""
     try:
         if path.stat().st_size > MAX_LOG_BYTES:
             raise UsageError(f"{path} is larger than {MAX_LOG_BYTES // 2**20} MiB")
@@ -85,8 +92,23 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise UsageError(f"cannot read {path} as CSV: {error}") from error
 
 
+def _find_columns(path: Path, header: list[str], keys: Sequence[str]) -> dict[str, int]:
+    """Return the position of each key that the header has. An exact spelling is preferred."""
+    positions = {}
+    for key in keys:
+        exact = [i for i, name in enumerate(header) if name == key]
+        matches = exact or [
+            i for i, name in enumerate(header) if normalized(name) == normalized(key)
+        ]
+        if len(matches) > 1:
+            raise UsageError(f"{path} has two columns named {key}")
+        if matches:
+            positions[key] = matches[0]
+    return positions
+
+
 def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
-    """The keys, the delimiter and the line's number. Comments and titles may stand above it."""
+    """Return the header's keys, delimiter and line number, skipping comments and titles."""
     is_empty = True
     for number, line in enumerate(file, start=1):
         is_empty &= line.isspace()
@@ -102,10 +124,11 @@ def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
 
 
 def _with_decimal_points(path: Path, lines: list[str], delimiter: str) -> list[str]:
-    """Spreadsheets that write 0,5 separate the cells with something else."""
+    """Turn decimal commas into points, in lines whose cells are not separated by commas."""
     text = "".join(lines)
     cell = rf'(?m)(?:^|{delimiter})[ "]*([-+]?[\d.,]*\d[%s]\d[\d.,eE+-]*)[ "]*(?:$|{delimiter})'
-    comma, point = re.search(cell % ",", text), re.search(cell % ".", text)
+    comma = re.search(cell % ",", text)
+    point = re.search(cell % ".", text)
     if comma and point:
         raise UsageError(
             f"{path} has both {comma[1]} and {point[1]}: "
@@ -114,21 +137,30 @@ def _with_decimal_points(path: Path, lines: list[str], delimiter: str) -> list[s
     return [line.replace(",", ".") for line in lines] if comma else lines
 
 
-def _rows(path: Path, lines: list[str], delimiter: str, above: int, width: int) -> Iterator[Record]:
+def _rows(
+    path: Path, lines: list[str], delimiter: str, header_line: int, header: list[str]
+) -> Iterator[NumberedCells]:
+    """Yield the complete rows among the `lines` below the header, with their line numbers."""
+    width = len(header)
     for number, cells in _records(lines, delimiter):
+        if cells == header or cells[0].startswith(("#{", "# {")):
+            continue  # a second job's log was appended with its heading
         if len(cells) == width and any(cells):
-            yield above + number, cells
+            yield header_line + number, cells
         elif len(cells) < width and number == len(lines) and not lines[-1].endswith("\n"):
             if number > 1:
-                note(f"{path}: left out line {above + number}, which is half written")
+                note(f"{path}: left out line {header_line + number}, which is half written")
         elif any(map(str.strip, cells)):
             raise UsageError(
-                f"{path}, line {above + number}: {len(cells)} cells, but the header has {width}"
+                f"{path}, line {header_line + number}: "
+                f"{len(cells)} cells, but the header has {width}"
             )
 
 
-def _records(lines: list[str], delimiter: str) -> Iterator[Record]:
-    remaining, number = iter(lines), 0
+def _records(lines: list[str], delimiter: str) -> Iterator[NumberedCells]:
+    """Split lines into cells, counting lines from 1. A quoted cell may span several lines."""
+    remaining = iter(lines)
+    number = 0
     for line in remaining:
         if '"' in line:
             reader = csv.reader(chain([line], remaining), delimiter=delimiter)
@@ -141,14 +173,20 @@ def _records(lines: list[str], delimiter: str) -> Iterator[Record]:
 
 
 def _numbers(path: Path, key: str, cells: Sequence[str], lines: Sequence[int]) -> np.ndarray:
-    try:
-        return np.array([float(cell.strip() or "nan") for cell in cells])
-    except ValueError:
-        bad = next(i for i, cell in enumerate(cells) if cell.strip() and not _is_number(cell))
-        raise UsageError(
-            f"{path}, line {lines[bad]}: {key} is {cells[bad][:40]!r}, "
-            "and not a plain number such as 1234.5"
-        ) from None
+    """Parse the cells of column `key`, which stand on `lines`. An empty cell becomes NaN."""
+    values = []
+    for line, cell in zip(lines, cells, strict=True):
+        try:
+            values.append(float(cell))
+        except ValueError:
+            word = cell.strip().lower()
+            if word not in _WORDS:
+                raise UsageError(
+                    f"{path}, line {line}: {key} is {cell[:40]!r}, "
+                    "and not a plain number such as 1234.5"
+                ) from None
+            values.append(_WORDS[word])
+    return np.array(values)
 
 
 def _is_number(text: str) -> bool:
@@ -160,6 +198,7 @@ def _is_number(text: str) -> bool:
 
 
 def _json_rows(path: Path, file: TextIO) -> list[dict[str, Any]]:
+    """Read one JSON object per line, leaving out a last line that is half written."""
     rows = []
     for number, line in enumerate(file, start=1):
         try:
@@ -172,10 +211,12 @@ def _json_rows(path: Path, file: TextIO) -> list[dict[str, Any]]:
     return rows
 
 
-def _json_columns(path: Path, rows: list[dict[str, Any]], keys: Sequence[str]) -> Columns:
-    lines, logged = range(1, len(rows) + 1), set().union(*rows)
-    return {
-        key: _numbers(path, key, ["" if r.get(key) is None else str(r[key]) for r in rows], lines)
-        for key in keys
-        if key in logged
-    }
+def _json_columns(path: Path, rows: list[dict[str, Any]], keys: Sequence[str]) -> LogColumns:
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    lines = range(1, len(rows) + 1)
+    columns = {}
+    for key, position in _find_columns(path, header, keys).items():
+        values = (row.get(header[position]) for row in rows)
+        cells = ["" if value is None else str(value) for value in values]
+        columns[key] = _numbers(path, key, cells, lines)
+    return columns

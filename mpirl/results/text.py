@@ -1,4 +1,4 @@
-"""Users' names and values, as text that is safe to show on one line."""
+"""Turning users' names and values into text that is safe to show on one line."""
 
 import json
 import sys
@@ -6,16 +6,17 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """Line breaks, terminal codes and undecodable bytes become backslash escapes."""
+    """Replace line breaks, terminal codes and undecodable bytes by backslash escapes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def shown(value: Any) -> str:
-    """A setting's value, as its flag would be written."""
+def setting_text(value: Any) -> str:
+    """Return a setting's value as it would be written after its flag."""
     if isinstance(value, float):
         return f"{value:.12g}"
     return printable(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def note(text: str) -> None:
+    """Tell the user something on stderr, which keeps a table on stdout fit for a pipe."""
     print(f"mpirl: {printable(text)}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Runs points on this machine's cores, a few at a time."""
+"""Running the points of a sweep on this machine's cores, a few at a time."""
 
 import ctypes
 import os
@@ -15,14 +15,17 @@ from mpirl.mpi import signals
 from mpirl.mpi.launcher import child_environment, mpirun_command
 from mpirl.mpi.world import World
 from mpirl.results.text import printable
-from mpirl.sweeps.points import Point
+from mpirl.sweeps.points import SweepPoint
 
 OUTPUT = "output.log"
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # asks Linux to signal a process when its parent dies
 
 
-class Cores:
-    """`failed` collects the points that ended with a fault. One that was stopped has not failed."""
+class LocalRunner:
+    """Runs points as child processes, `jobs` at a time and each on `ranks` MPI ranks.
+
+    `failed` collects the points that ended with an error. One stopped by a signal has not failed.
+    """
 
     def __init__(self, ranks: int, jobs: int | None) -> None:
         cores = World(None).cores
@@ -30,12 +33,12 @@ class Cores:
         threads = {"OMP_NUM_THREADS": str(max(1, cores // (self.jobs * ranks)))}
         self._environment = threads | child_environment()
         self._launcher = mpirun_command(ranks) if ranks > 1 else []
-        self.failed: list[Point] = []
+        self.failed: list[SweepPoint] = []
 
-    def run(self, points: Iterable[Point]) -> None:
-        """After a signal, the running points save and stop, and no more start."""
+    def run(self, points: Iterable[SweepPoint]) -> None:
+        """Train the unfinished points. On a signal, running ones save and stop, and none starts."""
         waiting = deque(point for point in points if not point.is_finished())
-        running: dict[subprocess.Popen[bytes], Point] = {}
+        running: dict[subprocess.Popen[bytes], SweepPoint] = {}
         told_to_stop = False
         while running or (waiting and not signals.received()):
             if signals.received() and not told_to_stop:
@@ -49,7 +52,8 @@ class Cores:
             for child in [child for child in running if child.poll() is not None]:
                 self._report(running.pop(child), child.returncode, told_to_stop, len(waiting))
 
-    def _start(self, point: Point) -> subprocess.Popen[bytes]:
+    def _start(self, point: SweepPoint) -> subprocess.Popen[bytes]:
+        """Start or resume a point's run, with its output appended to a file in its folder."""
         prctl = ctypes.CDLL(None).prctl
         train = [sys.executable, "-m", "mpirl.run", *point.flags]
         point.folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +71,8 @@ class Cores:
         print(f"started  {point.name}", flush=True)
         return child
 
-    def _report(self, point: Point, status: int, told_to_stop: bool, waiting: int) -> None:
+    def _report(self, point: SweepPoint, status: int, told_to_stop: bool, waiting: int) -> None:
+        """Print how a point ended, and remember it if it failed."""
         if status == 0:
             print(f"finished {point.name}; {waiting} waiting", flush=True)
         elif status == STOPPED_EARLY or told_to_stop:  # maybe before it could catch the signal
@@ -75,13 +80,15 @@ class Cores:
         else:
             self.failed.append(point)
             log = point.folder / OUTPUT
-            cause = _last_complaint(log) or f"exit status {status}"
+            cause = _last_error(log) or f"exit status {status}"
             print(printable(f"FAILED   {point.name}: {cause}; see {log}"), flush=True)
 
 
-def _last_complaint(log: Path) -> str:
+def _last_error(log: Path) -> str:
+    """Return the last error line that mpirl wrote to a point's output, or an empty text."""
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
         lines = file.read().decode(errors="replace").splitlines()
-    said = [line for line in lines if line.startswith("mpirl: ") and ", preset " not in line]
-    return said[-1].removeprefix("mpirl: ") if said else ""
+    # The banner begins with "mpirl: " too, and names the preset.
+    errors = [line for line in lines if line.startswith("mpirl: ") and ", preset " not in line]
+    return errors[-1].removeprefix("mpirl: ") if errors else ""

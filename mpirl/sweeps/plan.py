@@ -1,4 +1,8 @@
-"""What a sweep runs. The folder's sweep.json, a TOML file and the flags all have one shape."""
+"""The plan of a sweep: which settings are fixed, which vary, and how the runs are scored.
+
+Flags, a TOML file and the folder's sweep.json are all read into options of one shape. Those are
+merged, and then checked and turned into a plan.
+"""
 
 import json
 import math
@@ -11,25 +15,27 @@ from annotated_types import Ge, Interval
 
 from mpirl.errors import UsageError
 from mpirl.files import writing
-from mpirl.results.runs import Run, shared_scores
+from mpirl.results.keys import Direction, known_direction
+from mpirl.results.runs import LoggedRun, shared_scores
 from mpirl.training.config_files import read_config
 from mpirl.training.options import check_value, literal
 
 PLAN = "sweep.json"
 MAX_POINTS = 1000  # Slurm's default limit on an array
-Options = dict[str, Any]
+SweepOptions = dict[str, Any]  # by flag name; "grid" and "search" hold the values of each setting
 _AXES = ("grid", "search")
+# Training flags that make no sense in a sweep, each with the reason or what to do instead.
 _REFUSED = {
-    "seed": "use seeds",
+    "seed": "use seeds, as in --seeds=5",
     "save_path": "every point would write the same file",
     "play": "use mpirl play afterwards",
-    "resume": "give it as a flag",
+    "resume": "give --resume on the command line",
 }
 
 
 @dataclass(frozen=True)
-class Range:
-    """Of whole numbers if both ends are written as such."""
+class SearchRange:
+    """The interval from which a search draws a setting: whole numbers if both ends are ints."""
 
     low: int | float
     high: int | float
@@ -37,18 +43,22 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Plan:
-    settings: Options  # of every point
+class SweepPlan:
+    """The checked options of a sweep. `np` is the number of MPI ranks of each point."""
+
+    settings: SweepOptions  # the training flags that all points share
     grid: dict[str, list[Any]] = field(default_factory=dict)
-    search: dict[str, list[Any] | Range] = field(default_factory=dict)
+    search: dict[str, list[Any] | SearchRange] = field(default_factory=dict)
     seeds: list[Annotated[int, Ge(0)]] = field(default_factory=lambda: [0])
     trials: Annotated[int, Interval(ge=1, le=MAX_POINTS)] = 20
     np: Annotated[int, Interval(ge=1, le=4096)] = 1
     key: str | None = None
     threshold: float | None = None
+    direction: Direction | None = None
 
     @classmethod
-    def of(cls, options: Options) -> "Plan":
+    def from_options(cls, options: SweepOptions) -> "SweepPlan":
+        """Check `options`, and split them into the sweep's own and those passed on to training."""
         hints = get_type_hints(cls, include_extras=True)
         own = {name: options[name] for name in hints if name in options and name != "settings"}
         settings = {name: v for name, v in options.items() if name not in (*own, "log_path")}
@@ -63,26 +73,43 @@ class Plan:
         }
         plan = cls(settings, **own)
         if plan.grid and plan.search:
-            raise UsageError("a sweep is a grid or a search; a search takes lists of values too")
+            raise UsageError(
+                "a sweep is a grid or a search, not both; --search takes lists of values too"
+            )
         if "trials" in own and not plan.search:
-            raise UsageError("trials has an effect only with search")
+            raise UsageError("trials has an effect only with search: add --search, or leave it out")
         for name in (*settings, *plan.grid, *plan.search):
             if name in _REFUSED:
                 raise UsageError(f"a sweep cannot set {name}: {_REFUSED[name]}")
             if name in (*hints, "log_path"):
                 raise UsageError(
-                    f"{name} cannot vary; in a file, it belongs above the first [table]"
+                    f"{name} cannot vary within a sweep; in a TOML file, "
+                    "write it above [grid] or [search]"
                 )
         count = plan.trials if plan.search else math.prod(map(len, plan.grid.values()))
-        if (points := count * len(plan.seeds)) > MAX_POINTS:
+        points = count * len(plan.seeds)
+        if points > MAX_POINTS:
             raise UsageError(
                 f"{points:,} points are too many for a sweep; the most is {MAX_POINTS}"
             )
+        if plan.search and plan.score_direction is None:
+            raise UsageError(
+                f"the search must know whether more or less of {plan.key} is better: "
+                "add --direction=maximize or --direction=minimize"
+            )
         return plan
 
-    def key_among(self, runs: Sequence[Run]) -> str:
-        """The score by which they are compared."""
-        if self.key and not any(self.key in run.keys for run in runs):
+    @property
+    def score_direction(self) -> Direction | None:
+        """Which way the score is better, or None if the user did not say and mpirl cannot know."""
+        if self.direction:
+            return self.direction
+        # Without a key, the score is a success rate or a return.
+        return known_direction(self.key) if self.key else "maximize"
+
+    def score_key(self, runs: Sequence[LoggedRun]) -> str:
+        """Return the logged key by which `runs` are compared: the plan's, or else the default."""
+        if self.key and not any(run.has(self.key) for run in runs):
             raise UsageError(
                 f"no run has logged {self.key}: add --resume, with a --key from "
                 + ", ".join(runs[0].keys)
@@ -90,9 +117,12 @@ class Plan:
         return self.key or shared_scores(runs)[0]
 
 
-def merged(earlier: Options, later: Options) -> Options:
-    """A setting is fixed, or an axis, as the later source has it."""
-    earlier, later = _checked(earlier), _checked(later)
+def merge_options(earlier: SweepOptions, later: SweepOptions) -> SweepOptions:
+    """Override `earlier` options by `later` ones, which also decide whether a setting varies."""
+    earlier = _normalized_options(earlier)
+    later = _normalized_options(later)
+    if "key" in earlier and later.get("key", earlier["key"]) != earlier["key"]:
+        earlier.pop("direction", None)  # it was meant for the earlier key
     named = {*later, *later.get("grid", ()), *later.get("search", ())}
     options = {name: value for name, value in earlier.items() if name not in named} | later
     for kind in _AXES:
@@ -101,9 +131,12 @@ def merged(earlier: Options, later: Options) -> Options:
     return options
 
 
-def axes_from_flags(texts: list[str], kind: str) -> Options:
-    """From NAME=A,B,C, or for a search also NAME=LOW:HIGH and NAME=LOW:HIGH:log."""
-    axes: Options = {}
+def axes_from_flags(texts: list[str], kind: str) -> SweepOptions:
+    """Parse the values of --grid or --search, as `kind` says, into each setting's values.
+
+    A text is NAME=A,B,C. For a search, it may also be NAME=LOW:HIGH or NAME=LOW:HIGH:log.
+    """
+    axes: SweepOptions = {}
     for text in texts:
         name, equals, values = text.partition("=")
         if not equals or name in axes:
@@ -118,18 +151,25 @@ def axes_from_flags(texts: list[str], kind: str) -> Options:
     return axes
 
 
-def read_stored(folder: Path) -> Options:
-    return dict(read_config(folder / PLAN).get("options", {}))
+def read_plan_file(folder: Path) -> SweepOptions:
+    """Return the options that the sweep in `folder` was last started with."""
+    options = dict(read_config(folder / PLAN).get("options", {}))
+    if options.get("search") and options.get("key") and not known_direction(str(options["key"])):
+        # A plan stored by a release without --direction has maximized such a key.
+        options.setdefault("direction", "maximize")
+    return options
 
 
-def store(folder: Path, options: Options) -> None:
+def write_plan_file(folder: Path, options: SweepOptions) -> None:
+    """Store `options` in the sweep's folder, without its path, so that the folder may move."""
     kept = {name: value for name, value in options.items() if name != "log_path"}
     with writing(folder / PLAN) as file:
         text = json.dumps({"format_version": 1, "options": kept}, indent=2, default=str)
         file.write(text.encode() + b"\n")
 
 
-def _checked(options: Mapping[str, Any]) -> Options:
+def _normalized_options(options: Mapping[str, Any]) -> SweepOptions:
+    """Return `options` with underscores in all names. Refuse a setting that is fixed and varied."""
     checked = _underscored(options)
     for kind in checked.keys() & _AXES:
         if not isinstance(checked[kind], dict):
@@ -140,11 +180,12 @@ def _checked(options: Mapping[str, Any]) -> Options:
     return checked
 
 
-def _underscored(options: Mapping[str, Any]) -> Options:
+def _underscored(options: Mapping[str, Any]) -> SweepOptions:
     return {name.replace("-", "_"): value for name, value in options.items()}
 
 
 def _seeds(value: Any, hint: Any) -> list[int]:
+    """Return the seeds that `value` lists, or those from 0 if it is a count."""
     seeds = literal(value)
     if isinstance(seeds, list | tuple) and seeds:
         return list(dict.fromkeys(check_value("seeds", seeds, hint)))
@@ -152,22 +193,31 @@ def _seeds(value: Any, hint: Any) -> list[int]:
 
 
 def _choices(name: str, values: Any) -> list[Any]:
-    """Each once, however it is written: 1e-3 is 0.001."""
+    """Return the distinct values that setting `name` varies over: 1e-3 and 0.001 are one."""
     if not isinstance(values, list) or not values or "" in values:
         raise UsageError(f"{name} needs a list of values to vary over, not {values!r}")
     distinct = {}
     for written in values:
-        value = written if literal(written) is None else literal(written)  # none is a name too
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        value = literal(written)
+        if value is None:  # "none" stays text, since it may be a name, as of a preset
+            value = written
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         distinct[repr(value)] = value
     return list(distinct.values())
 
 
-def _range(name: str, table: Options) -> Range:
+def _range(name: str, table: SweepOptions) -> SearchRange:
+    """Check the table of low, high and log that a search has for setting `name`."""
     ends = table.get("low"), table.get("high")
     if table.keys() - {"low", "high", "log"} or not all(type(end) in (int, float) for end in ends):
-        raise UsageError(f"the range of {name} takes two numbers, low and high, and maybe log")
-    found = Range(table["low"], table["high"], check_value("log", table.get("log", False), bool))
-    if not (0 if found.log else -math.inf) < found.low < found.high < math.inf:
+        raise UsageError(
+            f"the range of {name} takes the numbers low and high, and optionally log = true"
+        )
+    found = SearchRange(
+        table["low"], table["high"], check_value("log", table.get("log", False), bool)
+    )
+    lower_limit = 0 if found.log else -math.inf
+    if not lower_limit < found.low < found.high < math.inf:
         raise UsageError(f"the range of {name} needs low below high, and above 0 on a log scale")
     return found

@@ -1,4 +1,4 @@
-"""A point of a sweep: one run, with a folder that its settings and seed decide."""
+"""The points of a sweep: single runs, each in a folder named after its settings and seed."""
 
 import hashlib
 import json
@@ -14,8 +14,9 @@ from mpirl.envs.making import make_env, time_limit
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.settings import Settings
-from mpirl.sweeps.plan import Options, Plan
+from mpirl.sweeps.plan import SweepOptions, SweepPlan
 from mpirl.training.checkpoints import Checkpoints
+from mpirl.training.config_files import PARAMS, read_config
 from mpirl.training.folder import require_usable
 from mpirl.training.request import Request
 
@@ -23,19 +24,21 @@ _LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
-class Point:
-    name: str
+class SweepPoint:
+    """One run of a sweep: one choice of settings with one seed."""
+
+    name: str  # its folder's path within the sweep, such as hidden=64/seed=0
     folder: Path
     options: dict[str, str]
     ranks: int
 
     @property
     def flags(self) -> list[str]:
-        """For training, but for the folder."""
+        """The point's training flags, except --log_path."""
         return [f"--{name}={value}" for name, value in self.options.items()]
 
     def check(self) -> None:
-        """Refuse now what its run would refuse, such as a change to one that has begun."""
+        """Raise the UsageError that the run would raise at its start, as for an invalid value."""
         try:
             settings = self._settings
             if self.folder.is_dir():
@@ -44,14 +47,15 @@ class Point:
             raise UsageError(f"{self.name}: {error}") from error
 
     def is_finished(self) -> bool:
-        """Its checkpoint says so, whoever ran it. A larger budget makes it unfinished again."""
-        with suppress(UsageError):  # its own launch will say what is damaged
-            if checkpoint := Checkpoints(self.folder, World(None)).newest(workers=()):
-                return checkpoint.learner["stages"][-1]["done"] >= self._settings.num_timesteps
+        """Whether the run has used up the plan's budget of steps, which a resume may raise."""
+        with suppress(UsageError):  # its own launch will say what is wrong
+            steps = _steps_done(self.folder)
+            return steps is not None and steps >= self._settings.num_timesteps
         return False
 
     @cached_property
     def _settings(self) -> Settings:
+        """The settings that the run will have, after presets and defaults."""
         request = Request(self.options | {"log_path": self.folder, "resume": True}, self.ranks)
         if ":" in request["env"]:  # a user's own simulator may not run on a login node
             with suppress(UsageError):
@@ -59,24 +63,44 @@ class Point:
         return request.settings(_time_limit(request["env"], json.dumps(request["env_kwargs"])))
 
 
-def grid_points(plan: Plan, folder: Path) -> list[Point]:
-    """Seed by seed, so that a sweep which is cut short has tried every setting."""
+def grid_points(plan: SweepPlan, folder: Path) -> list[SweepPoint]:
+    """Return a grid's points seed by seed, so that a sweep cut short has tried every setting."""
     settings = [
         dict(zip(plan.grid, values, strict=True)) for values in product(*plan.grid.values())
     ]
-    by_setting = [points_of(values, plan, folder) for values in settings]
+    by_setting = [seed_points(values, plan, folder) for values in settings]
     return [point for one_seed in zip(*by_setting, strict=True) for point in one_seed]
 
 
-def points_of(values: Options, plan: Plan, folder: Path) -> list[Point]:
-    """One for each seed."""
+def seed_points(values: SweepOptions, plan: SweepPlan, folder: Path) -> list[SweepPoint]:
+    """Return a point for each of the plan's seeds, with these `values` of the varied settings."""
     options = {name: _as_text(value) for name, value in (plan.settings | values).items()}
     group = Path(_folder_name(",".join(f"{name}={options[name]}" for name in sorted(values))))
     names = {seed: group / f"seed={seed}" for seed in plan.seeds}
     return [
-        Point(str(name), folder / name, options | {"seed": str(seed)}, plan.np)
+        SweepPoint(str(name), folder / name, options | {"seed": str(seed)}, plan.np)
         for seed, name in names.items()
     ]
+
+
+def finished_run_folders(folder: Path) -> list[Path]:
+    """Return the folders of all runs of a sweep that used up the budget they were last given.
+
+    They include points that have left the plan, since a resume may replace values and seeds.
+    """
+    finished = []
+    for params in sorted([*folder.glob(f"seed=*/{PARAMS}"), *folder.glob(f"*/seed=*/{PARAMS}")]):
+        with suppress(UsageError):  # a damaged run counts as unfinished
+            steps = _steps_done(params.parent)
+            if steps is not None and steps >= read_config(params)["num_timesteps"]:
+                finished.append(params.parent)
+    return finished
+
+
+def _steps_done(folder: Path) -> int | None:
+    """Return how much of its last stage's budget a run has used, or None without a checkpoint."""
+    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    return checkpoint.learner["stages"][-1]["done"] if checkpoint else None
 
 
 def _as_text(value: Any) -> str:
@@ -84,7 +108,7 @@ def _as_text(value: Any) -> str:
 
 
 def _folder_name(text: str) -> str:
-    """It needs no quotes in a shell. Where that loses something, a hash keeps names apart."""
+    """Make a name that needs no quotes in a shell. If it loses characters, a hash is added."""
     name = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII)[:_LONGEST_NAME]
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
     return name if name == text else f"{name}-{digest}"
@@ -92,5 +116,6 @@ def _folder_name(text: str) -> str:
 
 @cache
 def _time_limit(env: str, kwargs: str) -> int | None:
+    """Return an environment's episode limit. `kwargs` is JSON, so that calls can be cached."""
     with closing(make_env(env, json.loads(kwargs))) as made:
         return time_limit(made)

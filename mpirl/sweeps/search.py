@@ -1,6 +1,7 @@
-"""A search with Optuna. Its journal in the sweep's folder makes it resumable."""
+"""Searching for good settings with Optuna, whose journal lets a stopped search resume."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +13,33 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from mpirl.mpi import signals
 from mpirl.results.comparison import final_score
 from mpirl.results.runs import find_runs
-from mpirl.results.text import printable, shown
-from mpirl.sweeps.local import Cores
-from mpirl.sweeps.plan import Options, Plan, Range
-from mpirl.sweeps.points import Point, points_of
+from mpirl.results.text import printable, setting_text
+from mpirl.sweeps.local import LocalRunner
+from mpirl.sweeps.plan import SearchRange, SweepOptions, SweepPlan
+from mpirl.sweeps.points import SweepPoint, seed_points
 
 JOURNAL = "optuna.log"
 
 
 class Search:
-    """A trial is one choice of settings. Its value is the final score over its seeds."""
+    """A sweep whose settings are drawn one trial after another, guided by the scores so far.
 
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self._plan, self._folder = plan, folder
+    A trial is one choice of settings, with a point for each seed. Its score is the interquartile
+    mean of those points' final values.
+    """
+
+    def __init__(self, plan: SweepPlan, folder: Path) -> None:
+        self._plan = plan
+        self._folder = folder
         self._space = {name: _distribution(values) for name, values in plan.search.items()}
-        self._sign = 1  # -1 once the key turns out to be one of which less is better
+        # Optuna always maximizes here, since a resume may change the direction and a study cannot.
+        self._sign = -1 if plan.score_direction == "minimize" else 1
+        self._scores: dict[int, float] = {}  # of finished trials, by their numbers
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(folder / JOURNAL))),
@@ -40,8 +48,8 @@ class Search:
             load_if_exists=True,
         )
 
-    def points(self) -> list[Point]:
-        """Of all trials so far. Two trials may have drawn the same settings."""
+    def points(self) -> list[SweepPoint]:
+        """Return the points of all trials so far, once each: two trials may be alike."""
         points = (point for trial in self._trials() for point in self._points(trial))
         return list({point.name: point for point in points}.values())
 
@@ -49,67 +57,82 @@ class Search:
     def is_finished(self) -> bool:
         return sum(trial.state.is_finished() for trial in self._trials()) >= self._plan.trials
 
-    def run(self, cores: Cores) -> None:
-        """In rounds that fill the cores. It begins with what an earlier launch left unfinished."""
-        at_once = -(-cores.jobs // len(self._plan.seeds))
+    def run(self, runner: LocalRunner) -> None:
+        """Finish an earlier launch's trials, then run new ones in rounds that fill the cores."""
+        trials_per_round = math.ceil(runner.jobs / len(self._plan.seeds))
         while True:
-            failed = {point.name for point in cores.failed}
-            cores.run(point for point in self.points() if point.name not in failed)
+            failed = {point.name for point in runner.failed}
+            runner.run(point for point in self.points() if point.name not in failed)
             for trial in self._trials():
-                if trial.state == TrialState.RUNNING and not self._judge(trial, cores.failed):
+                if trial.state != TrialState.RUNNING:
+                    continue
+                if any(point in runner.failed for point in self._points(trial)):
+                    self._study.tell(trial.number, state=TrialState.FAIL)
+                elif (score := self._score(trial)) is not None:
+                    self._study.tell(trial.number, self._sign * score)
+                else:  # it was stopped, and a resume will finish it
                     return
             if self.is_finished or signals.received():
                 return
-            for _ in range(min(at_once, self._plan.trials - len(self._trials()))):
-                self._ask()
+            for _ in range(min(trials_per_round, self._plan.trials - len(self._trials()))):
+                self._draw_trial()
 
-    def best(self) -> str:
-        """By the scores as they are now: the budget, the seeds or the key may have changed."""
+    def describe_best(self) -> str:
+        """Return a line that names the best trial's score and flags."""
         scored = [(self._score(trial), self._values(trial)) for trial in self._trials()]
         known = [(score, values) for score, values in scored if score is not None]
         if not known:
             return "no trial has a score"
         score, values = max(known, key=lambda pair: self._sign * pair[0])
-        flags = " ".join(f"--{name}={shown(value)}" for name, value in values.items())
+        flags = " ".join(f"--{name}={setting_text(value)}" for name, value in values.items())
         return printable(f"best of {len(scored)} trials, {score:.4g}: {flags}")
 
-    def _ask(self) -> None:
+    def _draw_trial(self) -> None:
+        """Draw the settings of a new trial, and add it to the journal."""
         # Seeded by the trial's number, so that a resumed search does not draw the same again.
-        seed = len(self._study.trials)
-        self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-        self._study.ask(self._space)
+        sampler = optuna.samplers.TPESampler(seed=len(self._study.trials), constant_liar=True)
+        # The journal's own values are stale if a resume changed the budget, the seeds, the key or
+        # the direction. So the sampler gets a study in memory, with the scores of the logs.
+        history = optuna.create_study(direction="maximize", sampler=sampler)
+        for trial in self._trials():
+            if trial.state == TrialState.RUNNING:
+                history.add_trial(self._make_trial(trial.params, value=None))
+            elif (score := self._score(trial)) is not None:
+                history.add_trial(self._make_trial(trial.params, self._sign * score))
+        self._study.add_trial(self._make_trial(history.ask(self._space).params, value=None))
 
-    def _judge(self, trial: FrozenTrial, failed: list[Point]) -> bool:
-        """False if the trial was stopped, and has yet to finish."""
-        if any(point in failed for point in self._points(trial)):
-            self._study.tell(trial.number, state=TrialState.FAIL)
-        elif (score := self._score(trial)) is not None:
-            self._study.tell(trial.number, self._sign * score)
-        else:
-            return False
-        return True
+    def _make_trial(self, params: dict[str, Any], value: float | None) -> FrozenTrial:
+        """Return Optuna's record of a trial, which is still running if it has no `value`."""
+        state = TrialState.RUNNING if value is None else TrialState.COMPLETE
+        return create_trial(state=state, params=params, distributions=self._space, value=value)
 
     def _score(self, trial: FrozenTrial) -> float | None:
-        points = self._points(trial)
-        if not all(point.is_finished() for point in points):
-            return None
-        runs = find_runs(point.folder for point in points)
-        key = self._plan.key_among(runs)
-        self._sign = -1 if key.endswith("error") or "loss/" in key else 1
-        return final_score(runs, key)
+        """Return a trial's score from its runs' logs, or None if one of them is unfinished."""
+        if trial.number not in self._scores:
+            points = self._points(trial)
+            if not all(point.is_finished() for point in points):
+                return None
+            runs = find_runs(point.folder for point in points)
+            self._scores[trial.number] = final_score(runs, self._plan.score_key(runs))
+        return self._scores[trial.number]
 
     def _trials(self) -> list[FrozenTrial]:
-        """But for any that was cut off while it was being drawn."""
+        """Return the journal's trials, except any that was killed while it was being drawn."""
         return [trial for trial in self._study.trials if trial.params.keys() == self._space.keys()]
 
-    def _points(self, trial: FrozenTrial) -> list[Point]:
-        return points_of(self._values(trial), self._plan, self._folder)
+    def _points(self, trial: FrozenTrial) -> list[SweepPoint]:
+        return seed_points(self._values(trial), self._plan, self._folder)
 
-    def _values(self, trial: FrozenTrial) -> Options:
-        return {name: _value(v, trial.distributions[name]) for name, v in trial.params.items()}
+    def _values(self, trial: FrozenTrial) -> SweepOptions:
+        """Return the values that a trial gives to the searched settings."""
+        return {
+            name: _setting_value(drawn, trial.distributions[name])
+            for name, drawn in trial.params.items()
+        }
 
 
-def _distribution(values: list[Any] | Range) -> BaseDistribution:
+def _distribution(values: list[Any] | SearchRange) -> BaseDistribution:
+    """Return Optuna's form of a setting's list or range."""
     if isinstance(values, list):  # as text, since Optuna stores no tables or lists
         return CategoricalDistribution([json.dumps(value, default=str) for value in values])
     if isinstance(values.low, int) and isinstance(values.high, int):
@@ -117,7 +140,8 @@ def _distribution(values: list[Any] | Range) -> BaseDistribution:
     return FloatDistribution(values.low, values.high, log=values.log)
 
 
-def _value(drawn: Any, distribution: BaseDistribution) -> Any:
-    if isinstance(distribution, FloatDistribution):  # short enough for a folder's name
+def _setting_value(drawn: Any, distribution: BaseDistribution) -> Any:
+    """Turn what Optuna drew from `distribution` into a setting's value."""
+    if isinstance(distribution, FloatDistribution):  # four digits keep the folder's name short
         return min(max(float(f"{drawn:.4g}"), distribution.low), distribution.high)
     return json.loads(drawn) if isinstance(drawn, str) else drawn

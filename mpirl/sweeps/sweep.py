@@ -8,13 +8,14 @@ from mpirl.errors import UsageError
 from mpirl.files import writing
 from mpirl.logger.formats import require_extra
 from mpirl.mpi import signals
-from mpirl.results.comparison import as_csv, as_table, compare
-from mpirl.results.groups import group_runs
-from mpirl.results.runs import find_runs
+from mpirl.results.comparison import compare
+from mpirl.results.groups import experiment_and_seed, group_runs
+from mpirl.results.runs import LoggedRun, find_runs
+from mpirl.results.table_formats import as_csv, as_table
 from mpirl.results.text import note
-from mpirl.sweeps.local import Cores
-from mpirl.sweeps.plan import PLAN, Options, Plan, read_stored, store
-from mpirl.sweeps.points import Point, grid_points, points_of
+from mpirl.sweeps.local import LocalRunner
+from mpirl.sweeps.plan import PLAN, SweepOptions, SweepPlan, read_plan_file, write_plan_file
+from mpirl.sweeps.points import SweepPoint, finished_run_folders, grid_points, seed_points
 from mpirl.training.lock import locked
 
 if TYPE_CHECKING:
@@ -24,14 +25,17 @@ TABLE = "compare.csv"
 
 
 class Sweep:
-    """Making one checks every point, and starts none."""
+    """A plan together with its folder. Creating one checks every point, and starts none."""
 
-    def __init__(self, folder: Path, options: Options) -> None:
-        self.folder, self.plan, self._options = folder, Plan.of(options), options
+    def __init__(self, folder: Path, options: SweepOptions) -> None:
+        self.folder = folder
+        self.plan = SweepPlan.from_options(options)
+        self._options = options
         self._search: Search | None = None
         self._grid = [] if self.plan.search else grid_points(self.plan, folder)
-        if has_begun := (folder / PLAN).exists():
-            self._check_against(Plan.of(read_stored(folder)))
+        has_begun = (folder / PLAN).exists()
+        if has_begun:
+            self._check_against(SweepPlan.from_options(read_plan_file(folder)))
         if self.plan.search:
             require_extra("optuna", "a search")
             if has_begun:
@@ -39,71 +43,107 @@ class Sweep:
         for point in (*self._extremes(), *self.points()):
             point.check()
 
-    def points(self) -> list[Point]:
-        """Of a search, those that it has drawn so far."""
+    def points(self) -> list[SweepPoint]:
+        """Return all points of a grid, or those that a search has drawn so far."""
         return self._grid if self._search is None else self._search.points()
 
     def store_plan(self) -> None:
-        store(self.folder, self._options)
+        write_plan_file(self.folder, self._options)
 
     def run_here(self, jobs: int | None) -> int:
-        """Returns the number of points that failed."""
-        cores = Cores(self.plan.np, jobs)
+        """Run the unfinished points on this machine, `jobs` at a time. Return how many failed."""
+        runner = LocalRunner(self.plan.np, jobs)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with signals.catching(), locked(self.folder):
                 self.store_plan()
                 if self.plan.search:
-                    self._open_search().run(cores)
+                    self._open_search().run(runner)
                 else:
-                    cores.run(self._grid)
+                    runner.run(self._grid)
         except OSError as error:
             raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
-        return len(cores.failed)
+        return len(runner.failed)
 
     def compare(self) -> bool:
-        """Only finished points, since a score from mid-run is no final one. True if all are."""
-        points, plan = self.points(), self.plan
+        """Print and store the table of finished runs. Return whether the whole plan is finished.
+
+        Unfinished points are only listed, since a score from mid-run is no final one.
+        """
+        points = self.points()
         finished = [point for point in points if point.is_finished()]
         for point in points:
             if point not in finished:
                 print(f"unfinished: {point.name}")
         print(f"{len(finished)} of {len(points)} points are finished")
-        if finished:
-            runs = find_runs(point.folder for point in finished)
-            rows = compare(group_runs(runs), plan.key_among(runs), plan.threshold, 1)
-            with writing(self.folder / TABLE) as file:
-                file.write(as_csv(rows).encode())
-            print(f"\n{as_table(rows)}", end="")
+        self._write_table(finished)
         if self._search is not None:
-            print(f"\n{self._search.best()}")
+            print(f"\n{self._search.describe_best()}")
         return finished == points and (self._search is None or self._search.is_finished)
 
-    def _check_against(self, earlier: Plan) -> None:
+    def _write_table(self, finished: list[SweepPoint]) -> None:
+        """Print and store the table of the `finished` points and of earlier plans' runs."""
+        current = find_runs(point.folder for point in finished)
+        runs = current + self._earlier_runs(current)
+        if not runs:
+            return
+        key = self.plan.score_key(current or runs)
+        for run in runs:
+            if not run.has(key):
+                note(f"left {run.path} out of the table, since it never logged {key}")
+        groups = group_runs([run for run in runs if run.has(key)])
+        rows = compare(groups, key, self.plan.threshold, direction=self.plan.score_direction)
+        with writing(self.folder / TABLE) as file:
+            file.write(as_csv(rows).encode())
+        print(f"\n{as_table(rows)}", end="")
+
+    def _earlier_runs(self, current: list[LoggedRun]) -> list[LoggedRun]:
+        """Return the finished runs in the folder that are not among the `current` ones."""
+        current_folders = {run.path for run in current}
+        folders = [
+            path for path in finished_run_folders(self.folder) if path not in current_folders
+        ]
+        # A grid with one more setting runs an earlier point again in a folder of another name.
+        # That is the same seed, which must not count twice.
+        distinct = {experiment_and_seed(run): run for run in find_runs(folders)}
+        for run in current:
+            distinct.pop(experiment_and_seed(run), None)
+        return list(distinct.values())
+
+    def _check_against(self, earlier: SweepPlan) -> None:
+        """Refuse a change to a search's space, and name begun points that the plan abandons."""
         old, new = earlier.search, self.plan.search
-        if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        changed = [name for name in old | new if old.get(name) != new.get(name)]
+        if changed:
             raise UsageError(
                 f"a resume cannot change the search over {changed[0]}: choose another --log_path"
             )
-        begun = {p.name for p in grid_points(earlier, self.folder) if p.folder.exists()}
-        if dropped := begun - {point.name for point in self._grid}:
+        if self.plan.search:
+            return
+        planned = {point.name for point in self._grid}
+        abandoned = [
+            point.name
+            for point in grid_points(earlier, self.folder)
+            if point.name not in planned and point.folder.exists() and not point.is_finished()
+        ]
+        if abandoned:
             note(
-                f"{len(dropped)} earlier points, such as {min(dropped)}, stay on disk but leave "
-                "the sweep: list their values and seeds too, to keep them"
+                f"{len(abandoned)} earlier points, such as {min(abandoned)}, stay unfinished: "
+                "list their values and seeds too, to continue them"
             )
 
     def _open_search(self) -> "Search":
-        from mpirl.sweeps.search import Search
+        from mpirl.sweeps.search import Search  # needs Optuna, which a grid does not
 
         self._search = Search(self.plan, self.folder)
         return self._search
 
-    def _extremes(self) -> Iterator[Point]:
-        """Points that between them have every choice of a search, and both ends of its ranges."""
+    def _extremes(self) -> Iterator[SweepPoint]:
+        """Yield points to check that together have every choice and range end of a search."""
         ends = {
             name: values if isinstance(values, list) else [values.low, values.high]
             for name, values in self.plan.search.items()
         }
         for i in range(max(map(len, ends.values()), default=0)):
             values = {name: choices[i % len(choices)] for name, choices in ends.items()}
-            yield points_of(values, self.plan, self.folder)[0]
+            yield seed_points(values, self.plan, self.folder)[0]

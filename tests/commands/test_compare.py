@@ -147,3 +147,25 @@ def test_a_threshold_that_no_success_rate_can_have_is_refused(tmp_path, output):
     (tmp_path / "progress.csv").write_text("total/steps,test/success_rate\n0,0\n")
     with pytest.raises(UsageError, match="between 0 and 1"):
         output("--threshold=-200")
+
+
+def test_seeds_that_stopped_early_get_rows_of_their_own(tmp_path, table):
+    totals = {"total_timesteps": 5000}
+    for seed, rows in enumerate([51, 51, 50, 11, 11]):
+        write_run(tmp_path / str(seed), [10 * seed] * rows, seed, totals=totals)
+    assert [(row["group"], row["seeds"], row["steps"], row["final"]) for row in table()] == [
+        ("sac", "2", "5000", "5.0"),
+        ("sac (only to step 4,900)", "1", "4900", "20.0"),
+        ("sac (only to step 1,000)", "2", "1000", "35.0"),
+    ]
+
+
+def test_an_error_reaches_its_threshold_from_above(tmp_path, table, output):
+    (tmp_path / "progress.csv").write_text("total/steps,test/error,cost\n0,9,9\n10,2,2\n20,1,1\n")
+    assert "fell to 2" in output("--key=test/error", "--threshold=2")
+    for flags, steps in [
+        (["--key=test/error"], "10.0"),
+        (["--key=cost"], "0.0"),
+        (["--key=cost", "--direction=minimize"], "10.0"),
+    ]:
+        assert table("--threshold=2", *flags)[0]["steps_to_threshold"] == steps

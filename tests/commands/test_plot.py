@@ -62,6 +62,10 @@ def test_a_group_is_its_mean_and_band_as_far_as_all_seeds_go(tmp_path, figures):
         "hidden=8 (2 seeds)",
         "hidden=16 (1 seed)",
     ]
+    assert " ".join(legend.get_title().get_text().split()) == (
+        "Line: mean of the seeds. Band: 95% bootstrap interval. "
+        "Thin lines: seeds that ran longer than others."
+    )
 
 
 def test_each_environment_gets_a_panel_and_the_axis_may_be_time(tmp_path, figures):
@@ -71,6 +75,15 @@ def test_each_environment_gets_a_panel_and_the_axis_may_be_time(tmp_path, figure
     drawn = {panel.get_title(): points(*panel.lines) for panel in figures[0].axes}
     assert drawn == {"A": [[0, 10], [0, 1]], "B": [[0, 10], [0, 1]]}
     assert (tmp_path / "curves.png").exists()
+
+
+def test_a_log_without_steps_is_drawn_against_its_episodes(tmp_path, figures):
+    (tmp_path / "progress.csv").write_text(
+        "epoch,test/success_rate,train/episode\n0,0,50\n1,1,100\n"
+    )
+    plot.main(["."])
+    (panel,) = figures[0].axes
+    assert (panel.get_xlabel(), points(*panel.lines)) == ("Training episodes", [[50, 100], [0, 1]])
 
 
 def test_names_stay_text(tmp_path, figures):
@@ -84,7 +97,7 @@ def test_names_stay_text(tmp_path, figures):
 
 def test_a_long_log_is_averaged_and_not_sampled():
     x = np.arange(1000.0)
-    thin = Curve(x, x % 2).thinned(100)
+    thin = Curve(x, x % 2).downsampled(100)
     assert (thin.x[0], thin.x[-1], set(thin.y)) == (0, 999, {0.5})
 
 

@@ -67,6 +67,7 @@ def test_a_file_and_flags_give_the_same_points_once_each(tmp_path, dry_run):
         (["--search=lr=0:1:log"], "above 0 on a log scale"),
         (["--search=lr=0.1:1", "--grid=hidden=8"], "a grid or a search"),
         (["--search=lr=0.1:1", "--slurm", "--time=1", "--dry_run"], "cannot be a job array"),
+        (["--search=lr=0.1:1", "--key=info/distance"], "add --direction=maximize or"),
         (["--trials=3"], "only with search"),
         (["--slurm"], "--slurm needs --time"),
         (["--status"], "holds no sweep"),
@@ -180,5 +181,7 @@ def test_a_stopped_search_on_two_ranks_goes_on_and_names_its_best_trial(tmp_path
 
     with pytest.raises(UsageError, match="cannot change the search over hidden"):
         sweep.main(["--log_path=s", "--resume", "--search=hidden=4,8"])
-    assert sweep.main(["--log_path=s", "--resume", "--key=total/steps"]) == 0
+    assert (
+        sweep.main(["--log_path=s", "--resume", "--key=total/steps", "--direction=maximize"]) == 0
+    )
     assert "best of 2 trials, 960:" in capsys.readouterr().out

@@ -9,7 +9,8 @@ import pytest
 
 from mpirl import UsageError, logger
 from mpirl.results import tables
-from mpirl.results.runs import SECONDS, STEPS, find_runs
+from mpirl.results.keys import SECONDS, STEPS
+from mpirl.results.runs import find_runs
 
 CLEAN = "epoch,test/return,total/steps\n0,-1200.5,0\n1,,500\n2,-0.25,1000\n"
 
