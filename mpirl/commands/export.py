@@ -34,8 +34,8 @@ def main(arguments: list[str]) -> int:
     policy, run = load_policy(asked.run), asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")
     for path, part, difference in export(policy, asked.output or beside):
-        print(f"wrote {path}; its {part.gives} are within {difference:.1e} of the policy's")
-        arrays = part.probe(1, np.random.default_rng(0))
+        print(f"wrote {path}; its {part.output_noun} are within {difference:.1e} of the policy's")
+        arrays = part.example_inputs(1, np.random.default_rng(0))
         ports = [*(f"input  {name}" for name in part.inputs), f"output {part.output}"]
         for port, array in zip(ports, [*arrays, part.expected(arrays)], strict=True):
             print(f"  {port}: {array.dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]")

@@ -1,4 +1,4 @@
-"""MountainCar, paying for the goal alone, so that nothing but exploration leads there."""
+"""MountainCar with a reward at the goal alone, so that nothing but exploration leads there."""
 
 from typing import Any
 
@@ -6,12 +6,9 @@ from gymnasium.envs.classic_control import MountainCarEnv
 
 
 class MountainCarGoal(MountainCarEnv):
+    """gymnasium's MountainCar with a reward of 1 for reaching the goal, and 0 for other steps."""
+
     def step(self, action: int) -> Any:
         observation, _, terminated, truncated, info = super().step(action)
-        return (
-            observation,
-            float(terminated),
-            terminated,
-            truncated,
-            info | {"is_success": terminated},
-        )
+        reward = float(terminated)
+        return observation, reward, terminated, truncated, info | {"is_success": terminated}

@@ -1,4 +1,4 @@
-"""gymnasium-robotics, imported without the release notes that it would print on every rank."""
+"""Imports gymnasium-robotics without the release notes that it would print on every rank."""
 
 import contextlib
 import io

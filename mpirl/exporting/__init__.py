@@ -1,1 +1,1 @@
-"""A policy as a file that runs without mpirl."""
+"""Exports a policy as an ONNX or torch.export file, which runs without mpirl."""

@@ -1,4 +1,4 @@
-"""ONNX and torch.export files. Each is run against the policy before it is written."""
+"""Writes ONNX and torch.export files. Each is checked against the policy before it is written."""
 
 import io
 import logging
@@ -13,21 +13,25 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from mpirl.errors import TrainingError, UsageError
-from mpirl.exporting.parts import Part, parts_of
+from mpirl.exporting.parts import ExportPart, export_parts
 from mpirl.files import writing
 from mpirl.logger.formats import require_extra
 from mpirl.nets.policy import Policy
 
 OPSET = 18
-# Of an action's largest bound. Runtimes add in other orders; a real fault is far larger.
+# The largest difference allowed between export and policy, as a fraction of the values' size.
+# Runtimes add in other orders; a real fault is far larger.
 TOLERANCE = 1e-4
 MAX_PARAMETERS = 400_000_000  # an ONNX file ends at 2 GB
 _CHECKED_BATCHES = (1, 5, 256)
 Runner = Callable[[list[np.ndarray]], np.ndarray]
 
 
-def export(policy: Policy, path: Path) -> list[tuple[Path, Part, float]]:
-    """Write the format that the suffix names. Returns each file with its largest difference."""
+def export(policy: Policy, path: Path) -> list[tuple[Path, ExportPart, float]]:
+    """Write a policy in the format that the suffix of `path` names.
+
+    Return, for each file written, its path, its part and its largest difference from the policy.
+    """
     convert = {".onnx": _as_onnx, ".pt2": _as_program}.get(path.suffix.lower())
     if convert is None:
         raise UsageError(f"cannot export as {path.name}: use .onnx, or .pt2 for torch.export")
@@ -38,56 +42,64 @@ def export(policy: Policy, path: Path) -> list[tuple[Path, Part, float]]:
         raise UsageError(f"a policy of more than {MAX_PARAMETERS:,} weights cannot be exported")
     written = []
     with ExitStack() as files, _quietly():  # so that all parts are written, or none
-        for part in parts_of(policy):
+        for part in export_parts(policy):
             target = path.with_suffix(part.suffix + path.suffix)
             file = files.enter_context(writing(target))
             data, run = convert(_traced(part), part)
             difference = max(_difference(part, run, size) for size in _CHECKED_BATCHES)
             if not difference <= TOLERANCE:
                 raise TrainingError(
-                    f"the export's {part.gives} differ from the policy's by {difference:.3g}, "
-                    f"so {path} was not written"
+                    f"the export's {part.output_noun} differ from the policy's "
+                    f"by {difference:.3g}, so {path} was not written"
                 )
             file.write(data)
             written.append((target, part, difference))
     return written
 
 
-def _traced(part: Part) -> ExportedProgram:
-    examples = tuple(map(torch.from_numpy, part.probe(2, np.random.default_rng(0))))
+def _traced(part: ExportPart) -> ExportedProgram:
+    """Trace a part's graph with torch.export, for batches of any size."""
+    examples = tuple(map(torch.from_numpy, part.example_inputs(2, np.random.default_rng(0))))
     program = torch.export.export(
-        part.graph, examples, dynamic_shapes=_any_batch(part), strict=False
+        part.graph, examples, dynamic_shapes=_dynamic_batch(part), strict=False
     )
     for node in program.graph.nodes:  # they hold the paths of this machine
         node.meta.pop("stack_trace", None)
     return program
 
 
-def _any_batch(part: Part) -> tuple[Any, ...]:
+def _dynamic_batch(part: ExportPart) -> tuple[Any, ...]:
+    """Return the `dynamic_shapes` that leave the first axis of each input free."""
     return (({0: Dim("batch")},) * len(part.inputs),)
 
 
-def _difference(part: Part, run: Runner, batch_size: int) -> float:
-    arrays = part.probe(batch_size, np.random.default_rng(batch_size))
-    ours, theirs = part.expected(arrays), run(arrays)
-    difference = part.difference(ours, theirs) if ours.shape == theirs.shape else np.inf
-    return float(np.nan_to_num(difference, nan=np.inf, posinf=np.inf))
+def _difference(part: ExportPart, run: Runner, batch_size: int) -> float:
+    """Return how far an exported part is from the policy on a random batch; NaN gives infinity."""
+    arrays = part.example_inputs(batch_size, np.random.default_rng(batch_size))
+    expected = part.expected(arrays)
+    exported = run(arrays)
+    if expected.shape != exported.shape:
+        return np.inf
+    return float(np.nan_to_num(part.difference(expected, exported), nan=np.inf, posinf=np.inf))
 
 
-def _as_program(program: ExportedProgram, part: Part) -> tuple[bytes, Runner]:
-    torch.export.save(program, buffer := io.BytesIO())
+def _as_program(program: ExportedProgram, part: ExportPart) -> tuple[bytes, Runner]:
+    """Return the bytes of a torch.export file, and a function that runs those bytes."""
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
     loaded = torch.export.load(io.BytesIO(buffer.getvalue())).module()
     return buffer.getvalue(), lambda arrays: loaded(*map(torch.from_numpy, arrays)).numpy()
 
 
-def _as_onnx(program: ExportedProgram, part: Part) -> tuple[bytes, Runner]:
+def _as_onnx(program: ExportedProgram, part: ExportPart) -> tuple[bytes, Runner]:
+    """Return the bytes of an ONNX file, and a function that runs those bytes."""
     import onnxruntime
 
     converted = torch.onnx.export(
         program,
         input_names=part.inputs,
         output_names=[part.output],
-        dynamic_shapes=_any_batch(part),
+        dynamic_shapes=_dynamic_batch(part),
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
@@ -100,7 +112,7 @@ def _as_onnx(program: ExportedProgram, part: Part) -> tuple[bytes, Runner]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn of their own deprecations, and of packages that a policy does not use."""
+    """Silence the exporters, which warn of their own deprecations and of unused packages."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

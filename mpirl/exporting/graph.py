@@ -1,4 +1,4 @@
-"""A policy as torch modules, on raw observations and actions in the environment's units."""
+"""Torch modules that compute a policy from raw observations to the environment's actions."""
 
 import copy
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from mpirl.nets.policy import Policy
 from mpirl.nets.recall import Transition
 
 
-class _Scale(nn.Module):
-    """`ActionScale.to_env`."""
+class _ContinuousToEnv(nn.Module):
+    """Scales actions from [-1, 1] to the environment's bounds, as `ActionScale.to_env` does."""
 
     low: Tensor
     high: Tensor
@@ -34,12 +34,13 @@ class _Scale(nn.Module):
         return (self.middle + self.half_range * unit).maximum(self.low).minimum(self.high)
 
     def inverse(self, action: Tensor) -> Tensor:
+        """Scale the environment's actions back to flat ones within [-1, 1]."""
         half_range = torch.where(self.half_range > 0, self.half_range, 1)
         return ((action - self.middle) / half_range).clamp(-1, 1).flatten(1).float()
 
 
-class _Choice(nn.Module):
-    """`ActionChoice.to_env`."""
+class _DiscreteToEnv(nn.Module):
+    """Turns one-hot actions into the environment's integers, as `ActionChoice.to_env` does."""
 
     def __init__(self, actions: ActionChoice) -> None:
         super().__init__()
@@ -49,21 +50,33 @@ class _Choice(nn.Module):
         return one_hot.argmax(dim=-1) + self.start
 
 
-class _Graph(nn.Module):
+class _PolicyCopy(nn.Module):
+    """The base of the exported graphs: a frozen copy of a policy's networks, on the CPU."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         parts = policy.normalizer, policy.actor, policy.recall
         self.normalizer, self.actor, self.recall = copy.deepcopy(parts)
-        self.leaves, actions = policy.layout.leaves, policy.actions
-        self.to_env = _Scale(actions) if isinstance(actions, ActionScale) else _Choice(actions)
+        self.leaves = policy.layout.leaves
+        actions = policy.actions
+        self.to_env = (
+            _ContinuousToEnv(actions)
+            if isinstance(actions, ActionScale)
+            else _DiscreteToEnv(actions)
+        )
         self.cpu().eval().requires_grad_(False)
 
     def flat(self, arrays: Sequence[Tensor]) -> Tensor:
+        """Join a batch of each array of the observation into flat observations [B, size]."""
         return torch.cat([_encode(*pair) for pair in zip(self.leaves, arrays, strict=True)], dim=1)
 
 
-class PolicyGraph(_Graph):
-    """Takes a batch of each array of the observation, in the layout's order; then any memory."""
+class PolicyGraph(_PolicyCopy):
+    """Computes a policy's actions in the environment's units.
+
+    It takes a batch of each array of the observation, in the layout's order, and then the memory if
+    the policy has one.
+    """
 
     def forward(self, *arrays: Tensor) -> Tensor:
         obs = self.flat(arrays[: len(self.leaves)])
@@ -72,20 +85,23 @@ class PolicyGraph(_Graph):
         return self.to_env(self.actor(self.recall.inputs(arrays[-1], obs, self.normalizer)))
 
 
-class EncoderGraph(_Graph):
-    """`Policy.observe`: from its arguments and the memory, to the next memory."""
+class EncoderGraph(_PolicyCopy):
+    """Computes a policy's next memory from the arguments of `Policy.observe` and the memory."""
 
     def forward(self, *arrays: Tensor) -> Tensor:
-        assert self.recall is not None and isinstance(self.to_env, _Scale)
-        count, (done, memory) = len(self.leaves), arrays[-2:]
-        obs, next_obs = self.flat(arrays[:count]), self.flat(arrays[count + 2 : -2])
-        action, reward = self.to_env.inverse(arrays[count]), arrays[count + 1][:, None]
+        assert self.recall is not None and isinstance(self.to_env, _ContinuousToEnv)
+        count = len(self.leaves)
+        obs = self.flat(arrays[:count])
+        action = self.to_env.inverse(arrays[count])
+        reward = arrays[count + 1][:, None]
+        next_obs = self.flat(arrays[count + 2 : -2])
+        done, memory = arrays[-2:]
         step = Transition(obs, action, reward, next_obs, done[:, None].float())
         return self.recall.after(memory, step, self.normalizer)
 
 
 def _encode(leaf: Leaf, array: Tensor) -> Tensor:
-    """`Leaf.encode`, in operations that can be exported."""
+    """Flatten one array of the observation as `Leaf.encode` does, in operations that export."""
     values = array.float().reshape(array.shape[0], -1)
     if not leaf.classes:
         return values

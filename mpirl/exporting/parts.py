@@ -1,4 +1,4 @@
-"""What an export consists of: the actor and, for a policy that remembers, the encoder."""
+"""The files of an export: the actor and, for a policy that remembers, the encoder of its memory."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -9,97 +9,126 @@ from torch import nn
 
 from mpirl.envs.actions import ActionChoice
 from mpirl.exporting.graph import EncoderGraph, PolicyGraph
-from mpirl.exporting.probes import probe_arrays, probe_step
+from mpirl.exporting.probes import random_observations, random_transitions
 from mpirl.nets.policy import Policy
 
 Arrays = list[np.ndarray]
-REMEMBERED_STEPS = 3  # behind a probe's memory
+REMEMBERED_STEPS = 3  # random transitions that make up an example of a memory
 
 
-class Part(ABC):
-    """A graph, its names, and what the policy itself makes of its inputs."""
+class ExportPart(ABC):
+    """One file of an export: its graph, its inputs' and output's names, and how to check it."""
 
-    suffix = ""  # before that of the format
-    gives: str
+    suffix = ""  # of the file's name, before that of the format
+    output_noun: str  # what messages call its outputs
     graph: nn.Module
     inputs: list[str]
     output: str
 
     def __init__(self, policy: Policy) -> None:
-        self.policy = copy.copy(policy)  # whose memory is overwritten
-        self.seen = [".".join(map(str, x.path)) or "observation" for x in policy.layout.leaves]
+        self.policy = copy.copy(policy)  # a copy, since the checks overwrite its memory
+        self.observation_names = [
+            ".".join(map(str, leaf.path)) or "observation" for leaf in policy.layout.leaves
+        ]
 
     @abstractmethod
-    def probe(self, count: int, rng: np.random.Generator) -> Arrays: ...
+    def example_inputs(self, count: int, rng: np.random.Generator) -> Arrays:
+        """Return a random batch of `count` rows for each input of the graph."""
 
     @abstractmethod
-    def expected(self, arrays: Arrays) -> np.ndarray: ...
+    def expected(self, arrays: Arrays) -> np.ndarray:
+        """Return what the policy itself computes from these inputs."""
 
     @abstractmethod
-    def difference(self, ours: np.ndarray, theirs: np.ndarray) -> float:
-        """The largest, relative to the size of the values."""
+    def difference(self, expected: np.ndarray, exported: np.ndarray) -> float:
+        """Return the largest difference between two outputs, relative to the values' size."""
 
-    def unused(self, name: str) -> str:
-        """The name, unless an array of the observation has it."""
-        return self.unused(f"own_{name}") if name in self.seen else name
+    def unique_name(self, name: str) -> str:
+        """Return `name`, prefixed with "own_" as long as an array of the observation has it."""
+        while name in self.observation_names:
+            name = f"own_{name}"
+        return name
 
 
-class Acting(Part):
-    gives = "actions"
+class ActorPart(ExportPart):
+    """The part that maps observations, and the memory if the policy has one, to actions."""
+
+    output_noun = "actions"
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self.graph, self.output = PolicyGraph(policy), "next_" * ("action" in self.seen) + "action"
-        self.inputs = self.seen + [self.unused("memory")] * (policy.recall is not None)
+        self.graph = PolicyGraph(policy)
+        self.output = "next_action" if "action" in self.observation_names else "action"
+        self.inputs = list(self.observation_names)
+        if policy.recall is not None:
+            self.inputs.append(self.unique_name("memory"))
 
-    def probe(self, count: int, rng: np.random.Generator) -> Arrays:
-        memory = [] if self.policy.recall is None else [Encoding(self.policy).memories(count, rng)]
-        return probe_arrays(self.policy, count, rng) + memory
+    def example_inputs(self, count: int, rng: np.random.Generator) -> Arrays:
+        if self.policy.recall is None:
+            return random_observations(self.policy, count, rng)
+        memories = EncoderPart(self.policy).random_memories(count, rng)
+        return [*random_observations(self.policy, count, rng), memories]
 
     def expected(self, arrays: Arrays) -> np.ndarray:
         if self.policy.recall is not None:
             self.policy.memory = torch.from_numpy(arrays[-1])
-        return self.policy(self.policy.layout.nest(arrays[: len(self.seen)]))
+        return self.policy(self.policy.layout.nest(arrays[: len(self.observation_names)]))
 
-    def difference(self, ours: np.ndarray, theirs: np.ndarray) -> float:
+    def difference(self, expected: np.ndarray, exported: np.ndarray) -> float:
         actions = self.policy.actions
-        if isinstance(actions, ActionChoice):  # rounding may tip a near tie
-            return float(max(int(np.count_nonzero(ours - theirs)) - len(ours) // 100, 0))
-        return np.abs(ours - theirs).max() / (np.abs([actions.low, actions.high]).max() or 1)
+        if isinstance(actions, ActionChoice):
+            mismatches = int(np.count_nonzero(expected - exported))
+            excused = len(expected) // 100  # rounding may tip a near tie
+            return float(max(mismatches - excused, 0))
+        largest_bound = np.abs([actions.low, actions.high]).max() or 1
+        return np.abs(expected - exported).max() / largest_bound
 
 
-class Encoding(Part):
-    suffix, gives = ".encoder", "memories"
+class EncoderPart(ExportPart):
+    """The part that maps a transition and the policy's memory to the next memory."""
+
+    suffix = ".encoder"
+    output_noun = "memories"
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self.graph, self.output = EncoderGraph(policy), self.unused("next_memory")
-        action, reward, done, memory = map(self.unused, ("action", "reward", "done", "memory"))
-        following = [self.unused(f"next_{name}") for name in self.seen]
-        self.inputs = [*self.seen, action, reward, *following, done, memory]
+        self.graph = EncoderGraph(policy)
+        self.output = self.unique_name("next_memory")
+        action, reward, done, memory = map(self.unique_name, ("action", "reward", "done", "memory"))
+        next_names = [self.unique_name(f"next_{name}") for name in self.observation_names]
+        self.inputs = [*self.observation_names, action, reward, *next_names, done, memory]
 
-    def memories(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def random_memories(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return `count` memories, each after a few random transitions."""
         self.policy.reset()
         memory = self.policy.memory.numpy().repeat(count, axis=0)
         for _ in range(REMEMBERED_STEPS):
-            memory = self.expected([*probe_step(self.policy, count, rng), memory])
+            memory = self.expected([*random_transitions(self.policy, count, rng), memory])
         return memory
 
-    def probe(self, count: int, rng: np.random.Generator) -> Arrays:
-        return [*probe_step(self.policy, count, rng), self.memories(count, rng)]
+    def example_inputs(self, count: int, rng: np.random.Generator) -> Arrays:
+        return [*random_transitions(self.policy, count, rng), self.random_memories(count, rng)]
 
     def expected(self, arrays: Arrays) -> np.ndarray:
-        policy, count, memories = self.policy, len(self.seen), []
+        policy = self.policy
+        leaves = len(self.observation_names)
+        memories = []
         for *step, done, memory in zip(*arrays, strict=True):
+            obs = policy.layout.nest(step[:leaves])
+            action, reward = step[leaves : leaves + 2]
+            next_obs = policy.layout.nest(step[leaves + 2 :])
             policy.memory = torch.from_numpy(memory[None])
-            obs, next_obs = map(policy.layout.nest, (step[:count], step[count + 2 :]))
-            policy.observe(obs, step[count], step[count + 1], next_obs, done)
+            policy.observe(obs, action, reward, next_obs, done)
             memories.append(policy.memory.numpy())
         return np.concatenate(memories)
 
-    def difference(self, ours: np.ndarray, theirs: np.ndarray) -> float:
-        return (np.abs(ours - theirs) / np.abs(ours).max(axis=1, keepdims=True).clip(1)).max()
+    def difference(self, expected: np.ndarray, exported: np.ndarray) -> float:
+        size = np.abs(expected).max(axis=1, keepdims=True).clip(1)
+        return (np.abs(expected - exported) / size).max()
 
 
-def parts_of(policy: Policy) -> list[Part]:
-    return [Acting(policy)] if policy.recall is None else [Acting(policy), Encoding(policy)]
+def export_parts(policy: Policy) -> list[ExportPart]:
+    """Return the parts that the export of a policy consists of, the actor first."""
+    if policy.recall is None:
+        return [ActorPart(policy)]
+    return [ActorPart(policy), EncoderPart(policy)]

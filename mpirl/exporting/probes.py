@@ -1,4 +1,4 @@
-"""Inputs on which to compare an export with its policy. They need no environment."""
+"""Makes random inputs on which to compare an export with its policy, without an environment."""
 
 import numpy as np
 
@@ -6,39 +6,41 @@ from mpirl.envs.spaces import Leaf
 from mpirl.nets.policy import Policy
 
 
-def probe_arrays(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Spread as in training, since far from there every action saturates and would agree anyway.
+def random_observations(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Return `count` random raw observations, as one batch for each array of the observation.
 
-    Every eighth is far out all the same, to reach the clips.
+    They are spread as in training, since far from there every action saturates and would agree
+    anyway. Every eighth is far out all the same, to reach the normalizer's clips.
     """
     normalizer = policy.normalizer
-    layout, goal = normalizer.layout, normalizer.layout.goal_size
-    spread = np.where(np.arange(count) % 8 == 7, 30, 1)[:, None] * normalizer.scale.cpu().numpy()
-    seen = rng.normal(normalizer.shift.cpu().numpy(), spread)
+    layout = normalizer.layout
+    goal_start = normalizer.size - layout.goal_size
+    is_outlier = np.arange(count) % 8 == 7
+    spread = np.where(is_outlier, 30, 1)[:, None] * normalizer.scale.cpu().numpy()
+    inputs = rng.normal(normalizer.shift.cpu().numpy(), spread)
     flat = rng.normal(size=(count, layout.size))
-    flat[:, : normalizer.size - goal] = seen[:, : normalizer.size - goal]
-    flat[:, layout.desired] = seen[:, normalizer.size - goal :]
+    flat[:, :goal_start] = inputs[:, :goal_start]
+    flat[:, layout.desired] = inputs[:, goal_start:]
     if normalizer.rules.relative_goals:
         flat[:, layout.desired] += flat[:, layout.achieved]
-    leaves = policy.layout.leaves  # a recall adds to the observation, so its own values come first
+    # A policy that remembers appends values to the observation. The last split drops those.
+    leaves = policy.layout.leaves
     parts = np.split(flat, np.cumsum([leaf.size for leaf in leaves]), axis=1)[:-1]
-    return [_raw(leaf, part, rng) for leaf, part in zip(leaves, parts, strict=True)]
+    return [_as_leaf_array(leaf, part, rng) for leaf, part in zip(leaves, parts, strict=True)]
 
 
-def probe_step(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """The arguments of `observe`, with each observation as its arrays."""
-    obs, next_obs = probe_arrays(policy, count, rng), probe_arrays(policy, count, rng)
+def random_transitions(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Return random batches of the arguments of `Policy.observe`, observations as their arrays."""
+    obs = random_observations(policy, count, rng)
+    next_obs = random_observations(policy, count, rng)
     action = policy.actions.to_env(rng.uniform(-1, 1, (count, policy.actions.size)))
-    return [
-        *obs,
-        action,
-        rng.standard_normal(count, np.float32),
-        *next_obs,
-        rng.random(count) < 0.5,
-    ]
+    reward = rng.standard_normal(count, np.float32)
+    done = rng.random(count) < 0.5
+    return [*obs, action, reward, *next_obs, done]
 
 
-def _raw(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _as_leaf_array(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Convert flat random values into a batch with a leaf's shape, type and valid values."""
     if leaf.classes:
         values = leaf.first_class + rng.integers(
             leaf.classes, size=(len(values), len(leaf.classes))

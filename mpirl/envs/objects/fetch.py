@@ -1,4 +1,7 @@
-"""Fetch with 1 to 4 objects. With one passive object, each task equals the stock one."""
+"""The Fetch robot's tasks with 1 to 4 objects, which can be actuated.
+
+With one passive object, each task equals the stock one of gymnasium-robotics.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +14,11 @@ from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation, re
 from mpirl.envs.objects.welded import AT_REST, STEP, WeldedObjects
 from mpirl.envs.robots import fetch, mujoco_utils, rotations
 
-THRESHOLD = 0.05
-VIEW_SIZE = 25  # of one robot with one object
-CLEARANCE, SPACING = 0.1, 0.07  # of an object's start, from the gripper and from other objects
-GRIPPER_DOWN = (1.0, 0.0, 1.0, 0.0)
+THRESHOLD = 0.05  # metres from the goal that count as a success
+VIEW_SIZE = 25  # values in the observation of one robot with one object
+CLEARANCE = 0.1  # the least distance of an object's start from the gripper
+SPACING = 0.07  # the least distance between two objects' starts, or their goals
+GRIPPER_DOWN = (1.0, 0.0, 1.0, 0.0)  # a quaternion
 COLOURS = ((1, 0, 0, 1), (0, 0.7, 0, 1), (0, 0.3, 1, 1), (1, 0.8, 0, 1))
 _ON_THE_TABLE = {"gripper_extra_height": 0.0, "block_gripper": True, "target_in_the_air": False}
 _NEAR = {"target_offset": 0.0, "obj_range": 0.15, "target_range": 0.15}
@@ -39,7 +43,11 @@ TASKS: dict[str, dict[str, Any]] = {
 
 
 class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
-    """The observation is ordered by field, then by object, and so are the goals."""
+    """Fetch pushes, slides, or picks and places its objects, as `task` says.
+
+    The observation has the stock task's fields, each of which lists all objects in turn. A goal
+    lists a position for each object.
+    """
 
     robots: tuple[str, ...] = ("robot0",)
 
@@ -55,18 +63,21 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         observe_obj_grp: bool = False,
         **rendering: Any,
     ) -> None:
-        options = {"actuated": actuated, "obj_action_type": obj_action_type}
-        options["observe_obj_grp"] = observe_obj_grp
+        options: dict[str, Any] = {
+            "actuated": actuated,
+            "obj_action_type": obj_action_type,
+            "observe_obj_grp": observe_obj_grp,
+        }
         stock = TASKS[task] | ({} if obj_range is None else {"obj_range": obj_range})
         require_within("n_objects", n_objects, 1, len(COLOURS))
         require_within("obj_range", stock["obj_range"], 0.1, 0.2)  # so that all find a place
         if reward_type not in ("sparse", "dense", "per_object"):
             raise ValueError(f"reward_type must be sparse, dense or per_object, not {reward_type}")
-        self.task, self.object_names = task, [f"object{i}" for i in range(n_objects)]
-        self.actuation = Actuation(AT_REST, 4 * len(self.robots), n_objects, **options)  # type: ignore[arg-type]
-        base, (x, y, z) = (
-            (0.05, (1.7, 1.1, 0.41)) if task == "Slide" else (0.405, (1.25, 0.53, 0.4))
-        )
+        self.task = task
+        self.object_names = [f"object{i}" for i in range(n_objects)]
+        self.actuation = Actuation(AT_REST, 4 * len(self.robots), n_objects, **options)
+        base = 0.05 if task == "Slide" else 0.405
+        x, y, z = (1.7, 1.1, 0.41) if task == "Slide" else (1.25, 0.53, 0.4)
         start: dict[str, Any] = {"robot0:slide0": base, "robot0:slide1": 0.48, "robot0:slide2": 0}
         for number, name in enumerate(self.object_names):  # out of the arm's way
             start[f"{name}:joint"] = [x + SPACING * number, y, z, 1, 0, 0, 0]
@@ -92,13 +103,20 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return -(np.linalg.norm(errors, axis=-1) > THRESHOLD).sum(axis=-1, dtype=np.float32)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """One model serves every object. The robot's action takes the arm out of the way."""
+        """Return the factory of the one task that serves every object, moving by itself.
+
+        In it, the robot's constant action takes the arm out of the way.
+        """
         options = {"obj_range": self.obj_range, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(FetchObjects(self.task, actuated=True, **options), 1.0, 50)]
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        """The stock layout, with nothing of the robot, and the goal in the gripper's place."""
-        own, count = observation["observation"], len(self.object_names)
+        """Return each object's observation, as it would be in the object's own task.
+
+        It has the stock layout, with nothing of the robot, and the goal in the gripper's place.
+        """
+        own = observation["observation"]
+        count = len(self.object_names)
         grip_velocity = own[..., 5 + 15 * count : 8 + 15 * count]
         views = []
         for first in range(0, 3 * count, 3):
@@ -108,20 +126,27 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
             )
             goal = observation["desired_goal"][..., first : first + 3]
             view = np.zeros((*own.shape[:-1], VIEW_SIZE), dtype=own.dtype)
-            view[..., 3:6], view[..., 6:9], view[..., 11:14] = position, goal - position, angles
-            view[..., 14:17], view[..., 17:20] = -(velocity + grip_velocity), spin
+            view[..., 3:6] = position
+            view[..., 6:9] = goal - position
+            view[..., 11:14] = angles
+            view[..., 14:17] = -(velocity + grip_velocity)  # the goal's, as the object sees it
+            view[..., 17:20] = spin
             views.append({"observation": view, "achieved_goal": position, "desired_goal": goal})
         return views
 
     def _edit(self, spec: Any) -> None:
+        """Add the objects after the first as copies of it, each with a marker for its goal."""
         first = spec.body("object0")
-        geom, marker = first.geoms[0], spec.site("target0")
-        like = {key: getattr(geom, key) for key in ("type", "size", "mass", "friction", "condim")}
+        geom = first.geoms[0]
+        marker = spec.site("target0")
+        properties = {
+            key: getattr(geom, key) for key in ("type", "size", "mass", "friction", "condim")
+        }
         for name, colour in list(zip(self.object_names, COLOURS, strict=False))[1:]:
             body = spec.worldbody.add_body(name=name, pos=first.pos)
-            free, damping = mujoco.mjtJoint.mjJNT_FREE, first.joints[0].damping
-            body.add_joint(name=f"{name}:joint", type=free, damping=damping)
-            body.add_geom(name=name, rgba=colour, **like)
+            damping = first.joints[0].damping
+            body.add_joint(name=f"{name}:joint", type=mujoco.mjtJoint.mjJNT_FREE, damping=damping)
+            body.add_geom(name=name, rgba=colour, **properties)
             body.add_site(name=name)
             target = name.replace("object", "target")
             spec.body("floor0").add_site(name=target, size=marker.size, rgba=colour)
@@ -129,22 +154,25 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
     def _set_action(self, action: np.ndarray) -> None:
         own = action[: 4 * len(self.robots)].reshape(-1, 4)
         for robot, shift in zip(self.robots, own[:, :3], strict=True):
-            self._lead(f"{robot}:mocap", f"{robot}:gripper_link", shift * STEP, GRIPPER_DOWN)
+            self._move_mocap(f"{robot}:mocap", f"{robot}:gripper_link", shift * STEP, GRIPPER_DOWN)
         fingers = self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]
         opening = 0 if self.block_gripper else own[:, 3].repeat(2)
         self.data.ctrl[:] = self.data.qpos[fingers] + opening
         self._drive_objects(action)
 
     def _get_obs(self) -> Observation:
-        sim, dt, read = (self.model, self.data), self.dt, mujoco_utils
-        position, frame, velocity, spin = (
-            np.array([getattr(read, f"get_site_{field}")(*sim, name) for name in self.object_names])
-            for field in ("xpos", "xmat", "xvelp", "xvelr")
-        )
-        angles, fields = rotations.mat2euler(frame), []
+        def of_objects(read: Callable[..., np.ndarray]) -> np.ndarray:
+            return np.array([read(self.model, self.data, name) for name in self.object_names])
+
+        dt = self.dt
+        position = of_objects(mujoco_utils.get_site_xpos)
+        angles = rotations.mat2euler(of_objects(mujoco_utils.get_site_xmat))
+        velocity = of_objects(mujoco_utils.get_site_xvelp)
+        spin = of_objects(mujoco_utils.get_site_xvelr)
+        fields = []
         for robot in self.robots:
-            grip = read.get_site_xpos(*sim, f"{robot}:grip")
-            grip_velocity = read.get_site_xvelp(*sim, f"{robot}:grip") * dt
+            grip = mujoco_utils.get_site_xpos(self.model, self.data, f"{robot}:grip")
+            grip_velocity = mujoco_utils.get_site_xvelp(self.model, self.data, f"{robot}:grip") * dt
             fingers = [self.data.joint(f"{robot}:{side}_gripper_finger_joint") for side in "rl"]
             fields += [grip, position, position - grip, *(finger.qpos for finger in fingers)]
             fields += [angles, velocity * dt - grip_velocity, spin * dt, grip_velocity]
@@ -157,38 +185,44 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
 
     def _reset_sim(self) -> bool:
         data = self.data
-        data.time, data.qpos, data.qvel = self.initial_time, self.initial_qpos, self.initial_qvel
+        data.time = self.initial_time
+        data.qpos = self.initial_qpos
+        data.qvel = self.initial_qvel
         for name, place in zip(self.object_names, self._start_places(), strict=True):
             data.joint(f"{name}:joint").qpos[:2] = place
         mujoco.mj_forward(self.model, data)
         return True
 
     def _start_places(self) -> list[np.ndarray]:
-        grip, places = self.initial_gripper_xpos[:2], list[np.ndarray]()
+        """Draw each object's x and y at the start, clear of the gripper and of each other."""
+        grip = self.initial_gripper_xpos[:2]
+        places: list[np.ndarray] = []
         while len(places) < len(self.object_names):
             place = grip + self.np_random.uniform(-self.obj_range, self.obj_range, size=2)
-            if np.linalg.norm(place - grip) >= CLEARANCE and self._apart(place, places):
+            if np.linalg.norm(place - grip) >= CLEARANCE and self._is_clear_of(place, places):
                 places.append(place)
         return places
 
     def _sample_goal(self) -> np.ndarray:
-        """One gripper can hold up one object, so the other goals lie on the table."""
+        """Draw a goal for each object. At most one is in the air, since there is one gripper."""
         goals = [super()._sample_goal()]
         goals = self._with_table_goals(goals)
-        return np.concatenate(self.np_random.permutation(goals) if goals[1:] else goals)
+        return np.concatenate(self.np_random.permutation(goals) if len(goals) > 1 else goals)
 
     def _with_table_goals(self, goals: list[np.ndarray]) -> list[np.ndarray]:
+        """Add goals on the table, clear of the others, until each object has one."""
         while len(goals) < len(self.object_names):
             goal = np.append(super()._sample_goal()[:2], self.height_offset)
-            if self._apart(goal, goals):
+            if self._is_clear_of(goal, goals):
                 goals = [*goals, goal]
         return goals
 
     @staticmethod
-    def _apart(place: np.ndarray, others: list[np.ndarray]) -> bool:
+    def _is_clear_of(place: np.ndarray, others: list[np.ndarray]) -> bool:
         return all(np.linalg.norm(place - other) >= SPACING for other in others)
 
     def _render_callback(self) -> None:
+        """Move the goals' markers to the goals."""
         floor = self.model.body("floor0").pos
         for number, goal in enumerate(self.goal.reshape(-1, 3)):
             self.model.site(f"target{number}").pos = goal - floor

@@ -1,4 +1,7 @@
-"""The Shadow hand with a block, an egg or a pen. Passive, each task equals the stock one."""
+"""The Shadow hand's tasks with a block, an egg or a pen, which can be actuated.
+
+With a passive object, each task equals the stock one of gymnasium-robotics.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,16 +14,22 @@ from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation
 from mpirl.envs.objects.welded import AT_REST, WeldedObjects
 from mpirl.envs.robots import hand, rotations
 
-JOINT_ACTIONS, JOINT_VALUES = 20, 48
+JOINT_ACTIONS = 20
+JOINT_VALUES = 48  # the joints' positions and velocities, with which an observation begins
+OBJECT_VALUES = 13  # the object's velocity and pose, which follow
 TARGET_RANGE = np.array([(-0.04, 0.04), (-0.06, 0.02), (0.0, 0.06)])
 PARTS = {"Rotate": ["Rotate"], "Translate": ["Translate"], "Full": ["Rotate", "Translate"]}
 
 
 class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
-    """The goal is a pose, of which `task` says what counts: Rotate, Translate or Full."""
+    """The Shadow hand brings an object to a goal pose.
+
+    `shape` is Block, Egg or Pen. `task` says which part of the pose counts: Rotate, Translate or
+    Full.
+    """
 
     object_names = ("object",)
-    goal_quaternion = 3
+    goal_quaternion = 3  # the index in a goal at which its quaternion begins
 
     def __init__(
         self,
@@ -34,12 +43,17 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         observe_obj_grp: bool = False,
         **rendering: Any,
     ) -> None:
-        options = {"actuated": actuated, "obj_action_type": obj_action_type}
-        options["observe_obj_grp"] = observe_obj_grp
+        options: dict[str, Any] = {
+            "actuated": actuated,
+            "obj_action_type": obj_action_type,
+            "observe_obj_grp": observe_obj_grp,
+        }
         if target_rotation not in ("xyz", "z", "parallel"):
             raise ValueError(f"target_rotation must be xyz, z or parallel, not {target_rotation}")
-        self.shape, self.task, self._parts = shape, task, PARTS[task]
-        self.actuation = Actuation(AT_REST, JOINT_ACTIONS, 1, **options)  # type: ignore[arg-type]
+        self.shape = shape
+        self.task = task
+        self._parts = PARTS[task]
+        self.actuation = Actuation(AT_REST, JOINT_ACTIONS, 1, **options)
         hand.MujocoManipulateEnv.__init__(
             self,
             model_path=f"hand/manipulate_{shape.lower()}.xml",
@@ -58,14 +72,16 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         )
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """The full pose has a model for its rotation and one for its translation."""
+        """Return the factories of the object's own tasks: for Full, one each to rotate and move."""
         return [partial(self._object_task, part) for part in self._parts]
 
     def whole_object_task(self) -> ObjectAlone:
+        """Make the task in which the object moves itself to all of its goal at once."""
         return self._object_task(self.task)
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        view = observation["observation"][..., : JOINT_VALUES + 13].copy()
+        """Return the observation with the hand's joints set to 0, once for each object task."""
+        view = observation["observation"][..., : JOINT_VALUES + OBJECT_VALUES].copy()
         view[..., :JOINT_VALUES] = 0
         return [observation | {"observation": view}] * len(self._parts)
 
@@ -80,12 +96,15 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         return ObjectAlone(env, 0.0, steps=100)
 
     def _goal_distance(self, goal_a: np.ndarray, goal_b: np.ndarray) -> Any:
+        """Return the distance and the angle between two poses, or batches of them."""
         if self.shape == "Pen":  # the stock code for this is wrong on a batch
             angles = rotations.quat2euler(goal_a[..., 3:])
             angles[..., 2] = rotations.quat2euler(goal_b[..., 3:])[..., 2]
             goal_a = np.concatenate([goal_a[..., :3], rotations.euler2quat(angles)], axis=-1)
         distance, angle = super()._goal_distance(goal_a, goal_b)
-        return distance, angle * (self.task != "Translate")
+        if self.task == "Translate":
+            angle = np.zeros_like(angle)
+        return distance, angle
 
     def _set_action(self, action: np.ndarray) -> None:
         super()._set_action(action[:JOINT_ACTIONS])

@@ -1,4 +1,4 @@
-"""Fetch stacks 2 to 4 blocks, on a table with a rim."""
+"""The task in which Fetch stacks 2 to 4 blocks, on a table with a rim."""
 
 from typing import Any
 
@@ -14,7 +14,11 @@ RIM_HEIGHT, RIM_THICKNESS = 0.05, 0.02
 
 
 class FetchStack(FetchObjects):
-    """The base block stays. With chance `stack_prob` the others belong on it, else on the table."""
+    """Fetch moves blocks to their goals, while the base block stays where it is.
+
+    With probability `stack_prob` the goals form a stack on the base block, and otherwise they lie
+    on the table. `change_stack_order` shuffles which block belongs at which level.
+    """
 
     def __init__(
         self,
@@ -26,29 +30,33 @@ class FetchStack(FetchObjects):
     ) -> None:
         require_within("n_objects", n_objects, 2, 4)
         require_within("stack_prob", stack_prob, 0.0, 1.0)
-        self.stack_prob, self.change_stack_order = stack_prob, change_stack_order
+        self.stack_prob = stack_prob
+        self.change_stack_order = change_stack_order
         super().__init__("PickAndPlace", n_objects, **options)
         EzPickle.__init__(
             self, n_objects, stack_prob=stack_prob, change_stack_order=change_stack_order, **options
         )
 
     def _edit(self, spec: Any) -> None:
+        """Add the blocks, and a rim around the table so that none falls off."""
         super()._edit(spec)
         table = spec.body("table0")
-        top = table.geoms[0].size
+        top = table.geoms[0].size  # half of its length, width and height
         for axis in (0, 1):
             for side in (-1, 1):
-                size, position = np.append(top[:2], RIM_HEIGHT / 2), np.zeros(3)
-                size[axis], position[2] = RIM_THICKNESS / 2, top[2] + RIM_HEIGHT / 2
+                size = np.append(top[:2], RIM_HEIGHT / 2)
+                size[axis] = RIM_THICKNESS / 2
+                position = np.array([0.0, 0.0, top[2] + RIM_HEIGHT / 2])
                 position[axis] = side * (top[axis] + RIM_THICKNESS / 2)
                 table.add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=size, pos=position)
 
     def _sample_goal(self) -> np.ndarray:
-        count, rng = len(self.object_names), self.np_random
-        ranks = rng.permutation(count) if self.change_stack_order else np.arange(count)
-        base = self.data.site(self.object_names[int(ranks.argmin())]).xpos.copy()
+        count = len(self.object_names)
+        rng = self.np_random
+        levels = rng.permutation(count) if self.change_stack_order else np.arange(count)
+        base = self.data.site(self.object_names[int(levels.argmin())]).xpos.copy()
         if rng.random() < self.stack_prob:
-            by_rank = base + np.outer(np.arange(count), [0, 0, BLOCK_HEIGHT])
+            by_level = base + np.outer(np.arange(count), [0, 0, BLOCK_HEIGHT])
         else:
-            by_rank = np.array(self._with_table_goals([base]))
-        return by_rank[ranks].ravel()
+            by_level = np.array(self._with_table_goals([base]))
+        return by_level[levels].ravel()

@@ -1,4 +1,7 @@
-"""A stock robot environment whose model is edited, so that mocap bodies can drag its objects."""
+"""Actuates the objects of a gymnasium-robotics task by welding each to a mocap body.
+
+A mocap body is one whose pose MuJoCo takes as given, so it drags along what is welded to it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +12,17 @@ import numpy as np
 from mpirl.envs.objects.actuation import Actuation
 from mpirl.envs.robots import mujoco_utils
 
-AT_REST = (0, 0, 0, 1, 0, 0, 0)  # a shift, and a quaternion that is added to the object's
-STEP = 0.05
+# An object's control when no action sets it: a shift, and a quaternion that is added to its own.
+AT_REST = (0, 0, 0, 1, 0, 0, 0)
+STEP = 0.05  # the size of a shift or a turn for an action of 1
 IDENTITY_WELD = (0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1)  # anchor, relative pose, torque scale
 
 
 class WeldedObjects:
-    """Comes before the stock class among the bases."""
+    """A mixin that lets actions move the objects of a gymnasium-robotics environment.
+
+    List it before that environment's class among the bases, since it overrides its methods.
+    """
 
     actuation: Actuation
     object_names: Sequence[str]
@@ -32,9 +39,10 @@ class WeldedObjects:
         return result
 
     def _edit(self, spec: Any) -> None:
-        """Add what the stock model lacks."""
+        """Change the MuJoCo model's specification before it is compiled. Subclasses extend this."""
 
     def _initialize_simulation(self) -> None:
+        """Build the simulation as gymnasium-robotics does, with a mocap body for each object."""
         spec = mujoco.MjSpec.from_file(self.fullpath)
         self._edit(spec)
         for name in self.object_names:
@@ -55,16 +63,19 @@ class WeldedObjects:
         self._welds = [model.equality(f"{name}:weld").id for name in self.object_names]
         self._env_setup(initial_qpos=self.initial_qpos)  # type: ignore[attr-defined]
         self.initial_time = self.data.time
-        self.initial_qpos, self.initial_qvel = self.data.qpos.copy(), self.data.qvel.copy()
+        self.initial_qpos = self.data.qpos.copy()
+        self.initial_qvel = self.data.qvel.copy()
 
-    def _lead(self, mocap: str, body: str, shift: np.ndarray, turn: Any) -> None:
-        """Put a mocap body ahead of the body that is welded to it."""
-        index, pose = self.model.body(mocap).mocapid[0], self.data.body(body)
+    def _move_mocap(self, mocap: str, body: str, shift: np.ndarray, turn: Any) -> None:
+        """Put a mocap body at the pose of the body welded to it, plus a shift and a turn."""
+        index = self.model.body(mocap).mocapid[0]
+        pose = self.data.body(body)
         self.data.mocap_pos[index] = pose.xpos + shift
         self.data.mocap_quat[index] = pose.xquat + turn  # MuJoCo normalizes it
 
     def _drive_objects(self, action: np.ndarray) -> None:
+        """Apply the objects' part of an action, if this episode is actuated."""
         if self.data.eq_active[self._welds[0]]:
             controls = STEP * self.actuation.controls(action)
             for name, control in zip(self.object_names, controls, strict=True):
-                self._lead(f"{name}:mocap", name, control[:3], control[3:])
+                self._move_mocap(f"{name}:mocap", name, control[:3], control[3:])

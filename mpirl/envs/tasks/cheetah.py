@@ -1,4 +1,4 @@
-"""HalfCheetah-v5, paid for running in a hidden direction or at a hidden velocity."""
+"""Task families on HalfCheetah-v5, with a hidden direction or velocity to run at."""
 
 from typing import Any
 
@@ -9,10 +9,17 @@ from gymnasium.utils import EzPickle
 from mpirl.envs.tasks.family import HiddenTasks, task_stream
 
 ACTION_COST = 0.05
-TRAINING, HELD_OUT, TOP_SPEED = 100, 30, 3.0
+TRAINING, HELD_OUT = 100, 30  # numbers of target velocities
+TOP_SPEED = 3.0
 
 
 class Cheetah(HiddenTasks, HalfCheetahEnv):
+    """A HalfCheetah whose reward depends on a task that it cannot observe.
+
+    `hidden` is "direction" (forwards or backwards) or "velocity" (a target speed). `task` fixes one
+    task, and `test_parameters` replaces the held-out ones.
+    """
+
     def __init__(
         self, hidden: str, task: int | None = None, test_parameters: Any = None, **options: Any
     ) -> None:
@@ -31,7 +38,8 @@ class Cheetah(HiddenTasks, HalfCheetahEnv):
 
     def step(self, action: np.ndarray) -> Any:
         observation, _, terminated, truncated, info = super().step(action)
-        velocity, wanted = info["x_velocity"], self.parameter
-        progress = wanted * velocity if self._has_direction else -abs(velocity - wanted)
+        velocity = info["x_velocity"]
+        target = self.parameter
+        progress = target * velocity if self._has_direction else -abs(velocity - target)
         reward = float(progress - ACTION_COST * np.square(action).sum())
         return observation, reward, terminated, truncated, {"x_velocity": velocity}

@@ -1,4 +1,4 @@
-"""A point in the plane is paid for being near a goal that it cannot see."""
+"""A task family in which a point in the plane must find a goal that it cannot see."""
 
 from typing import Any
 
@@ -8,11 +8,16 @@ from gymnasium import spaces
 from mpirl.envs.discs import GOAL, ROBOT, Disc, Plane
 from mpirl.envs.tasks.family import HiddenTasks, task_stream
 
-SPEED = 0.1
-TRAINING, HELD_OUT = 80, 20
+SPEED = 0.1  # the largest move per step and axis
+TRAINING, HELD_OUT = 80, 20  # numbers of goals
 
 
 class PointGoal(HiddenTasks, Plane):
+    """A point that observes its position, and is rewarded with minus its distance to the goal.
+
+    Each task is one goal. `task` fixes one, and `test_parameters` replaces the held-out goals.
+    """
+
     extent = 2.0
 
     def __init__(
