@@ -29,9 +29,8 @@ class StoredData:
         require_recorded_in(episodes, name, path)
         episodes = in_spaces_of(episodes, job.env, name, path)
         kwargs = job.settings.env_kwargs
-        is_other_task = (
-            episodes.env and name != STAND_IN and not is_same_task(episodes.env_kwargs, kwargs)
-        )
+        differs = episodes.env and name != STAND_IN and episodes.env_kwargs != kwargs
+        is_other_task = differs and not is_same_task(episodes.env_kwargs, kwargs)
         difference = f"{path} was recorded with env_kwargs={episodes.env_kwargs}, not {kwargs}"
         if needs_rewards and (episodes.rewards is None or is_other_task):
             if has_goals(job.env):
@@ -43,7 +42,7 @@ class StoredData:
                 raise UsageError(
                     f"{difference}; to use it all the same, run: {convert_command(path, *flags)}"
                 )
-        elif is_other_task:
+        elif differs:
             job.notes.append(difference)
         job.notes += clipping_notes(episodes, path)
         self.episodes, self._checksum = episodes, checksum(self.path)

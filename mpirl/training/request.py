@@ -188,6 +188,8 @@ class Request:
         header = read_header(path)
         if header["env"] and not env and self.algorithm.has_policy:
             task = {name: header[name] for name in ("env", "env_kwargs") if name not in chosen}
+            if header["eval_env_kwargs"] and not {"env_kwargs", "eval_env_kwargs"} & chosen.keys():
+                task["eval_env_kwargs"] = header["eval_env_kwargs"]
         elif paths.get("dataset"):
             task = {"env": STAND_IN, "env_kwargs": {"path": str(path)}, "n_test_rollouts": 0}
             task["max_test_steps"] = 1

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from minari.data_collector import EpisodeBuffer
 from runs import record, tiny
 
+import mpirl
 from mpirl.algorithms.offline.examples import Examples
 from mpirl.commands import collect, convert
 from mpirl.datasets import files, minari_io
@@ -235,7 +236,9 @@ def test_policies_are_tested_in_minaris_evaluation_environment(tmp_path):
     recorded = gymnasium.make("Pendulum-v1", g=2.0, max_episode_steps=10**6)
     tested = gymnasium.make("Pendulum-v1", g=2.0, max_episode_steps=5)
     convert.main([into_minari(recorded, eval_env=tested), "data.npz"])
-    assert load_episodes(Path("data.npz")).eval_env_kwargs == {"max_episode_steps": 5}
+    small = {"hidden": 8, "total_timesteps": 2, "total_test_rollouts": 1, "save_plot": False}
+    run = mpirl.train(alg="bc", dataset="data.npz", log_path=tmp_path / "run", **small)
+    assert run.metrics["test/length"] == 5
 
 
 @pytest.mark.filterwarnings("ignore")
