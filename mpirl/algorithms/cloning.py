@@ -50,6 +50,6 @@ def with_cloning(
     """The actor's `loss`, whose `action` it is, and what demonstrations add to it."""
     if batch.demo is None or not settings.bc_loss:
         return loss
-    rows = len(action) * settings.demo_rows / settings.batch_size
+    rows = len(action) * settings.demo_share  # on average, so that ranks weigh a row alike
     error = cloning_error(action, batch, value if settings.q_filter else None)
     return settings.prm_loss_weight * loss + settings.aux_loss_weight * DEMO_ROWS / rows * error

@@ -43,6 +43,9 @@ class Batch:
     demo: Tensor | None = None  # [B], 1 for a demonstration and else 0
     weight: Tensor | None = None  # [B], which undoes the bias of prioritized replay
     discount: Tensor | None = None  # [B], gamma^(k-1) where `reward` sums k steps
+    between_obs: Tensor | None = None  # [B, n - 1, inputs], the states that those steps pass
+    between_discount: Tensor | None = None  # [B, n - 1]: gamma^i for the i-th, and 0 from the k-th
+    shown_obs: Tensor | None = None  # `obs`, with a goal that `action` was for or led up to
     ahead: "Batch | None" = None  # its n-step form, for a learner that takes both
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # from `Learner.prepare`
     errors: list[Tensor] = field(default_factory=list)  # the first sets the priorities
@@ -130,6 +133,8 @@ class Learner(Stateful, ABC):
     actor: Actor
     takes_both_returns: ClassVar[bool] = False  # 1-step batches, with the n-step ones as `ahead`
     takes_three_states = False  # then `prepare` gets `third_obs`, the state after `next_obs`
+    takes_states_between: ClassVar[bool] = False  # then n-step batches have `between_obs`
+    imitates_every_row: ClassVar[bool] = False  # then hindsight batches have `shown_obs`
     kept_info: tuple[str, ...] = ()  # numbers in `info` that `prepare` gets
 
     @abstractmethod

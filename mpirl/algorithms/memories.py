@@ -13,7 +13,7 @@ from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.frames import FrameBuffer
-from mpirl.replay.mirrors import fitting
+from mpirl.replay.mirrors import Reflection, fitting
 from mpirl.replay.priorities import Priorities, PriorityRule
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, UniformSampler
@@ -40,12 +40,13 @@ class Memories:
         self, job: Job, settings: ReplaySettings, learner: Learner, *, frames: bool = False
     ) -> None:
         self._job, self._settings, self._learner, env = job, settings, learner, job.env
-        robots = job.tester.env.actions.size
-        self._mirrors = fitting(
-            _mirrors(settings, env), env.layout, robots, env.actions.size - robots
-        )
-        if len(self._mirrors) < len(settings.mirrors):
-            job.notes.append("mirrors whose sizes are not this environment's are left out")
+        self._mirrors = self._reflections()
+        if settings.moving_share + settings.frontier_share > 1 + 1e-9:
+            self._refuse(
+                f"moving_share={settings.moving_share} and frontier_share="
+                f"{settings.frontier_share} share one batch, so their sum must be at most 1",
+                "moving steps take what the frontier leaves",
+            )
         self._loader = self._sampler()
         widths = self._loader.widths(env.layout.size, env.actions.size)
         self._buffer: Callable[[int], ReplayBuffer] = partial(ReplayBuffer, widths=widths)
@@ -74,16 +75,43 @@ class Memories:
         if settings.prioritized_replay:
             bonuses = settings.prioritized_replay_eps, settings.demo_priority_bonus
             rule = PriorityRule(settings.prioritized_replay_alpha, *bonuses)
-            priorities = Priorities(buffer, len(self.demos or ()), rule)
+            priorities = Priorities(
+                buffer,
+                len(self.demos or ()),
+                rule,
+                workers=settings.workers,
+                needs_successor=sampler.three_states,
+            )
         return Replay(
             buffer,
             sampler,
             self._mirrors,
             settings.n_step,
             self.demos,
-            settings.demo_rows,
             priorities,
+            self._learner.takes_states_between,
         )
+
+    def _reflections(self) -> list[Reflection]:
+        job, env = self._job, self._job.env
+        robots = job.tester.env.actions.size
+        mirrors = _mirrors(self._settings, env)
+        reflections = fitting(mirrors, env.layout, robots, env.actions.size - robots)
+        if len(reflections) < len(mirrors):
+            job.notes.append("mirrors whose sizes are not this environment's are left out")
+        possible = []
+        for reflection in reflections:
+            if fault := reflection.fault(env.env.observation_space, env.layout, env.actions):
+                self._refuse(f"mirrors: {fault}", "that mirror is left out")
+            else:
+                possible.append(reflection)
+        return possible
+
+    def _refuse(self, fault: str, instead: str) -> None:
+        """Raise `fault`, unless the run resumes: its settings cannot change, and it must go on."""
+        if not self._settings.resume:
+            raise UsageError(fault)
+        self._job.notes.append(f"{fault}; {instead}")
 
     def _demos(self, data: StoredData) -> ReplayBuffer:
         ends, wanted = data.episodes.ends, self._settings.num_demo
@@ -96,6 +124,7 @@ class Memories:
     def _sampler(self) -> UniformSampler:
         sampler, learner = self._drawing(), self._learner
         sampler.kept_info, sampler.three_states = learner.kept_info, learner.takes_three_states
+        sampler.adds_shown_obs = learner.imitates_every_row
         return sampler
 
     def _drawing(self) -> UniformSampler:

@@ -47,17 +47,33 @@ def soft_value(values: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def soft_bootstrap(
+    actor: GaussianActor, batch: Batch, next_value: Tensor, alpha: Tensor, gamma: float
+) -> Tensor:
+    """`batch.bootstrap`, plus the entropy that an n-step return earns in the states between."""
+    target = batch.bootstrap(next_value, gamma)
+    if batch.between_obs is None or batch.between_discount is None:
+        return target
+    obs = batch.between_obs.flatten(0, 1)
+    noise = batch.noise(like=obs.new_empty(len(obs), batch.action.shape[1]))
+    log_prob = actor.sample(obs, noise)[1].view_as(batch.between_discount)
+    return target - alpha * (batch.between_discount * log_prob).sum(dim=-1)
+
+
+@torch.no_grad()
 def sac_target(
     actor: GaussianActor, critics: Critics, batch: Batch, alpha: Tensor, gamma: float
 ) -> Tensor:
     next_action, log_prob = actor.sample(batch.next_obs, batch.noise())
-    return batch.bootstrap(soft_value(critics(batch.next_obs, next_action), log_prob, alpha), gamma)
+    next_value = soft_value(critics(batch.next_obs, next_action), log_prob, alpha)
+    return soft_bootstrap(actor, batch, next_value, alpha, gamma)
 
 
 class SoftLearner(Learner):
     """What both forms of SAC have: a Gaussian actor, twin critics and the temperature."""
 
     actor: GaussianActor
+    takes_states_between = True
 
     def __init__(self, settings: SAC, kit: Kit) -> None:
         self.settings = settings

@@ -9,7 +9,7 @@ from mpirl.algorithms.cloning import with_cloning
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Metrics, critic_loss
 from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.sac import SAC, SoftLearner, soft_value
+from mpirl.algorithms.sac import SAC, SoftLearner, soft_bootstrap, soft_value
 from mpirl.algorithms.stage import Stage
 from mpirl.nets.actor_critic import Critics, move_towards, target_of
 from mpirl.rollout.exploration import sample_policy
@@ -42,7 +42,8 @@ class ValueSACLearner(SoftLearner):
         action, log_prob = self.actor.sample(batch.obs, batch.noise())
         alpha = self.update_temperature(log_prob)
         with torch.no_grad():
-            q_target = batch.bootstrap(self.target_value.first(batch.next_obs), self.settings.gamma)
+            next_value = self.target_value.first(batch.next_obs)
+            q_target = soft_bootstrap(self.actor, batch, next_value, alpha, self.settings.gamma)
             v_target = soft_value(self.critics(batch.obs, action), log_prob, alpha)
 
         q_loss = critic_loss(self.critics(batch.obs, batch.action), q_target, batch)

@@ -91,13 +91,14 @@ class TD3Learner(Learner):
         self.critic_optimizer.minimize(losses["loss/critic"])
 
         if batch.number % self.settings.policy_delay == 0:
-            losses["loss/actor"] = self.actor_loss(self.actor(batch.obs), batch)
+            losses["loss/actor"] = self.actor_loss(batch)
             self.actor_optimizer.minimize(losses["loss/actor"])
             move_towards(self.target_actor, self.actor, self.settings.tau)
             move_towards(self.target_critics, self.critics, self.settings.tau)
         return losses
 
-    def actor_loss(self, action: Tensor, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: Batch) -> Tensor:
+        action = self.actor(batch.obs)
         loss = td3_actor_loss(self.critics, batch.obs, action)
         return with_cloning(loss, action, batch, self.value, self.settings)
 
@@ -110,12 +111,18 @@ class TD3Learner(Learner):
 
 
 class TD3BCLearner(TD3Learner):
+    """TD3+BC. Its critics learn for all goals, and its actor for those that an action served."""
+
+    imitates_every_row = True
+
     def __init__(self, settings: TD3, kit: Kit, job: Job) -> None:
         super().__init__(settings, kit)
         self._mean_of_all = job.mean
 
-    def actor_loss(self, action: Tensor, batch: Batch) -> Tensor:
-        value = self.value(batch.obs, action)
+    def actor_loss(self, batch: Batch) -> Tensor:
+        obs = batch.obs if batch.shown_obs is None else batch.shown_obs
+        action = self.actor(obs)
+        value = self.value(obs, action)
         size = self._mean_of_all(np.array([value.abs().mean().item()])).item()
         return td3_bc_loss(value, action, batch, self.settings.bc_alpha / max(size, 1e-8))
 

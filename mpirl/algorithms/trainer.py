@@ -1,5 +1,6 @@
 """The learning half of an off-policy algorithm: from the workers' memories to updates."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.nets.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.replay.replay import Replay
+from mpirl.replay.replay import Replay, demo_rows
 from mpirl.rewards.shaping import TASK_REWARD, TRANSFORMS, Rewards
 from mpirl.rollout.evaluation import Scores
 from mpirl.settings.replay import ReplaySettings
@@ -32,6 +33,7 @@ from mpirl.state import State, Stateful
 
 SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its products
 VALUES_SAMPLED_AT_ONCE = 2**19  # of observations, over all workers; keeps batches in the cache
+STEPS_AHEAD_AT_ONCE = 16  # for each of those; a longer n_step samples for fewer updates at once
 _SAMPLERS_OWN = {"number", "relabelled", "failed", "info"}  # columns that no learner reads
 
 
@@ -149,6 +151,7 @@ class Trainer(Stateful):
         """Samples and normalizes for many updates at once, unless priorities change in between."""
         settings, size = self.settings, self.settings.batch_size
         values_per_update = size * settings.workers * self.job.env.layout.size
+        values_per_update *= math.ceil(settings.n_step / STEPS_AHEAD_AT_ONCE)
         most = 1 if settings.prioritized_replay else VALUES_SAMPLED_AT_ONCE // values_per_update
         unit = settings.reward_scale
         if settings.normalize_rewards:
@@ -156,12 +159,12 @@ class Trainer(Stateful):
         streams = [reader.rng for reader in self.readers]
         for first in range(0, len(numbers), max(most, 1)):
             block = numbers[first : first + max(most, 1)]
-            drawn = [r.memory.minibatches(len(block), size, r.rng) for r in self.readers]
+            drawn = [self._draw(reader, block) for reader in self.readers]
             names = [name for name in drawn[0] if name not in _SAMPLERS_OWN]
             rows = {n: self.job.tensor(np.hstack([rows[n] for rows in drawn])) for n in names}
             near, far = self._near(rows, unit), self._far(rows, unit)
             if "chance" in rows:
-                near["weight"] = self._weights(rows["chance"][..., 0], block[0] * anneal)
+                near["weight"] = self._weights(rows["chance"][..., 0], block[0] if anneal else 0)
             with torch.no_grad():
                 extras = self.learner.prepare(rows)
             for i, number in enumerate(block):
@@ -178,32 +181,48 @@ class Trainer(Stateful):
                     )
                 yield batch
 
+    def _draw(self, reader: Reader, updates: range) -> Rows:
+        """A worker's minibatches for the updates of these numbers."""
+        count, size = len(updates), self.settings.batch_size
+        if self.memories.demos is None:
+            return reader.memory.minibatches(count, size, reader.rng)
+        shown = demo_rows(self.settings.demo_share * size, reader.index, updates)
+        return reader.memory.minibatches(count, size, reader.rng, shown)
+
     def _near(self, rows: dict[str, Tensor], unit: float) -> dict[str, Tensor]:
         """The fields of batches, stacked."""
         obs, next_obs, reward = rows["obs"], rows["next_obs"], self._transformed(rows["reward"])
         reward = self.rewards(obs.flatten(0, 1), next_obs.flatten(0, 1), reward.flatten())
-        return {
+        fields = {
             "obs": self.normalizer(obs),
             "action": rows["action"],
             "reward": reward.unflatten(-1, (len(obs), -1)).movedim(-2, 0) * unit,
             "next_obs": self.normalizer(next_obs),
             "terminated": rows["terminated"].squeeze(-1).bool(),
-        } | ({"demo": rows["demo"].squeeze(-1)} if "demo" in rows else {})
+        }
+        if "demo" in rows:
+            fields["demo"] = rows["demo"].squeeze(-1)
+        if "shown_obs" in rows:
+            fields["shown_obs"] = self.normalizer(rows["shown_obs"])
+        return fields
 
     def _far(self, rows: dict[str, Tensor], unit: float) -> dict[str, Tensor]:
         """Those that differ for n-step returns."""
         if "far_obs" not in rows:
             return {}
-        gamma, steps = (
-            self.settings.gamma,
-            torch.arange(self.settings.n_step, device=self.job.device),
-        )
-        return {
+        gamma = self.settings.gamma
+        steps = torch.arange(self.settings.n_step, device=self.job.device)
+        fields = {
             "reward": (self._transformed(rows["far_reward"]) * gamma**steps).sum(dim=-1) * unit,
             "next_obs": self.normalizer(rows["far_obs"]),
             "terminated": rows["far_terminated"].squeeze(-1).bool(),
             "discount": gamma ** (rows["far_steps"].squeeze(-1) - 1),
         }
+        if "between_obs" in rows:
+            passed = steps[1:] < rows["far_steps"]
+            fields["between_obs"] = self.normalizer(rows["between_obs"])
+            fields["between_discount"] = torch.where(passed, gamma ** steps[1:], 0.0)
+        return fields
 
     def _weights(self, chance: Tensor, updates: int) -> Tensor:
         """(N P)^-beta, over its largest value on any rank. Collective."""

@@ -6,10 +6,13 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 
 
-def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int) -> Rows:
+def look_ahead(
+    buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int, *, states: bool = False
+) -> Rows:
     """The columns of the next k <= n steps, cut where the episode ends or is not yet stored.
 
-    `far_reward` [B, n] holds their rewards and then zeros, and `far_steps` holds k.
+    `far_reward` [B, n] holds their rewards and then zeros, and `far_steps` holds k. With `states`,
+    `between_obs` [B, n - 1, size] begins with the k - 1 observations from `next_obs` on.
     """
     numbers = rows["number"]
     ahead, end = numbers + np.arange(n), buffer.episode_range(numbers[:, 0])[1][:, None]
@@ -18,12 +21,15 @@ def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int
     counts = (ahead < end) & (terminated.cumsum(axis=1) == terminated)
     steps = counts.sum(axis=1, keepdims=True)
     last = sampler.following(buffer.take((numbers + steps - 1).ravel()), rows)
-    return {
+    columns = {
         "far_reward": reward * counts,
         "far_steps": steps.astype(np.float32),
         "far_obs": last["next_obs"],
         "far_terminated": last["terminated"],
     }
+    if states:
+        columns["between_obs"] = later["obs"].reshape(len(numbers), n, -1)[:, 1:]
+    return columns
 
 
 def third_state(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows) -> np.ndarray:

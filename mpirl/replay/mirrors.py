@@ -1,13 +1,23 @@
 """Reflects transitions through a task's symmetries, so that each teaches its mirror image too."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from mpirl.envs.spaces import ObservationLayout
+from mpirl.envs.actions import ActionChoice, Actions
+from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import Rows
 from mpirl.settings.replay import Mirror
+
+# The columns of a sample that hold observations.
+_OBSERVATIONS = ("obs", "next_obs", "third_obs", "far_obs", "between_obs", "shown_obs")
+# For one place of an observation: its low, its high, and whether it is either 0 or 1.
+_BIT, _UNBOUNDED = [[0.0], [1], [1]], [[-np.inf], [np.inf], [0]]
 
 
 class Reflection:
@@ -29,6 +39,11 @@ class Reflection:
         self._sign[positions + vectors] = -1
         self._offset = np.zeros(layout.size, dtype=np.float32)
         self._offset[positions] = 2 * mirror.get("plane", 0.0)
+        self._action_order = np.arange(action_size + object_actions)
+        for pair in mirror.get("swapped_actions", []):
+            self._action_order[_places(pair, action_size, "action")] = self._action_order[
+                pair[::-1]
+            ]
         self._action_sign = np.ones(action_size + object_actions, dtype=np.float32)
         self._action_sign[_places(mirror.get("action", []), action_size, "action")] = -1
         if object_actions:
@@ -39,12 +54,66 @@ class Reflection:
         return obs[..., self._order] * self._sign + self._offset
 
     def of_action(self, action: np.ndarray) -> np.ndarray:
-        return action * self._action_sign
+        return action[..., self._action_order] * self._action_sign
 
     def apply(self, rows: Rows, part: np.ndarray) -> None:
-        for name in (name for name in rows if name.endswith("obs")):
+        for name in rows.keys() & _OBSERVATIONS:
             rows[name][part] = self.of_obs(rows[name][part])
         rows["action"][part] = self.of_action(rows["action"][part])
+
+    def fault(
+        self, space: spaces.Space[Any], layout: ObservationLayout, actions: Actions
+    ) -> str | None:
+        """Why the reflected samples could not be the environment's, if its spaces show that."""
+        return self._action_fault(actions) or self._observation_fault(space, layout)
+
+    def _action_fault(self, actions: Actions) -> str | None:
+        negated = np.flatnonzero(self._action_sign < 0)
+        if isinstance(actions, ActionChoice):
+            if len(negated):
+                return "a Discrete action has no negative: list its pairs in swapped_actions"
+            return None
+        # Samples hold actions scaled to [-1, 1], so the map must be that of the bounds too.
+        bounds = np.stack([actions.low.ravel(), actions.high.ravel()])
+        reflected = np.sort(self.of_action(bounds), axis=0)
+        for place in np.flatnonzero(~np.isclose(reflected, bounds).all(axis=0)):
+            return (
+                f"place {place} of the action has the bounds {bounds[:, place]}, and its mirror "
+                f"image {reflected[:, place]}: make them equal with gymnasium's RescaleAction"
+            )
+        return None
+
+    def _observation_fault(self, space: spaces.Space[Any], layout: ObservationLayout) -> str | None:
+        given = ObservationLayout.of(space)
+        values = np.hstack([_values_of(leaf, space) for leaf in given.leaves])
+        if layout.size > given.size:  # an algorithm has widened the goals
+            goals = np.repeat(_UNBOUNDED, layout.size - given.own_size, axis=1)
+            values = np.hstack([values[:, : given.own_size], goals])
+        bounds, is_bit = values[:2], values[2]
+        reflected = np.sort(self.of_obs(bounds), axis=0)
+        overlap = np.minimum(bounds[1], reflected[1]) > np.maximum(bounds[0], reflected[0])
+        fits = np.isclose(reflected, bounds).all(axis=0) | (overlap & (is_bit == 0))
+        for place in np.flatnonzero(~fits):
+            if is_bit[place]:
+                return (
+                    f"place {place} of the observation is 0 or 1, and its mirror image is not: "
+                    "list the classes of a discrete value in swapped"
+                )
+            return (
+                f"place {place} of the observation has the bounds {bounds[:, place]}, and its "
+                f"mirror image lies outside them, in {reflected[:, place]}"
+            )
+        return None
+
+
+def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
+    """Three rows: the low and the high of each of a leaf's places, and whether it is 0 or 1."""
+    space: Any = reduce(getitem, leaf.path, observation_space)  # type: ignore[arg-type]
+    if leaf.classes or isinstance(space, spaces.MultiBinary):
+        return np.repeat(_BIT, leaf.size, axis=1)
+    if isinstance(space, spaces.Box):
+        return np.stack([space.low.ravel(), space.high.ravel(), np.zeros(leaf.size)])
+    return np.repeat(_UNBOUNDED, leaf.size, axis=1)  # a discrete goal, which stays a number
 
 
 def _places(indices: Sequence[int], size: int, what: str) -> list[int]:

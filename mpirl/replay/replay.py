@@ -1,5 +1,6 @@
 """One worker's memory: a buffer and perhaps demonstrations, read through a sampler."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,16 +14,32 @@ from mpirl.replay.priorities import Priorities
 from mpirl.replay.samplers import UniformSampler
 from mpirl.state import Stateful
 
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread most evenly over [0, 1)
+
+
+def demo_rows(mean: float, worker: int, updates: range) -> np.ndarray:
+    """The number of demonstrations in a worker's minibatch for each of the `updates`.
+
+    Where `mean` is no whole number, the workers take turns to round it up. So every worker has
+    that mean in the long run, and every whole batch is within one row of its share.
+    """
+    mean = round(mean, 9)  # a share such as 3/47 times its batch may miss the whole number
+    turn = np.array(updates) * _GOLDEN_RATIO % 1
+    before = np.floor(turn + worker * mean)
+    return (np.floor(turn + (worker + 1) * mean) - before).astype(np.int64)
+
 
 @dataclass
 class Replay(Stateful):
+    """A worker's replay memory, which stores its steps and draws its minibatches."""
+
     buffer: ReplayBuffer
     sampler: UniformSampler
     reflections: Sequence[Reflection] = ()
     n_step: int = 1
     demos: ReplayBuffer | None = None  # read by all workers of a rank, and never changed
-    demo_rows: int = 0  # in a minibatch, unless priorities decide
     priorities: Priorities | None = None
+    states_between: bool = False  # whether an n-step sample holds the states that it passes
 
     def saved_names(self) -> tuple[str, ...]:
         return ("buffer", "sampler", "priorities") if self.priorities else ("buffer", "sampler")
@@ -33,28 +50,37 @@ class Replay(Stateful):
     def end_episode(self) -> None:
         self.buffer.end_episode()
 
-    def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
-        """Columns [count, size, width]. With priorities, `count` is 1 and `chance` holds N P(i)."""
-        sources = self.buffer, self.demos
+    def minibatches(
+        self, count: int, size: int, rng: np.random.Generator, shown: np.ndarray | int = 0
+    ) -> Rows:
+        """Columns [count, size, ...], in which each minibatch ends with `shown` demonstrations.
+
+        Priorities decide that number themselves. Then `count` is 1, and `chance` holds N P(i).
+        """
+        drawn = []
         if self.priorities:
-            *numbers, chance = self.priorities.draw(size, rng)
-            pairs = zip(sources, numbers, strict=True)
-            drawn = [(b, self.sampler.read(b, n, rng)) for b, n in pairs if b and len(n)]
-        else:
-            shown = self.demo_rows if self.buffer else size
-            shares = zip(sources, (size - shown, shown), strict=True)
-            drawn = [(b, self.sampler.sample(b, count * n, rng)) for b, n in shares if b and n]
-        parts = []
-        for buffer, rows in drawn:
-            rows = self._complete(buffer, rows, rng)
-            if self.demos:
-                rows["demo"] = np.full_like(rows["reward"], buffer is self.demos)
-            parts.append(
-                {k: v.reshape(count, len(v) // count, v.shape[1]) for k, v in rows.items()}
-            )
-        if parts[1:]:
-            parts = [{name: np.hstack([part[name] for part in parts]) for name in parts[0]}]
-        return parts[0] | ({"chance": chance.reshape(1, size, 1)} if self.priorities else {})
+            own_numbers, demo_numbers, chance = self.priorities.draw(size, rng)
+            shown = len(demo_numbers)
+        elif not self.buffer:
+            shown = size
+        is_demo = np.arange(size) >= size - np.broadcast_to(shown, count)[:, None]
+        for buffer, places in ((self.buffer, ~is_demo), (self.demos, is_demo)):
+            if not places.any():
+                continue
+            assert buffer is not None
+            sampler = self._sampler_of(buffer)
+            if self.priorities:
+                numbers = demo_numbers if buffer is self.demos else own_numbers
+                rows = sampler.read(buffer, numbers, rng)
+            else:
+                rows = sampler.sample(buffer, int(places.sum()), rng)
+            drawn.append((buffer, rows))
+        batches = _interleaved([self._complete(*part, rng) for part in drawn], is_demo)
+        if self.demos:
+            batches["demo"] = is_demo[..., None].astype(np.float32)
+        if self.priorities:
+            batches["chance"] = chance.reshape(1, size, 1)
+        return batches
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
         buffer = self.buffer
@@ -64,11 +90,27 @@ class Replay(Stateful):
 
     def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
         """These transitions as updates will see them: mirrored, and with hindsight goals."""
-        return reflect(self.sampler.read(buffer, numbers, rng), self.reflections, rng)
+        return reflect(self._sampler_of(buffer).read(buffer, numbers, rng), self.reflections, rng)
+
+    def _sampler_of(self, buffer: ReplayBuffer) -> UniformSampler:
+        return self.sampler.for_demonstrations() if buffer is self.demos else self.sampler
 
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
         if self.n_step > 1:
-            rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
+            rows |= look_ahead(buffer, self.sampler, rows, self.n_step, states=self.states_between)
         if self.sampler.three_states:
             rows["third_obs"] = third_state(buffer, self.sampler, rows)
         return reflect(rows, self.reflections, rng)
+
+
+def _interleaved(parts: Sequence[Rows], is_demo: np.ndarray) -> Rows:
+    """Minibatches shaped like `is_demo`, from own rows and demonstrations, or from one of them."""
+    if len(parts) == 1:
+        return {name: v.reshape(*is_demo.shape, *v.shape[1:]) for name, v in parts[0].items()}
+    own, demos = parts
+    batches = {}
+    for name, column in own.items():
+        batches[name] = np.empty((*is_demo.shape, *column.shape[1:]), column.dtype)
+        batches[name][~is_demo] = column
+        batches[name][is_demo] = demos[name]
+    return batches

@@ -1,5 +1,6 @@
 """A sampler decides what is stored of a step, which transitions are drawn, and how they read."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mpirl.settings.replay import Strategy
 from mpirl.state import Stateful
 
 MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
+MOVING_SECOND_LOOK = 1024  # candidates, where a smaller number held none that moves
 FRONTIER_GOALS, FRONTIER_CANDIDATES = 64, 4096  # desired and achieved ones, compared at each draw
 
 
@@ -28,8 +30,11 @@ def off_the_last(buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Gener
 
 
 class UniformSampler(Stateful):
+    """Draws every stored transition with the same chance, and reads it as it was stored."""
+
     kept_info: tuple[str, ...] = ()  # numbers in `info` that get a column each
     three_states = False  # whether a sample goes on to the state after the next
+    adds_shown_obs = False  # whether a relabelled sample also holds a goal that its action served
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
         """The columns that its buffer needs."""
@@ -54,6 +59,10 @@ class UniformSampler(Stateful):
     def following(self, later: Rows, first: Rows) -> Rows:
         """Reads like `first` the transitions that follow it, as many for each of its rows."""
         return later
+
+    def for_demonstrations(self) -> "UniformSampler":
+        """The sampler for transitions whose actions are imitated."""
+        return self
 
 
 def goal_sources(
@@ -108,9 +117,12 @@ class HindsightSampler(UniformSampler):
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
         numbers = rng.integers(buffer.oldest, buffer.added, count)
         if self.moving_share:
-            places = np.flatnonzero(rng.random(count) < self.moving_share)
-            candidates = rng.integers(buffer.oldest, buffer.added, MOVING_CANDIDATES * count)
-            moving = candidates[self._will_move(buffer, candidates)]
+            # The frontier takes its share of these places too, so there must be more of them.
+            chance = self.moving_share / max(1 - self.frontier_share, self.moving_share)
+            places = np.flatnonzero(rng.random(count) < chance)
+            moving = self._moving(buffer, MOVING_CANDIDATES * count, rng)
+            if len(places) and not len(moving) and MOVING_CANDIDATES * count < MOVING_SECOND_LOOK:
+                moving = self._moving(buffer, MOVING_SECOND_LOOK, rng)
             if len(moving):
                 numbers[places] = np.resize(moving, len(places))
         if not self.frontier_share:
@@ -133,14 +145,21 @@ class HindsightSampler(UniformSampler):
         """`sources`, if given, are the transitions whose outcomes may become the goals."""
         rows, layout = super().read(buffer, numbers, rng), self.task.layout
         rows["relabelled"] = rng.random((len(numbers), 1)) < self.share
+        if self.adds_shown_obs:
+            rows["shown_obs"] = rows["obs"].copy()
         chosen = np.flatnonzero(rows["relabelled"])
         if len(chosen) == 0:
             return rows
+        numbers = rows["number"][chosen, 0]
         if sources is None:
-            sources = goal_sources(self.strategy, buffer, rows["number"][chosen, 0], rng)
+            sources = goal_sources(self.strategy, buffer, numbers, rng)
         else:
-            sources = sources[chosen]
+            start, end = buffer.episode_range(numbers)  # `off_the_last` may have changed episode
+            sources = sources[chosen].clip(start, end - 1)
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
+        if self.adds_shown_obs:
+            ahead = sources >= numbers
+            rows["shown_obs"][chosen[ahead], layout.desired] = goal[ahead]
         if self.goal_noise:
             goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:
@@ -154,6 +173,14 @@ class HindsightSampler(UniformSampler):
         chosen = np.flatnonzero(first["relabelled"].repeat(each))
         goal = first["obs"][chosen // each, self.task.layout.desired]
         return self._relabel(later, chosen, goal) if len(chosen) else later
+
+    def for_demonstrations(self) -> "HindsightSampler":
+        """An action is an example only for its own goal, and for those that it led up to."""
+        sampler = copy(self)
+        sampler.goal_noise = sampler.other_goal_share = 0.0
+        if self.strategy == "episode":
+            sampler.strategy = "future"
+        return sampler
 
     def _relabel(self, rows: Rows, chosen: np.ndarray, goal: np.ndarray) -> Rows:
         layout = self.task.layout
@@ -173,12 +200,14 @@ class HindsightSampler(UniformSampler):
         distances = np.square(achieved).sum(axis=1) - 2 * desired @ achieved.T  # less a constant
         return candidates[distances.argmin(axis=1)]
 
-    def _will_move(self, buffer: ReplayBuffer, numbers: np.ndarray) -> np.ndarray:
-        """Whether a step starts short of the goal that its episode achieves in the end."""
+    def _moving(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Of `count` random steps, those that start short of what their episode achieves."""
+        numbers = rng.integers(buffer.oldest, buffer.added, count)
         achieved, last = self.task.layout.achieved, buffer.episode_range(numbers)[1] - 1
         now = buffer.take_part(numbers, "obs", achieved)
         final = buffer.take_part(last, "next_obs", achieved)
-        return ~self.task.reaches(now, final, buffer.take_part(numbers, "info", slice(None)))
+        info = buffer.take_part(numbers, "info", slice(None))
+        return numbers[~self.task.reaches(now, final, info)]
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
         if self.task.tells_ending:

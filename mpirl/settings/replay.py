@@ -44,6 +44,7 @@ class Mirror(TypedDict, total=False):
     swapped: list[Annotated[list[Count], Len(2, 2)]]  # of the observation, such as left and right
     goal: list[Count]  # reflected in the plane
     action: list[Count]  # negated
+    swapped_actions: list[Annotated[list[Count], Len(2, 2)]]  # places, or Discrete actions from 0
     object_action: list[Count]  # negated, where an actuated object's action follows the robot's
 
 
@@ -136,11 +137,6 @@ class ReplaySettings(NetworkSettings, InputSettings):
     demo_priority_bonus: Positive = setting(
         1.0, "Their prioritized_replay_eps.", only_with=(WITH_DEMOS, _PRIORITIZED, _UNEVEN)
     )
-
-    @property
-    def demo_rows(self) -> int:
-        """In a worker's minibatch."""
-        return 0 if self.demo_file is None else max(1, round(self.demo_share * self.batch_size))
 
 
 def _group(first: str, last: str) -> tuple[str, ...]:

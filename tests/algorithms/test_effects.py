@@ -137,7 +137,7 @@ CHANGES = {
         "initial_std": 0.3,
         "extra_variance": 2,
         "extra_iterations": 1,
-        "mirrors": [{"action": [0]}],
+        "mirrors": [{"vectors": [0]}],
         "aux_form": "masked",
         "inverse_updates": 4,
         "object_hidden": 5,

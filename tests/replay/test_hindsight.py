@@ -3,37 +3,18 @@ import pytest
 import toy_envs
 from hypothesis import given
 from hypothesis import strategies as st
+from replays import filled
 from runs import sample_of
 
-from mpirl import logger
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.replay import Replay
-from mpirl.replay.samplers import HindsightSampler
 from mpirl.replay.sizing import node_memory
 from mpirl.replay.transfer import absorb, restored
-from mpirl.rollout.episode_log import EpisodeLog
-from mpirl.rollout.worker import Worker
 
 EPISODES = st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, max_size=5)
-ALWAYS = 1e12  # as replay_k
-
-
-def filled(make, steps, capacity, strategy="future", k=ALWAYS, **shares):
-    """A replay that a real worker has filled with random actions."""
-    env, rng = FlatEnv(make(), "test"), np.random.default_rng(0)
-    sampler = HindsightSampler(GoalTask(FlatEnv(make(), "probe")), strategy, k, **shares)
-    replay = Replay(
-        ReplayBuffer(capacity, sampler.widths(env.layout.size, env.actions.size)), sampler
-    )
-    worker = Worker(0, env, replay, rng, EpisodeLog("test", env.actions.size, ()))
-    worker._begin_episode()
-    with logger.scoped_configure(".", []):
-        for _ in range(steps):
-            worker.step(rng.uniform(-1, 1, env.actions.size))
-    return replay
 
 
 def stored(replay):
@@ -211,3 +192,10 @@ def test_the_frontier_leads_up_to_the_outcome_nearest_to_the_desired_goal(offset
     rows = sample_of(replay, 2000, np.random.default_rng(1))
     assert {*map(tuple, rows["obs"][:, 4:])} == {tuple(steps[nearest, 2:4])}
     assert {*map(tuple, rows["next_obs"][:, :2])} == {*map(tuple, steps[: nearest + 1, :2])}
+
+
+def test_a_frontier_goal_is_of_the_same_episode_in_samples_of_three_states():
+    replay = filled(lambda: toy_envs.Counter([(1, False), (4, False)]), 50, 50, frontier_share=0.3)
+    replay.sampler.three_states = True
+    episode, t, goal_episode, goal_t = sample_of(replay, 500, np.random.default_rng(0))["obs"].T
+    assert (goal_episode == episode).all() and (goal_t > t).all()

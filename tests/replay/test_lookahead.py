@@ -1,11 +1,17 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import toy_envs
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import record, sample_of, tiny
+from nets_by_hand import BATCH, critics
+from runs import batch_of, last_stage, record, sample_of, tiny
 
+from mpirl.algorithms.sac import SAC, SACLearner
+from mpirl.algorithms.sac_v import ValueSAC, ValueSACLearner
 from mpirl.algorithms.td3 import TD3Learner
 from mpirl.datasets.files import load_episodes, save_episodes
 from mpirl.envs.goals import GoalTask
@@ -80,3 +86,44 @@ def test_frames_stored_once_read_as_whole_observations(steps, capacity, depth):
     stored = frames.state_dict()["frames"]
     assert stored.dtype == torch.uint8
     assert stored.numel() == 64 * min(steps + depth * -(-steps // 7), capacity + depth)
+
+
+def test_the_states_between_have_the_new_goal_and_end_with_the_episode(tmp_path):
+    task = {"env": "toy_envs:Counter", "env_kwargs": {"episodes": [[5, True], [3, False]]}}
+    options = {"hindsight": True, "mirrors": [{"goal": [0]}], "normalize_observations": False}
+    options |= {"n_step": 4, "gamma": 0.5, "total_timesteps": 56, "total_batch_size": 100}
+    batch = batch_of(last_stage(tmp_path, "sac", **task, **options))
+    steps = 1 - batch.discount.log2().round()
+    assert set(steps.tolist()) == {1, 2, 3, 4}
+    for i in (1, 2, 3):
+        passed = i < steps
+        assert torch.equal(batch.between_discount[:, i - 1], 0.5**i * passed)
+        expected = batch.obs + torch.tensor([0, i, 0, 0])
+        assert torch.equal(batch.between_obs[passed, i - 1], expected[passed])
+
+
+@pytest.mark.parametrize(
+    ("learner", "settings", "targets"),
+    [
+        # Every state's entropy is 1, which is worth 0.2. The second row terminates.
+        (SACLearner, SAC(alpha=0.2, gamma=0.5), (1 + 0.2 * 0.75 + 0.125 * 2.7, 1 + 0.2 * 0.5)),
+        (ValueSACLearner, ValueSAC(gamma=0.5), (1 + 0.2 * 0.75 + 0.125 * 2, 1 + 0.2 * 0.5)),
+    ],
+)
+def test_a_soft_target_earns_entropy_in_the_states_between(learner, settings, targets):
+    actor = SimpleNamespace(
+        parameters=list, sample=lambda obs, noise: (0 * noise, -torch.ones(len(obs)))
+    )
+    kit = SimpleNamespace(
+        gaussian_actor=lambda: actor,
+        critics=lambda _, of_actions=True: critics(2.5) if of_actions else critics(2.0, inputs=1),
+        optimizer=lambda *_: SimpleNamespace(minimize=lambda loss: None),
+    )
+    batch = replace(
+        BATCH,
+        discount=torch.tensor([0.25, 0.5]),
+        between_obs=torch.zeros(2, 2, 1),
+        between_discount=torch.tensor([[0.5, 0.25], [0.5, 0]]),
+    )
+    loss = learner(settings, kit).update(batch)["loss/critic"].item()
+    assert loss == pytest.approx(sum((2.5 - target) ** 2 for target in targets) / 4)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import tiny
+from runs import last_stage, sample_of, tiny
 
 import mpirl
 from mpirl.envs.making import make_env
@@ -87,3 +87,42 @@ def test_a_bad_mirror_is_refused(mirror, message, tmp_path):
 def test_a_mirror_for_other_sizes_is_left_out_aloud(tmp_path):
     tiny(tmp_path, mirrors=[{"sizes": [25, 3, 4], "vectors": [7]}])
     assert "are left out" in (tmp_path / "log.txt").read_text()
+
+
+def target(**kwargs):
+    return {"env": "toy_envs:Target", "env_kwargs": kwargs}
+
+
+@pytest.mark.parametrize(
+    ("alg", "task", "mirror", "message"),
+    [
+        ("dqn", {}, {"action": [0, 1]}, "a Discrete action has no negative"),
+        ("td3", target(low=[-1], high=[3]), {"action": [0]}, "place 0 of the action has the bo"),
+        ("td3", target(low=[0, 0], high=[1, 2]), {"swapped_actions": [[0, 1]]}, "RescaleAction"),
+        ("td3", target(observations="discrete"), {"vectors": [1]}, "place 1 .* is 0 or 1"),
+        ("td3", target(observations="nested"), {"positions": [5], "plane": 0.4}, "5 .* is 0 or 1"),
+        ("td3", target(observations="nested"), {"swapped": [[0, 6]]}, "place 0 .* is 0 or 1"),
+        ("td3", target(observations="image"), {"vectors": [3]}, "place 3 .* lies outside"),
+    ],
+)
+def test_a_mirror_that_leaves_the_spaces_is_refused(alg, task, mirror, message, tmp_path):
+    with pytest.raises(mpirl.UsageError, match=message):
+        tiny(tmp_path, alg, mirrors=[mirror], **task)
+
+
+def test_a_mirror_may_swap_classes_flip_a_bit_and_negate_a_number():
+    env = FlatEnv(make_env("toy_envs:Target", {"observations": "nested"}), "test")
+    mirror = {"swapped": [[0, 1]], "positions": [4], "plane": 0.5, "vectors": [6], "action": [0]}
+    (reflection,) = fitting([mirror], env.layout, 1)
+    assert reflection.fault(env.env.observation_space, env.layout, env.actions) is None
+
+
+def test_swapped_discrete_actions_lead_where_the_mirrored_observations_do(tmp_path):
+    mirror = {"vectors": [0], "goal": [0], "swapped_actions": [[0, 1]]}
+    worker = last_stage(tmp_path, "dqn", mirrors=[mirror], exploration_final_eps=1).workers[0]
+    rows = sample_of(worker.memory, 400, worker.rng)
+    motion = rows["action"] @ np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])
+    expected = (rows["obs"][:, :2] + 0.2 * motion).clip(-1, 1)
+    np.testing.assert_allclose(rows["next_obs"][:, :2], expected, atol=1e-6)
+    stored = worker.memory.buffer.take(rows["number"][:, 0])
+    assert 0.1 < (stored["action"] != rows["action"]).any(axis=1).mean() < 0.5

@@ -2,20 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import tiny
+from replays import PAPER, buffer_of
+from runs import last_stage, sample_of, tiny
 
 import mpirl
 from mpirl.algorithms.trainer import Trainer
-from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.priorities import Priorities, PriorityRule, SumTree
-
-PAPER = PriorityRule(alpha=0.4, bonus=0.001, demo_bonus=1.0)
-
-
-def buffer_of(capacity, rows):
-    buffer = ReplayBuffer(capacity, {"x": 1})
-    buffer.extend({"x": np.arange(rows)[:, None]}, np.zeros(rows, bool))
-    return buffer
 
 
 @given(st.integers(1, 3000), st.integers(0, 99))
@@ -69,3 +61,33 @@ def test_weights_are_normalized_by_the_largest_on_any_rank_and_beta_rises(tmp_pa
         expected = chance ** -(0.4 + 0.6 * min(number / 20, 1))
         np.testing.assert_allclose(weight, expected / expected.max(), rtol=1e-5)
     assert weight.min() < 0.99
+
+
+def test_a_row_that_needs_a_successor_is_drawn_once_it_has_one():
+    buffer, rng = buffer_of(10, 1), np.random.default_rng(0)
+    priorities = Priorities(buffer, 0, PAPER, needs_successor=True)
+
+    def drawn():
+        numbers = priorities.draw(100, rng)[0]
+        priorities.update(np.ones(100))
+        return set(numbers)
+
+    assert drawn() == {0}  # there is no other
+    buffer.add(x=1)
+    assert drawn() == {0}
+    buffer.add(x=2)
+    assert drawn() == {0, 1}
+    buffer.end_episode()
+    buffer.add(x=3)
+    buffer.add(x=4)
+    assert drawn() == {0, 1, 3}
+
+
+def test_an_error_sets_the_priority_of_its_own_row_in_samples_of_three_states(tmp_path):
+    worker = last_stage(tmp_path, "maddpg_rae", prioritized_replay=True).workers[0]
+    memory = worker.memory
+    numbers = sample_of(memory, 2000, worker.rng)["number"][:, 0]
+    memory.priorities.update(numbers.astype(float))
+    leaves = memory.priorities.state_dict()["leaves"].numpy()
+    np.testing.assert_allclose(leaves[numbers % len(leaves)], (numbers + 1e-3) ** 0.6)
+    assert (leaves > 1e-9).sum() == len(set(numbers))
