@@ -1,4 +1,4 @@
-"""The text of a Slurm job that requeues itself until its run is complete."""
+"""Writing the bash scripts of Slurm jobs that requeue themselves until their run is complete."""
 
 import os
 import shlex
@@ -10,11 +10,14 @@ from mpirl.errors import UsageError
 from mpirl.mpi.launcher import mpirun_command
 from mpirl.mpi.library import find_library
 
-SCRIPT, LOG = "job.sh", "slurm.log"
-WARNING_SECONDS = 120
-IDLE_RESTARTS = 3
+# Files in the run's folder: the submitted script, and the job's output.
+SCRIPT = "job.sh"
+LOG = "slurm.log"
+WARNING_SECONDS = 120  # before the time limit, Slurm signals the job to save
+IDLE_RESTARTS = 3  # after so many restarts in a row without progress, the job gives up
 
-_TEMPLATE = """\
+# The script of a job. Its {run} part sets the bash variables job, folder and flags.
+_JOB_TEMPLATE = """\
 #!/bin/bash
 {directives}
 
@@ -53,18 +56,20 @@ echo "mpirl: requeueing after exit status $status"
 scontrol requeue "$job"
 exit "$status"
 """
-_ONE_RUN = """\
+# The {run} part for a single run, and then that for the tasks of a job array.
+_ONE_RUN_TEMPLATE = """\
 job=$SLURM_JOB_ID
 folder={folder}
 flags=({flags})"""
-_ARRAY = """\
+_ARRAY_TEMPLATE = """\
 # The SLURM_JOB_ID of one of the tasks stands for the whole array.
 job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
 case $SLURM_ARRAY_TASK_ID in
 {cases}
 esac
 mkdir -p "$folder" && exec >>"$folder/{log}" 2>&1 || exit 2"""
-_SRUN = """\
+# The {launch} part if srun starts the ranks.
+_SRUN_TEMPLATE = """\
 # MPICH names shared memory after the job and step, and trips over what a killed launch left there.
 # These empty steps give each launch another step number.
 for ((step = 0; step < SLURM_RESTART_COUNT; step++)); do srun --nodes=1 --ntasks=1 true; done
@@ -73,12 +78,15 @@ srun --mpi="${{SLURM_MPI_TYPE:-{protocol}}}" --wait=10 -c "${{SLURM_CPUS_PER_TAS
 """
 
 
-def slurm_script(
+def single_run_script(
     folder: Path, ranks: int, launcher: str, options: list[str], flags: list[str]
 ) -> str:
-    """`options` are for sbatch, and override ours. `flags` are for training."""
-    run = _ONE_RUN.format(folder=_words([str(folder)]), flags=_words(flags))
-    return _script(folder, ranks, launcher, options, run)
+    """Return the script of a job that trains one run in `folder`, with the training `flags`.
+
+    `options` are the user's options for sbatch, which override the script's own.
+    """
+    run = _ONE_RUN_TEMPLATE.format(folder=_bash_words([str(folder)]), flags=_bash_words(flags))
+    return _job_script(folder, ranks, launcher, options, run)
 
 
 def array_script(
@@ -89,29 +97,35 @@ def array_script(
     runs: list[tuple[Path, list[str]]],
     at_once: int | None,
 ) -> str:
-    """A task for each of `runs`, which are folders with their flags. Each requeues itself."""
+    """Return the script of a job array with a task for each run, which requeues itself alone.
+
+    `runs` holds each run's folder and training flags. At most `at_once` tasks run together.
+    """
     cases = "\n".join(
-        f"{task}) folder={_words([str(run)])} flags=({_words(flags)}) ;;"
+        f"{task}) folder={_bash_words([str(run)])} flags=({_bash_words(flags)}) ;;"
         for task, (run, flags) in enumerate(runs)
     )
     array = f"--array=0-{len(runs) - 1}" + (f"%{at_once}" if at_once else "")
-    return _script(folder, ranks, launcher, [array, *options], _ARRAY.format(cases=cases, log=LOG))
+    return _job_script(
+        folder, ranks, launcher, [array, *options], _ARRAY_TEMPLATE.format(cases=cases, log=LOG)
+    )
 
 
 def follow_up_script(after: str, output: Path, options: list[str], command: list[str]) -> str:
-    """Runs `mpirl COMMAND` on one core, when the job `after` has ended in whatever way."""
-    ours = [
+    """Return the script of a job that runs `mpirl COMMAND` once job `after` has ended or failed."""
+    own_options = [
         f"--job-name={output.parent.name}",
         f"--dependency=afterany:{after}",
         f"--output={_literal_pattern(str(output))}",
         *("--open-mode=truncate", "--nodes=1", "--ntasks=1", "--cpus-per-task=1"),
     ]
-    run = f"cd {_words([os.getcwd()])} && exec {_words([sys.executable, '-m', 'mpirl', *command])}"
-    return "\n".join(["#!/bin/bash", *map(_directive, options + ours), "", run, ""])
+    run = f"cd {_bash_words([os.getcwd()])} && exec {_bash_words([sys.executable, '-m', 'mpirl', *command])}"
+    return "\n".join(["#!/bin/bash", *map(_directive, options + own_options), "", run, ""])
 
 
-def _script(folder: Path, ranks: int, launcher: str, options: list[str], run: str) -> str:
-    ours = [
+def _job_script(folder: Path, ranks: int, launcher: str, options: list[str], run: str) -> str:
+    """Fill in the template of a job, whose `run` part says what it trains."""
+    own_options = [
         f"--job-name={folder.name}",
         f"--ntasks={ranks}",
         f"--output={_literal_pattern(str(folder / LOG))}",
@@ -119,27 +133,28 @@ def _script(folder: Path, ranks: int, launcher: str, options: list[str], run: st
         "--requeue",
         f"--signal=B:USR1@{WARNING_SECONDS}",
     ]
-    return _TEMPLATE.format(
-        directives="\n".join(map(_directive, ours + options)),
-        python=_words([sys.executable]),
+    return _JOB_TEMPLATE.format(
+        directives="\n".join(map(_directive, own_options + options)),
+        python=_bash_words([sys.executable]),
         run=run,
-        directory=_words([os.getcwd()]),
-        launch=_launch(launcher, ranks),
+        directory=_bash_words([os.getcwd()]),
+        launch=_launch_command(launcher, ranks),
         idle_restarts=IDLE_RESTARTS,
     )
 
 
-def _launch(launcher: str, ranks: int) -> str:
+def _launch_command(launcher: str, ranks: int) -> str:
+    """Return the bash text that starts `ranks` ranks of the command which follows it."""
     library = find_library() or ""
     if not library and ranks > 1:
         raise UsageError("found no MPI library: load your site's, or pip install 'mpirl[mpich]'")
     if launcher == "mpirun":
-        return _words([mpirun_command(ranks)[0], "--bind-to", "none", "-n", str(ranks)])
-    return _SRUN.format(protocol="pmix" if library.startswith("Open MPI") else "pmi2")
+        return _bash_words([mpirun_command(ranks)[0], "--bind-to", "none", "-n", str(ranks)])
+    return _SRUN_TEMPLATE.format(protocol="pmix" if library.startswith("Open MPI") else "pmi2")
 
 
-def _words(texts: Iterable[str]) -> str:
-    """Quoted for bash, on one line: sbatch would read a line that begins like a directive."""
+def _bash_words(texts: Iterable[str]) -> str:
+    """Quote words for bash, on one line: sbatch might take a second line for a directive."""
     return " ".join(
         shlex.quote(text)
         if text.isprintable()
@@ -149,7 +164,10 @@ def _words(texts: Iterable[str]) -> str:
 
 
 def _directive(option: str) -> str:
-    """sbatch splits these lines itself. It knows quotes and backslashes, and expands nothing."""
+    """Return the #SBATCH line of an option.
+
+    sbatch splits that line itself: it knows quotes and backslashes, and expands nothing.
+    """
     if not option.isprintable():
         raise UsageError(f"Slurm cannot take a line break or control character, as in {option!r}")
     if shlex.quote(option) != option:
@@ -158,5 +176,8 @@ def _directive(option: str) -> str:
 
 
 def _literal_pattern(path: str) -> str:
-    """Slurm expands %j and the like in a file name, unless the name holds a backslash."""
+    """Escape a path for sbatch's --output, so that it names exactly that file.
+
+    Slurm expands %j and the like in a file name, unless the name holds a backslash.
+    """
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")

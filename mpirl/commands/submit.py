@@ -9,7 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpirl.commands.parser import Parser
-from mpirl.commands.slurm_script import IDLE_RESTARTS, LOG, SCRIPT, WARNING_SECONDS, slurm_script
+from mpirl.commands.slurm_script import (
+    IDLE_RESTARTS,
+    LOG,
+    SCRIPT,
+    WARNING_SECONDS,
+    single_run_script,
+)
 from mpirl.commands.train import parse_flags
 from mpirl.errors import UsageError
 
@@ -23,22 +29,25 @@ Writes RUN/{SCRIPT}, whose output goes to RUN/{LOG}. The job saves {WARNING_SECO
 time limit and goes back into the queue, as it does after a crash. It gives up after
 {IDLE_RESTARTS} restarts without progress, a usage error or scancel. Add --resume to continue a run.
 `mpirl train --help` lists the training flags."""
-_PASSED_ON = {
-    "time": "limit of one stay on the nodes, as MINUTES, H:MM:SS or DAYS-HOURS",
-    "partition": "Slurm partition",
-    "account": "Slurm account",
-    "mem": "memory per node, such as 16G",
+# The flags that go to sbatch under the same name, with their help texts.
+_SBATCH_FLAGS = {
+    "time": "Slurm's time limit for the job, as MINUTES, H:MM:SS or DAYS-HOURS; "
+    "a run that needs longer saves and goes back into the queue",
+    "partition": "the Slurm partition (queue) to submit to",
+    "account": "the Slurm account that the job is charged to",
+    "mem": "the memory to ask Slurm for on each node, such as 16G",
 }
 
 
 def main(arguments: list[str]) -> int:
-    asked, flags = _parser().parse_known_args(arguments)
-    if asked.np < 1:
-        raise UsageError(f"-np needs a number of ranks, 1 or more, not {asked.np}")
-    check_slurm_flags(asked)
-    folder = _check_run(flags, asked.np)
-    script = slurm_script(folder, asked.np, asked.launcher, sbatch_options(asked), flags)
-    if asked.dry_run:
+    """Run `mpirl submit` with these command-line arguments, and return the exit status."""
+    args, flags = _parser().parse_known_args(arguments)
+    if args.np < 1:
+        raise UsageError(f"-np needs a number of ranks, 1 or more, not {args.np}")
+    check_slurm_flags(args)
+    folder = _check_run(flags, args.np)
+    script = single_run_script(folder, args.np, args.launcher, sbatch_options(args), flags)
+    if args.dry_run:
         print(script, end="")
     else:
         answer = sbatch(script, folder)
@@ -50,45 +59,60 @@ def main(arguments: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser("submit", _DESCRIPTION, _USAGE)
     add = parser.add_argument
-    add("-np", type=int, required=True, metavar="N", help="number of ranks")
+    add(
+        "-np",
+        type=int,
+        required=True,
+        metavar="N",
+        help="the number of MPI ranks (processes) to train on",
+    )
     add_slurm_flags(parser, time_is_required=True)
-    add("--dry_run", "--dry-run", action="store_true", help="print the script, and write nothing")
+    add(
+        "--dry_run",
+        "--dry-run",
+        action="store_true",
+        help="print the job's script, without submitting it or writing any file",
+    )
     return parser
 
 
 def add_slurm_flags(parser: Parser, *, time_is_required: bool) -> None:
+    """Add the flags that describe a Slurm job, which `submit` and `sweep` share."""
     add = parser.add_argument
-    for name, text in _PASSED_ON.items():
+    for name, text in _SBATCH_FLAGS.items():
         add(f"--{name}", required=time_is_required and name == "time", help=text)
     add(
         "--sbatch",
         action="append",
         default=[],
         metavar="OPTION",
-        help="any other option of sbatch, as in --sbatch=--nodes=2; may be repeated",
+        help="an option to pass to Slurm's sbatch as it is, as in --sbatch=--nodes=2; may be repeated",
     )
     add(
         "--launcher",
         choices=("srun", "mpirun"),
         default="mpirun",
-        help="what starts the ranks; by default mpirun, which needs no Slurm plugin",
+        help="the program that starts the MPI ranks inside the job; by default mpirun, "
+        "which works without an MPI plugin in Slurm",
     )
 
 
-def check_slurm_flags(asked: argparse.Namespace) -> None:
-    if not all(option.startswith("-") for option in asked.sbatch):
+def check_slurm_flags(args: argparse.Namespace) -> None:
+    """Refuse a malformed --sbatch, and a submission from a machine without Slurm."""
+    if not all(option.startswith("-") for option in args.sbatch):
         raise UsageError("--sbatch takes one option with its dashes, as in --sbatch=--nodes=2")
-    if not (asked.dry_run or shutil.which("sbatch")):
+    if not (args.dry_run or shutil.which("sbatch")):
         raise UsageError("found no sbatch: submit from a Slurm login node, or try --dry_run")
 
 
-def sbatch_options(asked: argparse.Namespace) -> list[str]:
-    named = [f"--{name}={value}" for name in _PASSED_ON if (value := getattr(asked, name))]
-    return [*named, *asked.sbatch]
+def sbatch_options(args: argparse.Namespace) -> list[str]:
+    """Return the options for sbatch that the user's flags ask for."""
+    named = [f"--{name}={value}" for name in _SBATCH_FLAGS if (value := getattr(args, name))]
+    return [*named, *args.sbatch]
 
 
 def _check_run(flags: list[str], ranks: int) -> Path:
-    """Refuse now what the job would refuse after hours in the queue. Returns the run folder."""
+    """Check the training flags now, and not after hours in the queue. Return the run's folder."""
     from mpirl.envs.making import make_env, time_limit  # here, so that help need not load torch
     from mpirl.training.config_files import PARAMS
     from mpirl.training.folder import require_usable

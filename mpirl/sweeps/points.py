@@ -83,13 +83,15 @@ def seed_points(values: SweepOptions, plan: SweepPlan, folder: Path) -> list[Swe
     ]
 
 
-def finished_run_folders(folder: Path) -> list[Path]:
-    """Return the folders of all runs of a sweep that used up the budget they were last given.
+def finished_run_folders(folder: Path, except_for: set[Path]) -> list[Path]:
+    """Return the folders of a sweep's runs that used up the budget they were last given.
 
     They include points that have left the plan, since a resume may replace values and seeds.
     """
     finished = []
     for params in sorted([*folder.glob(f"seed=*/{PARAMS}"), *folder.glob(f"*/seed=*/{PARAMS}")]):
+        if params.parent in except_for:
+            continue
         with suppress(UsageError):  # a damaged run counts as unfinished
             steps = _steps_done(params.parent)
             if steps is not None and steps >= read_config(params)["num_timesteps"]:

@@ -55,6 +55,7 @@ class Search:
 
     @property
     def is_finished(self) -> bool:
+        """Whether all planned trials have ended, with a score or with a failure."""
         return sum(trial.state.is_finished() for trial in self._trials()) >= self._plan.trials
 
     def run(self, runner: LocalRunner) -> None:

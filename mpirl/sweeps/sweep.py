@@ -99,10 +99,7 @@ class Sweep:
 
     def _earlier_runs(self, current: list[LoggedRun]) -> list[LoggedRun]:
         """Return the finished runs in the folder that are not among the `current` ones."""
-        current_folders = {run.path for run in current}
-        folders = [
-            path for path in finished_run_folders(self.folder) if path not in current_folders
-        ]
+        folders = finished_run_folders(self.folder, except_for={run.path for run in current})
         # A grid with one more setting runs an earlier point again in a folder of another name.
         # That is the same seed, which must not count twice.
         distinct = {experiment_and_seed(run): run for run in find_runs(folders)}

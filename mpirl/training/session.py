@@ -171,8 +171,9 @@ def _train(loop: Loop) -> None:
 def _draw_progress(loop: Loop) -> None:
     """The run is saved by now, so a picture that cannot be made is no reason to fail."""
     with extended_timeout():  # matplotlib lists the fonts on its first use
+        from mpirl.results.keys import STEPS, UPDATES
         from mpirl.results.run_figure import PICTURE, draw_run
-        from mpirl.results.runs import STEPS, UPDATES, find_runs
+        from mpirl.results.runs import find_runs
 
         try:
             run = find_runs([loop.folder])[0]
