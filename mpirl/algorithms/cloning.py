@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mpirl.algorithms.learner import Batch
-from mpirl.settings import NonNegative, setting
+from mpirl.settings import Condition, NonNegative, setting
 from mpirl.settings.replay import DEMOS, WITH_DEMOS, OffPolicySettings
 
 DEMO_ROWS = 128  # baselines sums over as many, and its weights are made for that
+_CLONING_LOSS = WITH_DEMOS, Condition("bc_loss", lambda s: s.bc_loss)
+_WEIGHTED = Condition("aux_loss_weight above 0", lambda s: s.aux_loss_weight > 0)
 
 Value = Callable[[Tensor, Tensor], Tensor]
 
@@ -19,15 +21,21 @@ Value = Callable[[Tensor, Tensor], Tensor]
 class CloningSettings(OffPolicySettings):
     """Settings of the actors that can imitate demonstrations."""
 
-    bc_loss: bool = setting(True, "With demo_file, add the cloning error to the actor's loss.")
-    q_filter: bool = setting(True, "Clone only where the critic prefers the demonstration.")
+    bc_loss: bool = setting(
+        True, "Add the cloning error to the actor's loss.", only_with=WITH_DEMOS
+    )
+    q_filter: bool = setting(
+        True,
+        "Clone only where the critic prefers the demonstration.",
+        only_with=(*_CLONING_LOSS, _WEIGHTED),
+    )
     prm_loss_weight: NonNegative = setting(
-        2.0, "Weight of the actor's own loss, beside cloning.", only_with=WITH_DEMOS
+        2.0, "Weight of the actor's own loss, beside cloning.", only_with=_CLONING_LOSS
     )
     aux_loss_weight: NonNegative = setting(
         0.0078,
         f"Weight of the cloning error, summed as over {DEMO_ROWS} rows.",
-        only_with=WITH_DEMOS,
+        only_with=_CLONING_LOSS,
     )
 
 

@@ -17,6 +17,7 @@ from mpirl.nets.actor_critic import move_towards, target_of
 from mpirl.nets.q_network import QNetwork
 from mpirl.rollout.exploration import EpsilonGreedy
 from mpirl.settings import (
+    Condition,
     Count,
     NonNegative,
     Positive,
@@ -25,11 +26,20 @@ from mpirl.settings import (
     Share,
     setting,
 )
+from mpirl.settings.conditions import EnvCondition
 from mpirl.settings.replay import ReplaySettings
+
+# The convolutional encoder scales pixels by itself.
+_NO_PIXELS = EnvCondition(
+    "network=mlp, or observations that are no image",
+    lambda job: job.settings.network == "mlp" or image_shape(job.env.layout) is None,
+)
+_STANDARDIZING = dict.fromkeys(("normalize_observations", "norm_eps", "norm_clip"), _NO_PIXELS)
+_LAGGING = Condition("a target network that lags", lambda s: s.target_interval > 1 or s.tau < 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(ReplaySettings):
+class DQN(ReplaySettings, only_with=_STANDARDIZING):
     """Double, dueling Q-learning, for discrete actions."""
 
     env = "CartPole-v1"
@@ -40,13 +50,18 @@ class DQN(ReplaySettings):
     critic_lr: Positive = 5e-4
     tau: PositiveShare = 1.0
     target_interval: PositiveCount = setting(200, "Updates between moves of the target.")
-    double_q: bool = setting(True, "The online network picks the action that the target rates.")
+    double_q: bool = setting(
+        True, "The online network picks the action that the target rates.", only_with=_LAGGING
+    )
     dueling: bool = setting(True, "Learn the state's value and the actions' advantages.")
     network: Literal["auto", "mlp", "cnn"] = setting(
         "auto", "auto: cnn if an observation is one uint8 image, or a stack of them."
     )
     exploration_steps: Count = setting(
-        10_000, "Steps in which epsilon falls from 1.", total="total_exploration_steps"
+        10_000,
+        "Steps in which epsilon falls from 1.",
+        total="total_exploration_steps",
+        only_with=Condition("exploration_final_eps below 1", lambda s: s.exploration_final_eps < 1),
     )
     exploration_final_eps: Share = setting(0.02, "Chance of a uniform action after those.")
 
@@ -86,9 +101,17 @@ class DQfD(DQN):
     prioritized_replay_alpha = 0.4
     prioritized_replay_beta0 = 0.6
     pretrain_updates: PositiveCount = setting(3000, "Updates on the demonstrations alone.")
-    margin: NonNegative = setting(0.8, "By which a demonstrated action is to lead the others.")
+    margin: NonNegative = setting(
+        0.8,
+        "By which a demonstrated action is to lead the others.",
+        only_with=Condition("margin_weight above 0", lambda s: s.margin_weight > 0),
+    )
     margin_weight: NonNegative = setting(1.0, "Weight of that loss.")
-    n_step_weight: NonNegative = setting(1.0, "Weight of the n-step loss, beside the 1-step one.")
+    n_step_weight: NonNegative = setting(
+        1.0,
+        "Weight of the n-step loss, beside the 1-step one.",
+        only_with=Condition("n_step above 1", lambda s: s.n_step > 1),
+    )
 
     def stages(self, job: Job) -> list[Stage]:
         if self.demo_file is None:
