@@ -104,14 +104,17 @@ class HindsightSampler(UniformSampler):
     def columns(self, step: Step) -> dict[str, Any]:
         """`failed` marks a termination that another goal would not have prevented."""
         info = self.task.info_fields.encode(step.info)
-        failed = step.terminated and not self._ended_by_goal(step.next_obs, step.success, info)
+        failed = step.terminated and not self._ended_by_goal(
+            step.obs, step.next_obs, step.success, info
+        )
         return super().columns(step) | {"failed": failed, "info": info}
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
         rows, info = episodes.transitions(steps), info_rows(episodes, steps, self.task)
         failed = rows["terminated"].copy()
         for row in np.flatnonzero(failed):
-            failed[row] = not self._ended_by_goal(rows["next_obs"][row], None, info[row])
+            obs, next_obs = rows["obs"][row], rows["next_obs"][row]
+            failed[row] = not self._ended_by_goal(obs, next_obs, None, info[row])
         return rows | {"failed": failed, "info": info}
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
@@ -214,11 +217,23 @@ class HindsightSampler(UniformSampler):
             return self.task.terminated(achieved, goal, info)
         return self.ends_on_success and self.task.reaches(achieved, goal, info)
 
-    def _ended_by_goal(self, next_obs: np.ndarray, success: float | None, info: np.ndarray) -> bool:
-        layout, obs = self.task.layout, next_obs[None]
-        outcome = obs[:, layout.achieved], obs[:, layout.desired], info[None]
+    def _ended_by_goal(
+        self, obs: np.ndarray, next_obs: np.ndarray, success: float | None, info: np.ndarray
+    ) -> bool:
+        """Whether a terminal step ended because its goal was reached.
+
+        That is the goal that it was taken for, or the next one in a task that moves its goal first.
+        """
+        layout = self.task.layout
+        outcomes = [
+            (next_obs[None, layout.achieved], seen[None, layout.desired], info[None])
+            for seen in (obs, next_obs)
+        ]
         if self.task.tells_ending:
-            return bool(self.task.terminated(*outcome).item())
-        succeeded = bool(self.task.reaches(*outcome).item() if success is None else success)
+            return any(self.task.terminated(*outcome).item() for outcome in outcomes)
+        if success is None:
+            succeeded = any(self.task.reaches(*outcome).item() for outcome in outcomes)
+        else:
+            succeeded = bool(success)
         self.ends_on_success |= succeeded
         return succeeded

@@ -23,7 +23,11 @@ from mpirl.algorithms.offline.examples import Examples
 from mpirl.commands import collect, convert
 from mpirl.datasets import files, minari_io
 from mpirl.datasets.files import load_episodes
+from mpirl.envs.goals import GoalTask
+from mpirl.envs.making import make_env
+from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
+from mpirl.replay.samplers import HindsightSampler
 
 WAYPOINTS = "dataset_envs:Waypoints"
 BOX = spaces.Box(-1, 1, (2,))
@@ -283,3 +287,18 @@ def test_other_rewards_are_computed_for_the_goal_that_the_step_was_taken_for():
     path = record(Path("a.npz"), WAYPOINTS, episodes=1)
     dense = converted(path, f"--env_kwargs={json.dumps({'dense': True})}")
     np.testing.assert_allclose(dense.rewards, [-0.499, -0.002, -0.497, -0.004], rtol=1e-6)
+
+
+@pytest.mark.parametrize("goal_moves_first", [False, True])
+def test_an_episode_that_ends_at_its_goal_has_not_failed(goal_moves_first):
+    kwargs = {"ends": True, "goal_moves_first": goal_moves_first}
+    episodes = load_episodes(record(Path("a.npz"), WAYPOINTS, episodes=1, **kwargs))
+    env = FlatEnv(make_env(WAYPOINTS, kwargs), WAYPOINTS)
+    task = GoalTask(env)
+    demonstrated, played = (HindsightSampler(task, "future", 4) for _ in range(2))
+    rows = demonstrated.recorded(episodes, np.arange(2))
+    assert rows["terminated"].ravel().tolist() == [0, 1] and not rows["failed"].any()
+    env.reset(0)
+    env.step(np.zeros(1))
+    assert not played.columns(env.step(np.zeros(1)))["failed"]
+    assert demonstrated.ends_on_success and played.ends_on_success
