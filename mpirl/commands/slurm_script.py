@@ -119,7 +119,8 @@ def follow_up_script(after: str, output: Path, options: list[str], command: list
         f"--output={_literal_pattern(str(output))}",
         *("--open-mode=truncate", "--nodes=1", "--ntasks=1", "--cpus-per-task=1"),
     ]
-    run = f"cd {_bash_words([os.getcwd()])} && exec {_bash_words([sys.executable, '-m', 'mpirl', *command])}"
+    mpirl = _bash_words([sys.executable, "-m", "mpirl", *command])
+    run = f"cd {_bash_words([os.getcwd()])} && exec {mpirl}"
     return "\n".join(["#!/bin/bash", *map(_directive, options + own_options), "", run, ""])
 
 

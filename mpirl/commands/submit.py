@@ -86,7 +86,7 @@ def add_slurm_flags(parser: Parser, *, time_is_required: bool) -> None:
         action="append",
         default=[],
         metavar="OPTION",
-        help="an option to pass to Slurm's sbatch as it is, as in --sbatch=--nodes=2; may be repeated",
+        help="an option to pass on to Slurm's sbatch, as in --sbatch=--nodes=2; may be repeated",
     )
     add(
         "--launcher",

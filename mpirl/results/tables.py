@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -174,6 +174,8 @@ def _records(lines: list[str], delimiter: str) -> Iterator[NumberedCells]:
 
 def _numbers(path: Path, key: str, cells: Sequence[str], lines: Sequence[int]) -> np.ndarray:
     """Parse the cells of column `key`, which stand on `lines`. An empty cell becomes NaN."""
+    with suppress(ValueError):  # the quick way, for a column of nothing but numbers
+        return np.array(list(map(float, cells)))
     values = []
     for line, cell in zip(lines, cells, strict=True):
         try:
