@@ -91,6 +91,10 @@ class _GoalFunction:
 class GoalTask:
     """Rewards and endings for rows of flat goals and of `info_fields`."""
 
+    # For observations that hold values which depend on the goal: from such observations and new
+    # goals, it computes all that comes before their two goals.
+    for_new_goal: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+
     def __init__(self, env: FlatEnv) -> None:
         self.layout = layout = env.layout
         self._leaf, self.goal_size = layout.leaves[-1], layout.goal_size
@@ -147,6 +151,12 @@ class GoalTask:
     def reaches(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
         """Whether the reward is as good as that for standing right on the goal."""
         return self.reward(achieved, desired, info) >= self.reward(desired, desired, info)
+
+    def set_goals(self, obs: np.ndarray, chosen: np.ndarray, goals: np.ndarray) -> None:
+        """Give the `chosen` rows of `obs` other desired goals, in place."""
+        if self.for_new_goal is not None and len(goals):
+            obs[chosen, : self.layout.own_size] = self.for_new_goal(obs[chosen], goals)
+        obs[chosen, self.layout.desired] = goals
 
     def widened(self, layout: ObservationLayout) -> "GoalTask":
         """For goals that begin with this task's, and go on with values that it ignores."""

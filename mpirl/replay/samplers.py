@@ -162,7 +162,7 @@ class HindsightSampler(UniformSampler):
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
         if self.adds_shown_obs:
             ahead = sources >= numbers
-            rows["shown_obs"][chosen[ahead], layout.desired] = goal[ahead]
+            self.task.set_goals(rows["shown_obs"], chosen[ahead], goal[ahead])
         if self.goal_noise:
             goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:
@@ -187,7 +187,8 @@ class HindsightSampler(UniformSampler):
 
     def _relabel(self, rows: Rows, chosen: np.ndarray, goal: np.ndarray) -> Rows:
         layout = self.task.layout
-        rows["obs"][chosen, layout.desired] = rows["next_obs"][chosen, layout.desired] = goal
+        for name in ("obs", "next_obs"):
+            self.task.set_goals(rows[name], chosen, goal)
         outcome = rows["next_obs"][chosen, layout.achieved], goal, rows["info"][chosen]
         rows["reward"][chosen, 0] = self.task.reward(*outcome)
         rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)

@@ -39,6 +39,16 @@ def top_share(bonus: np.ndarray, last: np.ndarray, share: float) -> np.ndarray:
     return kept
 
 
+def _model_file(path: Path) -> Path:
+    return path / CURIOSITY_MODEL if path.is_dir() else path
+
+
+def stored_encoding(path: Path) -> Encoding:
+    """The kind of encoder in a curiosity model's file, or in that of a run folder."""
+    encoding: Encoding = CURIOSITY_FILE.read(_model_file(path))["form"]["encoder"]
+    return encoding
+
+
 @dataclass(frozen=True)
 class CuriosityForm:
     encoder: Encoding
@@ -88,7 +98,7 @@ class CuriosityModel(nn.Module):
 
     def load(self, path: Path, *, encoder_alone: bool) -> None:
         """From a file, or from that of a run folder."""
-        file = path / CURIOSITY_MODEL if path.is_dir() else path
+        file = _model_file(path)
         part = "encoder." if encoder_alone else ""
         theirs, ours = (
             {name: value for name, value in weights.items() if name.startswith(part)}

@@ -36,7 +36,7 @@ CHANGES_WITH = [
     ({"env": "toy_envs:Catch"}, {"network": "mlp"}),
     ({"total_nsteps": 24}, {"lr_schedule": "constant"}),
     (CURIOUS, {"curiosity": "rnd", "external_weight": 0.5, "curiosity_bonus": "cosine"}),
-    (CURIOUS, {"curiosity_top_share": 0.5, "curiosity_encoder": "dense", "curiosity_hidden": 5}),
+    (CURIOUS, {"curiosity_top_share": 0.5, "curiosity_encoder": "identity", "curiosity_hidden": 5}),
     (CURIOUS, {"curiosity_forward_weight": 0.2, "curiosity_lr": 0.1, "curiosity_updates": 2}),
     (CURIOUS, {"total_curiosity_batch_size": 7, "total_curiosity_buffer_size": 30}),
     (DENSE, {"curiosity_features": 3, "curiosity_freeze": "encoder"}),

@@ -42,7 +42,7 @@ def test_k_max_rises_at_a_quarter_and_not_below_on_every_rank(comm, tmp_path, mo
     for successes, k_max in ((24, 1), (25, 1 + 144 // 36)):
 
         def trial(self, policy, number, score, successes=successes):
-            return {"success_rate": float(number < successes), "return": 0.0}
+            return {"success_rate": float(number < successes), "return": 0.0, "length": 1}
 
         monkeypatch.setattr(EpisodePlayer, "trial", trial)
         probes = {"probe_episodes": 100, "probe_success": 0.25}

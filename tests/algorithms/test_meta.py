@@ -65,7 +65,9 @@ def test_the_product_of_gaussians_and_its_kl():
 @pytest.mark.mpi(ranks=2)
 def test_the_kl_weight_does_not_depend_on_the_ranks(comm, mpi_ranks):
     mine = torch.arange(8.0)[:, None].chunk(mpi_ranks)[comm.rank]
-    penalty = kl_penalty(mine, torch.ones_like(mine), PEARL(meta_batch=8)).item()
+    penalty = kl_penalty(
+        mine, torch.ones_like(mine), torch.ones(len(mine)), PEARL(meta_batch=8)
+    ).item()
     assert comm.allreduce(penalty) / mpi_ranks == pytest.approx(0.1 * 140 / 2)
 
 
@@ -123,8 +125,8 @@ def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_
     while worker.log.length or memory.left != {"prior": 20, "posterior": 40}:
         worker.step(np.zeros(2))
     task = memory.task
-    for mark in (0.25, 0.5, 0.75):  # the second phase begins with an episode from the prior
-        assert memory.task == task and (memory.z == believed).all() == (mark == 0.75)
+    for mark in (0.25, 0.5, 0.75):
+        assert memory.task == task and (memory.z == believed).all() == (mark > 0.25)
         for _ in range(20):
             worker.step(np.full(2, mark))
     assert set(memory.contexts.sample(task, 200, worker.rng)["action"].ravel()) == {0.25}
@@ -176,7 +178,7 @@ def test_fine_tuning_gathers_first_and_then_leaves_z_and_the_encoder(pearl, tmp_
 
 def test_scripted_levels_match_the_oracle_and_a_goal_becomes_one_row():
     settings = HierarchicalPEARL(gamma=0.9, buffer_size=100, start_steps=20)
-    memory, env = HierarchyMemory(settings, [0], (2, 2)), FlatEnv(make_env(POINT, {}), "a test")
+    memory, env = HierarchyMemory(settings, [0], 1, (2, 2)), FlatEnv(make_env(POINT, {}), "a test")
     env.reset(0, {"task": memory.begin_episode(None, np.random.default_rng(0))})
     goal, oracle, rewards = env.env.unwrapped.parameter, env.obs, []
     for _ in range(20):
@@ -224,7 +226,7 @@ def test_incremental_and_batch_posteriors_agree_in_any_order(aggregation):
 
 def test_the_process_loss():
     errors, mean = torch.tensor([[[1.0, 2]], [[0, 0]]]), torch.tensor([[1.5], [0]])
-    loss = process_loss(errors, mean, torch.tensor([[0.75], [1]]))
+    loss = process_loss(errors, mean, torch.tensor([[0.75], [1]]), torch.ones(2))
     assert loss.item() == pytest.approx((2.5 + 1.14384) / 2, abs=1e-5)
 
 

@@ -281,7 +281,7 @@ def test_visited_transitions_and_histograms_can_be_saved(tmp_path, monkeypatch):
     assert set(episodes.rewards) <= {0, -1}
     values = [v for e in read_events(*(tmp_path / "run/tb").iterdir()) for v in e.summary.value]
     histograms = [v.histo for v in values if v.tag == "curiosity/forward_model.flat"]
-    assert len(histograms) == 4 and sum(histograms[0].bucket) == histograms[0].num == 198
+    assert len(histograms) == 4 and sum(histograms[0].bucket) == histograms[0].num == 266
     assert "curiosity/forward_model.flat" not in mpirl.logger.read_tb(tmp_path / "run/tb")
 
 

@@ -19,7 +19,7 @@ WRITTEN_IN = "/tmp/stored-runs"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 OBS = {"observation": [0.5, -0.5], "achieved_goal": [0.5, -0.5], "desired_goal": [0, 0.25]}
 # A fault in how these learn was mended after format 1, so their losses now end elsewhere.
-LEARN_OTHERWISE = {"sac", "dqfd"}
+LEARN_OTHERWISE = {"follow_object", "sac", "dqfd"}
 
 
 def actions(policy):

@@ -54,11 +54,11 @@ class HierarchyMemory(TaskMemory):
     saved = (*TaskMemory.saved, "low", "goal", "start", "gain", "taken")
 
     def __init__(
-        self, settings: HierarchicalPEARL, tasks: list[int], sizes: tuple[int, int]
+        self, settings: HierarchicalPEARL, tasks: list[int], weight: float, sizes: tuple[int, int]
     ) -> None:
         size = sizes[0]
         super().__init__(
-            settings, tasks, {}, sizes, UniformSampler().widths(size, size) | {"steps": 1}
+            settings, tasks, weight, {}, sizes, UniformSampler().widths(size, size) | {"steps": 1}
         )
         self.low = ReplayBuffer(settings.buffer_size, self.widths | {"target": size})
         self.goal, self.start = np.zeros((2, size), np.float32)  # the goal is in units of its range
@@ -147,7 +147,8 @@ class HierarchyStage(BeliefStage):
         env, settings = self.job.env, self.settings
         assert isinstance(settings, HierarchicalPEARL)
         tasks = self.family.share(index, settings.workers)
-        return HierarchyMemory(settings, tasks, (env.layout.size, env.actions.size))
+        weight = self.family.weight(index, settings.workers)
+        return HierarchyMemory(settings, tasks, weight, (env.layout.size, env.actions.size))
 
     def act(self, streams: Streams) -> np.ndarray:
         """Every worker draws a goal, so that its stream does not depend on the others'."""

@@ -3,7 +3,7 @@ infers from some of its transitions.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,9 +59,7 @@ class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
         1e-3, "Weight of the policy's squared means and log deviations."
     )
     prior_steps: PositiveCount = setting(400, "Steps of a visit to a task with z from the prior.")
-    posterior_steps: Count = setting(
-        600, "Steps that follow; after their first episode, z is from the posterior."
-    )
+    posterior_steps: Count = setting(600, "Steps that follow, with z from the posterior.")
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
         3, "Episodes of a held-out task in a test. The last one counts."
     )
@@ -71,9 +69,13 @@ class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
         return [PEARLStage(job, PEARLLearner)]
 
 
-def kl_penalty(mean: Tensor, variance: Tensor, settings: PEARL) -> Tensor:
-    """The sum over the whole meta-batch, once the ranks have averaged their gradients."""
-    return settings.kl_weight * settings.meta_batch * kl_from_prior(mean, variance).mean()
+def kl_penalty(mean: Tensor, variance: Tensor, weight: Tensor, settings: PEARL) -> Tensor:
+    """The weighted sum of the tasks' KL from the prior.
+
+    It is that of the whole meta-batch, once the ranks have averaged their gradients.
+    """
+    weighted = weight * kl_from_prior(mean, variance)
+    return settings.kl_weight * settings.meta_batch * weighted.mean()
 
 
 def with_z(obs: Tensor, z: Tensor) -> Tensor:
@@ -110,18 +112,22 @@ class PEARLLearner(Learner):
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         own = {name.removeprefix("context_"): rows[name] for name in rows if "context_" in name}
         context = context_rows(own, self._normalizer, self.belief.with_next)
-        return {"context": context.unflatten(1, (-1, self.settings.context_size))}
+        context = context.unflatten(1, (-1, self.settings.context_size))
+        row_weight = rows["task_weight"].squeeze(-1)
+        task_weight = row_weight.unflatten(1, (context.shape[1], -1))[..., 0].contiguous()
+        return {"context": context, "row_weight": row_weight, "task_weight": task_weight}
 
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
+        batch = replace(batch, weight=batch.extras["row_weight"])
         mean, variance = self.belief.infer(batch.extras["context"])
         z = mean + variance.sqrt() * batch.noise(mean)
         obs = with_z(batch.obs, z)
         with torch.no_grad():
             next_value = self.target_value.first(with_z(batch.next_obs, z))
             target = batch.bootstrap(next_value, settings.gamma)
-        q_loss = batch.mean_loss(self.critics(obs, batch.action) - target)
-        kl = kl_penalty(mean, variance, settings)
+        q_loss = batch.mean((self.critics(obs, batch.action) - target).square())
+        kl = kl_penalty(mean, variance, batch.extras["task_weight"], settings)
         self.critic_optimizer.minimize(q_loss + kl)
 
         value_loss, actor_loss, log_prob = self.policy_losses(obs, batch)
@@ -138,10 +144,10 @@ class PEARLLearner(Learner):
         head = self.actor.mlp(obs)
         action, log_prob = squashed(head, batch.noise())
         soft_value = self.critics(obs, action).amin(dim=0) - log_prob
-        value_loss = batch.mean_loss(self.state_value(obs) - soft_value.detach())
+        value_loss = batch.mean((self.state_value(obs) - soft_value.detach()).square())
         # The mean square of the means, plus that of the log deviations.
-        penalty = 2 * self.settings.policy_l2 * head.square().mean()
-        return value_loss, penalty - soft_value.mean(), log_prob
+        penalty = 2 * self.settings.policy_l2 * head.square().mean(dim=-1)
+        return value_loss, batch.mean(penalty - soft_value), log_prob
 
     def branch(self, batch: Batch) -> bool:
         return True
@@ -169,7 +175,8 @@ class BeliefStage(OffPolicyStage):
     def make_memory(self, index: int) -> TaskMemory:
         env, tasks = self.job.env, self.family.share(index, self.settings.workers)
         sizes = env.layout.size, env.actions.size
-        return TaskMemory(self.settings, tasks, self.data.buffers(tasks), sizes)
+        weight = self.family.weight(index, self.settings.workers)
+        return TaskMemory(self.settings, tasks, weight, self.data.buffers(tasks), sizes)
 
     def episode_options(self, worker: Worker[TaskMemory]) -> Options:
         return {"task": worker.memory.begin_episode(self._infer, worker.rng)}

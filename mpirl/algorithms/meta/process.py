@@ -22,9 +22,12 @@ TESTED_TASKS = 100
 FIRST_RATE = 3e-3  # it falls to 0, since few tasks in an update make for a noisy gradient
 
 
-def process_loss(errors: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """The mean over the tasks of half the squared errors [tasks, rows, outcomes], plus the KL."""
-    return (errors.square().sum(dim=(1, 2)) / 2 + kl_from_prior(mean, variance)).mean()
+def process_loss(errors: Tensor, mean: Tensor, variance: Tensor, weight: Tensor) -> Tensor:
+    """The weighted mean over the tasks of half the squared errors plus the KL.
+
+    `errors` is [tasks, rows, outcomes].
+    """
+    return (weight * (errors.square().sum(dim=(1, 2)) / 2 + kl_from_prior(mean, variance))).mean()
 
 
 class ProcessLesson:
@@ -32,7 +35,10 @@ class ProcessLesson:
 
     def __init__(self, process: NeuralProcess, survey: SurveyStage) -> None:
         self._process, self._survey, self._job = process, survey, survey.job
-        self._settings: Any = survey.job.settings
+        settings: Any = survey.job.settings
+        weights = [survey.family.weight(index, settings.workers) for index in self._job.hosted]
+        by_task = np.array(weights, np.float32).repeat(settings.tasks_each)
+        self._settings, self._task_weights = settings, self._job.tensor(by_task)
 
     def loss(self) -> Tensor:
         settings, drawn = self._settings, []
@@ -48,7 +54,7 @@ class ProcessLesson:
         mean, variance = self._process.infer(self._standardized(contexts), mask)
         z = mean + variance.sqrt() * self._job.tensor(np.stack(noises))
         errors = self._process.errors(z, self._standardized(targets))
-        return process_loss(errors / settings.decoder_std, mean, variance)
+        return process_loss(errors / settings.decoder_std, mean, variance, self._task_weights)
 
     def test(self) -> dict[str, Tensor]:
         """On held-out tasks, the squared error of a standardized reward, with context and without.

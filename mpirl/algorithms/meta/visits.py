@@ -16,7 +16,8 @@ Infer = Callable[[Rows], tuple[np.ndarray, np.ndarray]]  # a context's mean and 
 
 class TaskMemory(Stateful):
     """A visit takes `prior_steps` with z from the prior, which replace the task's context, and then
-    `posterior_steps`. The warm-up gives each task one visit of the first kind. Episodes are whole.
+    `posterior_steps` with z inferred from that context. The warm-up gives each task one visit of
+    the first kind. Episodes are whole.
     """
 
     saved: ClassVar[tuple[str, ...]] = ("buffers", "contexts", "task", "visits", "left", "z")
@@ -25,12 +26,15 @@ class TaskMemory(Stateful):
         self,
         settings: Any,
         tasks: list[int],
+        weight: float,
         stored: dict[int, ReplayBuffer],
         sizes: tuple[int, int],
         learned_widths: dict[str, int] | None = None,
     ) -> None:
-        """`sizes` are those of an observation and an action."""
-        self.settings, self.tasks = settings, tasks
+        """`weight` is that of its samples in the losses. `sizes` are those of an observation and
+        an action.
+        """
+        self.settings, self.tasks, self._weight = settings, tasks, weight
         self.widths, capacity = (
             UniformSampler().widths(*sizes),
             -(-settings.buffer_size // len(tasks)),
@@ -44,12 +48,11 @@ class TaskMemory(Stateful):
 
     def begin_episode(self, infer: Infer, rng: np.random.Generator) -> int:
         """Choose the task, and draw the episode's z."""
-        phase = next(iter(self.left), None)
         self.left = {name: steps for name, steps in self.left.items() if steps > 0}
         if not self.left:
             self._begin_visit(rng)
         mean, variance = np.zeros_like(self.z), np.ones_like(self.z)
-        if phase == "posterior" and "prior" not in self.left:
+        if "prior" not in self.left:
             mean, variance = infer(self._context(self.task, self.settings.context_size, rng))
         self.z = mean + np.sqrt(variance) * rng.standard_normal(len(self.z), np.float32)
         return self.task
@@ -91,7 +94,7 @@ class TaskMemory(Stateful):
             for name, column in parts.items():
                 by_task = column.reshape(len(drawn), rows, -1)[order]
                 columns[prefix + name] = by_task.reshape(count, each * rows, -1)
-        return columns
+        return columns | {"task_weight": np.full_like(columns["reward"], self._weight)}
 
     def spread_over_stored(self, rng: np.random.Generator) -> Rows:
         """A sample of the datasets, for statistics."""

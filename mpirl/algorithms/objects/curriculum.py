@@ -14,6 +14,7 @@ from mpirl.envs.stepping import FlatEnv, FlatWrapper, Options, Step
 from mpirl.nets.arithmetic import PLAIN, computing_with
 from mpirl.nets.trajectories import TrajectoryModel
 from mpirl.rewards.shaping import Rewards
+from mpirl.rollout.evaluation import Scores
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 from mpirl.rollout.worker import Worker
 from mpirl.state import State
@@ -52,6 +53,11 @@ class ImaginedGoalEnv(FlatWrapper):
 
 
 class CurriculumStage(OffPolicyStage):
+    """The robot's stage, in which probes decide how far along the path its goals may lie.
+
+    The probes steer training, so `steps` counts theirs too. The budget is the workers' alone.
+    """
+
     saved = (*OffPolicyStage.saved, "k_max")
 
     def __init__(self, job: Job, learner: Any, model: TrajectoryModel, rewards: Rewards) -> None:
@@ -68,10 +74,15 @@ class CurriculumStage(OffPolicyStage):
 
     def cycle(self, limit: int) -> None:
         interval = self._rules.probe_steps
+        steps_of_probes = self.steps - self.done * self.settings.workers
         super().cycle(min(limit, interval - self.done % interval))
+        self.steps += steps_of_probes
         if self.done % interval == 0 and self.k_max < self._horizon:
-            with self.job.timing("test"):
-                self.k_max += self._probe() >= self._rules.probe_success
+            with self.job.timing("env"):
+                scores = self._probe()
+            self.steps += round(scores["length"] * self._rules.probe_episodes)
+            if scores["success_rate"] >= self._rules.probe_success:
+                self.k_max += 1
 
     def adopt(
         self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
@@ -82,9 +93,9 @@ class CurriculumStage(OffPolicyStage):
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"k_max": self.k_max}
 
-    def _probe(self) -> float:
-        """The share of fresh episodes that end at their sub-goal for `k_max`. Collective."""
+    def _probe(self) -> Scores:
+        """The mean scores of fresh episodes whose goal is `k_max` steps ahead. Collective."""
         job = self.job
         seed = episode_seed(stream(job.settings.seed, Purpose.PROBE, self.done))
         tester = replace(job.tester, env=job.env, seed=seed, options={"ahead": self.k_max})
-        return tester.evaluate(self.policy, self._rules.probe_episodes, job.world)["success_rate"]
+        return tester.evaluate(self.policy, self._rules.probe_episodes, job.world)

@@ -97,7 +97,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             raise UsageError(
                 f"the goal of {env_name(self.env)} must be its objects' goals in a row"
             )
-        moving = moving_stage(job, views.whole_task, env)
+        moving = moving_stage(job, views.whole_task, env, views.for_new_goal(0, env.layout))
         kit, hidden = Kit(moving.job, moving.settings, 0), [self.trajectory_hidden] * 3
         horizon = time_limit(env.env) or moving.job.tester.max_steps
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)

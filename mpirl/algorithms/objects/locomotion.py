@@ -18,7 +18,7 @@ from mpirl.algorithms.learner import Kit
 from mpirl.algorithms.objects.moving import LEARNED, MovingObjectSettings, moving_stage, object_env
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.making import EnvSource, env_name
+from mpirl.envs.making import env_name
 from mpirl.envs.objects.views import ObjectViews
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
@@ -85,11 +85,13 @@ class ObjectLesson:
 
 
 def _learning(
-    job: Job, task: EnvSource, env: FlatEnv, suffix: str, novelty_updates: int
+    job: Job, views: ObjectViews, number: int, env: FlatEnv, novelty_updates: int
 ) -> tuple[list[Stage], ObjectModel]:
-    """The stages of one object model."""
+    """The stages of one object model: that of task `number`, of which `env` is an instance."""
     assert isinstance(job.settings, ObjectSettings)
-    moving = moving_stage(job, task, env, f"object{suffix}")
+    suffix = str(number + 1) if len(views.tasks) > 1 else ""
+    for_new_goal = views.for_new_goal(number, env.layout)
+    moving = moving_stage(job, views.tasks[number], env, for_new_goal, f"object{suffix}")
     her = moving.settings
     normalizer, learner = moving.trainer.normalizer, moving.trainer.learner
     assert isinstance(learner, DDPGLearner)
@@ -122,12 +124,14 @@ def locomotion_stages(
     job.require_goals()
     envs = [object_env(job, task) for task in views.tasks]
     stages: list[Stage] = []
-    models = [] if settings.object_model is None else _load(job, settings.object_model, envs)
-    for number, (task, env) in enumerate(zip(views.tasks, envs, strict=True) if not models else ()):
-        suffix = str(number + 1) if len(envs) > 1 else ""
-        learning, model = _learning(job, task, env, suffix, novelty_updates)
-        stages += learning
-        models.append(model)
+    if settings.object_model is None:
+        models = []
+        for number, env in enumerate(envs):
+            learning, model = _learning(job, views, number, env, novelty_updates)
+            stages += learning
+            models.append(model)
+    else:
+        models = _load(job, settings.object_model, envs)
     if novelty_updates and not all(model.novelty for model in models):
         raise UsageError(f"rnd_gate needs a model learned with it, unlike {settings.object_model}")
     rewards = LocomotionRewards(views, [model.to(job.device) for model in models], form)

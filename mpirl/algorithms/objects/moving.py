@@ -7,6 +7,7 @@ from mpirl.algorithms.job import Job
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import parts_of
 from mpirl.envs.making import EnvSource, make_env
+from mpirl.envs.objects.new_goals import ViewForNewGoal
 from mpirl.envs.stepping import FlatEnv
 from mpirl.settings import (
     Condition,
@@ -71,7 +72,16 @@ def object_env(job: Job, task: EnvSource) -> FlatEnv:
     return FlatEnv(job.cleanup.enter_context(make_env(task, {})), "the object's start-up check")
 
 
-def moving_stage(job: Job, task: EnvSource, env: FlatEnv, name: str = "object") -> OffPolicyStage:
+def moving_stage(
+    job: Job,
+    task: EnvSource,
+    env: FlatEnv,
+    for_new_goal: ViewForNewGoal | None,
+    name: str = "object",
+) -> OffPolicyStage:
+    """The stage in which the object learns its `task`, of which `env` is an instance."""
     assert isinstance(job.settings, MovingObjectSettings)
     her = job.settings.of_object(task)
-    return OffPolicyStage(job.for_stage(name, her, env), DDPGLearner, her.exploration())
+    own_job = job.for_stage(name, her, env)
+    own_job.goal_task.for_new_goal = for_new_goal
+    return OffPolicyStage(own_job, DDPGLearner, her.exploration())

@@ -29,6 +29,7 @@ class Partner(Stateful):
     actor: Actor | None = None  # if it learns
     kept_info: tuple[str, ...] = ()
     takes_three_states = False
+    mode_place: int | None = None  # of the input that says whether the episode is actuated
 
     def build(self, kit: Kit) -> None:
         """Make its networks."""
@@ -110,6 +111,7 @@ class LearningObject(ActuatedObject):
     def __init__(self, job: Job, views: ObjectViews, action_size: int) -> None:
         super().__init__(action_size)
         self._job, self._views = job, views
+        self.mode_place = views.mode_place
         self.obs_size = views.joined(job.env.obs[None]).shape[1]
         rules = replace(InputRules.of(job.settings), relative_goals=False)
         self.normalizer = Normalizer(ObservationLayout.flat(self.obs_size), rules).to(job.device)
@@ -188,6 +190,7 @@ class FrozenObject(ActuatedObject):
     def __init__(self, rewards: LocomotionRewards) -> None:
         super().__init__(sum(model.actor.sizes[-1] for model in rewards.by_view))
         self._models, self._seen = rewards.by_view, rewards.seen
+        self.mode_place = rewards.views.mode_place
 
     def prepare(self, rows: Columns) -> dict[str, Tensor]:
         first, second, third = (self._views(rows[name].flatten(0, 1)) for name in _THREE_STATES)

@@ -15,7 +15,7 @@ from mpirl.algorithms.objects.partners import Partner
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
 from mpirl.nets.team_actor import TeamActor
 from mpirl.optim import MpiOptimizer
-from mpirl.state import Stateful
+from mpirl.state import State, Stateful
 
 CriticInputs = Literal["all", "actions", "own"]
 
@@ -33,10 +33,21 @@ class Side(Stateful):
     saved = ("critic", "target_critic", "critic_optimizer", "actor_optimizers")
 
     def __init__(
-        self, settings: DDPG, kit: Kit, agents: Sequence[Agent], inputs: CriticInputs, rewards: int
+        self,
+        settings: DDPG,
+        kit: Kit,
+        agents: Sequence[Agent],
+        inputs: CriticInputs,
+        rewards: int,
+        mode_place: int | None,
     ) -> None:
-        """`kit` has the sizes of the whole team. Only with `all` may there be several agents."""
-        sees = range(kit.obs_size) if inputs == "all" else agents[0].sees
+        """`kit` has the sizes of the whole team. Only with `all` may there be several agents.
+
+        The critic sees the input at `mode_place`, whatever its agent's view.
+        """
+        sees = list(range(kit.obs_size) if inputs == "all" else agents[0].sees)
+        if mode_place is not None and mode_place not in sees:
+            sees.append(mode_place)
         judges = agents[0].moves if inputs == "own" else range(kit.action_size)
         self._sees = None if inputs == "all" else torch.tensor(sees, device=kit.device)
         self.agents, self._judges = agents, slice(judges.start, judges.stop)
@@ -51,6 +62,27 @@ class Side(Stateful):
         """[rewards, B], from the team's inputs and action."""
         seen = obs if self._sees is None else obs.index_select(1, self._sees)
         return (critic or self.critic)(seen, action[:, self._judges])
+
+    def load_state_dict(self, state: State) -> None:
+        """A critic that was stored without the mode's input gets weights of 0 for it."""
+        mlp, stored = self.critic.mlp, state["critic"]["mlp.flat"]
+        inputs, width = mlp.sizes[:2]
+        if stored.shape[1] == mlp.flat.shape[1] - width:
+            # The mode is the last input before the actions.
+            first = (inputs - (self._judges.stop - self._judges.start) - 1) * width
+
+            def widened(flat: Tensor) -> Tensor:
+                rows = flat.view(len(stored), -1)
+                return torch.cat(
+                    [rows[:, :first], rows.new_zeros(len(rows), width), rows[:, first:]], dim=1
+                )
+
+            state, adam = dict(state), state["critic_optimizer"]
+            for name in ("critic", "target_critic"):
+                state[name] = {"mlp.flat": widened(state[name]["mlp.flat"])}
+            moments = {name: widened(adam[name]).ravel() for name in ("_mean", "_mean_square")}
+            state["critic_optimizer"] = adam | moments
+        super().load_state_dict(state)
 
 
 def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[Agent]]:
@@ -88,7 +120,9 @@ class TeamLearner(Learner):
         if partner.actor is not None:
             places = range(kit.obs_size, team.obs_size), range(own_actions, team.action_size)
             groups.append([Agent(partner.actor, *places)])
-        self.sides = [Side(settings, team, agents, inputs, critics) for agents in groups]
+        self.sides = [
+            Side(settings, team, agents, inputs, critics, partner.mode_place) for agents in groups
+        ]
 
     def update(self, batch: Batch) -> Metrics:
         settings, partner = self.settings, self.partner

@@ -32,6 +32,7 @@ from mpirl.rewards.curiosity import (
     CuriosityModel,
     Encoder,
     Encoding,
+    stored_encoding,
     top_share,
 )
 from mpirl.rollout.store import Columns
@@ -51,6 +52,22 @@ HELD_OUT_SHARE = 0.1
 _INPUTS = "obs", "action", "next_obs"
 _CURIOUS = Condition("curiosity", lambda s: s.curiosity != "none")
 _ICM = Condition("curiosity=icm", lambda s: s.curiosity == "icm")
+_HAS_FEATURES = Condition(
+    "curiosity_encoder=dense or conv",
+    lambda s: (
+        s.curiosity_encoder in ("dense", "conv")
+        or (s.curiosity_encoder == "auto" and (s.curiosity == "icm" or bool(s.curiosity_model)))
+    ),
+)
+# The encoder is all that the two models share, and Adam undoes a factor on a loss of one alone.
+_LEARNS_FEATURES = Condition(
+    "curiosity=icm and an encoder that learns",
+    lambda s: (
+        s.curiosity == "icm"
+        and s.curiosity_encoder != "identity"
+        and (s.curiosity_freeze == "none" or bool(s.curiosity_dataset))
+    ),
+)
 
 
 def _option(default: Any, help: str, only_with: Condition = _CURIOUS, **options: Any) -> Any:
@@ -67,14 +84,18 @@ class CuriositySettings(OnPolicySettings):
     external_weight: Share = _option(0.01, "The reward is w r + (1 - w) bonus; this is w.")
     curiosity_bonus: Bonus = _option("squared", "How the error is measured.", _ICM)
     curiosity_top_share: Share = _option(0.0, "Keep the highest of an episode's bonuses; 0 all.")
-    curiosity_encoder: Encoding = _option("identity", "What makes features of an observation.")
-    curiosity_features: Width = _option(
-        10,
-        "Their number.",
-        Condition("curiosity_encoder=dense or conv", lambda s: s.curiosity_encoder != "identity"),
+    curiosity_encoder: Literal["auto", "identity", "dense", "conv"] = _option(
+        "auto",
+        "What makes features of an observation. auto: that of curiosity_model; or else, for icm, "
+        "conv on images and dense on the rest, and for rnd, identity.",
     )
+    curiosity_features: Width = _option(10, "The number of the encoder's features.", _HAS_FEATURES)
     curiosity_hidden: Width = _option(64, "Width of its networks' two hidden layers.")
-    curiosity_forward_weight: Share = _option(0.8, "The inverse model gets the rest.", _ICM)
+    curiosity_forward_weight: Share = _option(
+        0.8,
+        "The forward model's share of ICM's loss, above 0. The inverse model gets the rest.",
+        _LEARNS_FEATURES,
+    )
     curiosity_lr: Positive = _option(1e-3, "Its learning rate.")
     curiosity_updates: Count = _option(100, "Its updates after each rollout.")
     curiosity_batch_size: BatchSize = _option(
@@ -121,6 +142,11 @@ class Curiosity(Shaper):
         self._kit = Kit(job, settings, job.env.layout.size)
         self.model = model = self._make_model().to(job.device)
         has_own = resumes and any(Path(str(settings.log_path)).glob("checkpoints/[0-9]*"))
+        if settings.curiosity_forward_weight == 0 and not has_own:
+            raise UsageError(
+                "curiosity_forward_weight must be above 0: the bonus is the forward model's "
+                "error, and that model would never learn"
+            )
         if settings.curiosity_model and not has_own:
             alone = settings.curiosity_load == "encoder"
             model.load(Path(settings.curiosity_model), encoder_alone=alone)
@@ -138,7 +164,7 @@ class Curiosity(Shaper):
             )
 
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
-        kind = FrameBuffer if settings.curiosity_encoder == "conv" else ReplayBuffer
+        kind = FrameBuffer if model.form.encoder == "conv" else ReplayBuffer
         size = settings.curiosity_buffer_size
         require_memory(
             size * kind.row_bytes(widths), settings.workers, job.world, "curiosity_buffer_size"
@@ -217,14 +243,26 @@ class Curiosity(Shaper):
             heartbeat()
         self._is_informed = True
 
+    def _encoding(self) -> Encoding:
+        """The kind of encoder, with `auto` resolved."""
+        job, settings = self._job, self._settings
+        if settings.curiosity_encoder != "auto":
+            return settings.curiosity_encoder
+        if settings.curiosity_model:
+            return stored_encoding(job.own_copy(CURIOSITY_MODEL, Path(settings.curiosity_model)))
+        if settings.curiosity == "rnd":
+            return "identity"
+        return "conv" if image_shape(job.env.layout) else "dense"
+
     def _make_model(self) -> CuriosityModel:
         job, settings, rng = self._job, self._settings, self._kit.rng
-        is_conv = settings.curiosity_encoder == "conv"
+        encoding = self._encoding()
+        is_conv = encoding == "conv"
         image = image_shape(job.env.layout) if is_conv else None
         if is_conv and image is None:
             raise UsageError("curiosity_encoder=conv needs observations that are one uint8 image")
         form = CuriosityForm(
-            settings.curiosity_encoder,
+            encoding,
             image,
             settings.curiosity_features,
             [settings.curiosity_hidden] * 2,

@@ -9,6 +9,13 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from mpirl.envs.making import Env, EnvSource, make_env, optional, time_limit
+from mpirl.envs.objects.actuation import Actuation
+from mpirl.envs.objects.new_goals import (
+    ViewForNewGoal,
+    depends_on_goal,
+    matching_places,
+    trial_observations,
+)
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError, one_line
@@ -51,6 +58,7 @@ class ObjectViews:
             if ObservationLayout.of(source.observation_space) != env.layout:
                 raise UsageError(f"{name} has no object view, since its observations are not stock")
         self._source, self._time_limit = source, time_limit(env.env)
+        self._first_obs, self.mode_place = env.obs.copy(), _mode_place(env)
         self._layout, self._views = env.layout, source.get_wrapper_attr("object_views")
         try:
             self.tasks = list(source.get_wrapper_attr("object_tasks")())
@@ -81,6 +89,33 @@ class ObjectViews:
             return make_env(source, {**kwargs, "actuated": True})
         return TimeLimit(self._twin(actuated=True), self._time_limit or 50)
 
+    def for_new_goal(self, number: int, layout: ObservationLayout) -> ViewForNewGoal | None:
+        """Return the function that updates view `number`, in a task's `layout`, for another goal.
+
+        Return None if nothing in the view but the goal itself depends on the goal, or if the
+        task's observations are not this view, as those of a `whole_task` need not be.
+        """
+
+        def view_of(obs: np.ndarray) -> Any:
+            return self._views(self._layout.decode(obs))[number]
+
+        before, after = trial_observations(self._layout, self._first_obs)
+        if not depends_on_goal(view_of(before), view_of(after)):
+            return None
+        try:
+            view_goals = layout.encode(view_of(after))[:, layout.desired]
+        except UsageError:
+            return None
+        places = matching_places(after[:, self._layout.desired], view_goals)
+        renew = ViewForNewGoal(view_of, layout, self._layout, self._first_obs, places)
+        if not renew.is_right_between(before, after):
+            raise UsageError(
+                f"the object view of {self._name} depends on the goal in a way that hindsight "
+                "cannot follow: compute such values from achieved_goal and desired_goal alone, "
+                "or leave them out of the view"
+            )
+        return renew
+
     def joined(self, obs: np.ndarray) -> np.ndarray:
         """All that the objects see, in one row for each of `obs` [B, size]."""
         views = self._views(self._layout.decode(obs))
@@ -94,6 +129,13 @@ class ObjectViews:
         if any(view.shape[:-1] != obs.shape[:-1] for view in flat):
             raise UsageError("object_views must keep the batch axis of the arrays that it gets")
         return flat
+
+
+def _mode_place(env: FlatEnv) -> int | None:
+    """The place of the observed value that says whether an episode is actuated, if there is one."""
+    actuation = optional(env.env, "actuation")
+    is_observed = isinstance(actuation, Actuation) and actuation.observed
+    return env.layout.own_size - 1 if is_observed else None
 
 
 def robot_views(env: FlatEnv, name: str) -> list[list[int]]:

@@ -39,6 +39,17 @@ class Family:
         parts = min(workers, len(self.training))
         return self.training[worker % parts :: parts]
 
+    def weight(self, worker: int, workers: int) -> float:
+        """The weight of a worker's samples in a loss, which makes all tasks count the same.
+
+        Workers draw equally many samples, but may have unequal numbers of tasks, or share a task
+        with unequal numbers of others. The mean of the weights is 1.
+        """
+        parts = min(workers, len(self.training))
+        workers_with_these_tasks = len(range(worker % parts, workers, parts))
+        share_of_tasks = len(self.share(worker, workers)) / len(self.training)
+        return workers * share_of_tasks / workers_with_these_tasks
+
 
 def _indices(env: Env, attribute: str, name: str) -> list[int]:
     tasks = env.get_wrapper_attr(attribute)
