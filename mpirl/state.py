@@ -14,6 +14,7 @@ class Stateful:
     """Saves and restores the attributes that `saved` names."""
 
     saved: ClassVar[tuple[str, ...]] = ()
+    optional: ClassVar[tuple[str, ...]] = ()  # those of `saved` that older checkpoints lack
 
     def saved_names(self) -> tuple[str, ...]:
         return self.saved
@@ -23,7 +24,8 @@ class Stateful:
 
     def load_state_dict(self, state: State) -> None:
         for name in self.saved_names():
-            setattr(self, name, restore(getattr(self, name), state[name]))
+            if name in state or name not in self.optional:
+                setattr(self, name, restore(getattr(self, name), state[name]))
 
 
 def is_state(value: Any) -> bool:

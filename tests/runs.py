@@ -16,8 +16,9 @@ from mpirl.algorithms import find_algorithm
 from mpirl.datasets.episodes import joined
 from mpirl.datasets.files import save_episodes
 from mpirl.datasets.recording import Recorder
-from mpirl.envs.making import make_env, time_limit
-from mpirl.playback.episodes import Episode
+from mpirl.envs.making import make_env
+from mpirl.playback.episodes import DrivenEpisode
+from mpirl.rollout.episodes import EpisodeCap
 from mpirl.training.checkpoints import CHECKPOINT_FILE
 from mpirl.training.loop import Loop
 from mpirl.training.spellings import spellings_of
@@ -103,7 +104,7 @@ def record(path, name, episodes=6, driver=None, **kwargs):
     env.action_space.seed(0)
     for number in range(episodes):
         act = (lambda _: driver(env.unwrapped)) if driver else lambda _: env.action_space.sample()
-        Episode(env, 0, number, time_limit(env) or 1000).advance(act, 1000)
+        DrivenEpisode(env, 0, number, EpisodeCap(env, 1000)).advance(act, None)
     env.finish()
     save_episodes(path, replace(joined(parts), env=name, env_kwargs=kwargs))
     return path

@@ -10,14 +10,13 @@ from annotated_types import Interval
 from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.stepping import Step
 from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import Actor
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.kernels.tape import Tapes
 from mpirl.nets.policy import Policy
 from mpirl.nets.stochastic import Categorical
-from mpirl.rollout.evaluation import Scores, outcome
+from mpirl.rollout.episodes import Episode, EpisodeCap, Scores
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 from mpirl.settings import (
     Condition,
@@ -87,7 +86,8 @@ class CEMStage(Stage):
     an episode's randomness follows from its iteration and its place in the population.
     """
 
-    saved = (*Stage.saved, "networks", "variance")
+    optional = (*Stage.optional, "training_cap")
+    saved = (*Stage.saved, "networks", "variance", "training_cap")
     policy: Policy
 
     def __init__(self, job: Job, settings: CEM) -> None:
@@ -100,7 +100,8 @@ class CEMStage(Stage):
         self.variance = np.full(self._member.mlp.flat.numel(), settings.initial_std**2)
         if len(self.variance) * settings.population > MAX_WEIGHTS:
             raise UsageError(f"a population may hold {MAX_WEIGHTS:,} weights: lower it, or hidden")
-        self._env, self._tapes = job.make_env(settings.env_kwargs, "a member's episode"), Tapes()
+        self._env, self._tapes = job.make_training_env("a member's episode"), Tapes()
+        self.training_cap = EpisodeCap(self._env.env)
         job.notes.append("the budget is rounded up to a whole iteration")
 
     @torch.no_grad()
@@ -112,8 +113,9 @@ class CEMStage(Stage):
         population = mean.cpu().numpy() + np.sqrt(self.variance + extra) * noise
         seeds = [episode_seed(rng) for _ in population]
         with job.timing("env"), computing_with(job.arithmetic.in_float32()):
-            mine = [self._play(population[i], seeds[i]) for i in job.world.share(len(population))]
-            played = [episode for part in job.world.allgather(mine) for episode in part]
+            played = self.training_cap.play_all(
+                len(population), lambda i: self._play(population[i], seeds[i]), job.world
+            )
         with job.timing("learn"):
             returns = np.array([scores["return"] for scores, _ in played])
             centre, self.variance = refit(population, returns, settings.elites)
@@ -121,26 +123,38 @@ class CEMStage(Stage):
             for scores, moments in played:
                 self.policy.normalizer.merge(*moments)
                 self.steps += int(scores["length"])
-                for name, value in scores.items() if job.world.rank == 0 else ():
-                    logger.logkv_mean(f"train/{name}", value)
+            self._log_episodes([scores for scores, _ in played])
         self.updates += 1
         self.done = min(self.steps // settings.workers, self.budget)
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"weight_std": float(np.sqrt(self.variance).mean())}
 
+    def _log_episodes(self, scored: list[Scores]) -> None:
+        names = {name for scores in scored for name in scores}
+        self.reports_success |= "success_rate" in names
+        if self.reports_success:
+            names.add("success_rate")
+        if "cut_rate" in names:
+            self.report_cuts("train", f"cut at {self.training_cap.steps} steps, as they never end")
+        if self.job.world.rank == 0:
+            for scores in scored:
+                for name in sorted(names):
+                    logger.logkv_mean(f"train/{name}", scores.get(name, 0.0))
+
     def _play(
         self, weights: np.ndarray, seed: int
     ) -> tuple[Scores, tuple[np.ndarray, np.ndarray, int]]:
-        env, normalizer, steps = self._env, self.policy.normalizer, list[Step]()
+        normalizer = self.policy.normalizer
 
-        def act(obs: torch.Tensor) -> torch.Tensor:
+        def forward(obs: torch.Tensor) -> torch.Tensor:
             return self._member(normalizer(obs))
 
+        def act(obs: np.ndarray) -> np.ndarray:
+            return self._tapes.call(True, forward, self.job.tensor(obs[None])).cpu().numpy()[0]
+
         self._member.mlp.flat.copy_(torch.from_numpy(weights))
-        env.reset(seed)
-        while len(steps) < self.job.tester.max_steps and not (steps and steps[-1].ends_episode):
-            action = self._tapes.call(True, act, self.job.tensor(env.obs[None]))
-            steps.append(env.step(action.cpu().numpy()[0]))
-        seen = normalizer.arranged(np.stack([step.obs for step in steps])).astype(float)
-        return outcome(steps), (seen.mean(axis=0), seen.std(axis=0), len(seen))
+        episode = Episode(self._env, seed, None, self.training_cap)
+        seen = np.stack([step.obs for step in episode.play(act)])
+        inputs = normalizer.arranged(seen).astype(float)
+        return episode.scores(), (inputs.mean(axis=0), inputs.std(axis=0), len(inputs))

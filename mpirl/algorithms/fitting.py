@@ -15,7 +15,7 @@ from mpirl.mpi.progress import heartbeat
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.policy import Policy
 from mpirl.optim import MpiOptimizer
-from mpirl.rollout.evaluation import Scores
+from mpirl.rollout.episodes import Scores
 
 
 class Lesson(Protocol):

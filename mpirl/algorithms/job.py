@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import torch
 
 from mpirl.envs.actions import ActionChoice
 from mpirl.envs.goals import GoalTask, has_goals
-from mpirl.envs.making import env_name, make_env, time_limit
+from mpirl.envs.making import env_name, make_env
+from mpirl.envs.sharing import share_a_simulator
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
@@ -24,11 +25,14 @@ from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.recall import Augmenting
 from mpirl.replay.buffer import Rows
 from mpirl.rollout.episode_log import EpisodeLog
-from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
+from mpirl.rollout.episodes import EpisodeCap
+from mpirl.rollout.evaluation import Tester
 from mpirl.rollout.remembering import RememberingEnv
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.streams import Purpose, constructor_seed, episode_seed, stream
 from mpirl.rollout.worker import M, Worker
 from mpirl.settings import Settings
+
+_ONE_WORKER_PER_RANK = "give each worker a rank of its own, as with mpirun -np N and no --workers"
 
 
 @dataclass
@@ -43,12 +47,13 @@ class Job:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     name: str = ""  # of a stage that comes before the last
     recall: Augmenting | None = None
+    live_normalizers: bool = False  # see `make_env`
 
     def __post_init__(self) -> None:
         self.hosted = self.world.share(self.settings.workers)
         self.tester = self._make_tester()
         self._make_training_env: Callable[[str], FlatEnv]
-        self._make_training_env = partial(self.make_env, self.settings.env_kwargs)
+        self._make_training_env = self.make_training_env
 
     @property
     def prefix(self) -> str:
@@ -128,24 +133,50 @@ class Job:
         return task
 
     def make_env(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
-        env = FlatEnv(self.cleanup.enter_context(make_env(self.settings.env, kwargs)), name)
-        if env.env.unwrapped is self.env.env.unwrapped:
-            raise UsageError("env must make a new environment at each call, one for each worker")
+        seed = constructor_seed(self.settings.seed, name)
+        made = make_env(self.settings.env, kwargs, seed, live_normalizers=self.live_normalizers)
+        env = FlatEnv(self.cleanup.enter_context(made), name)
         if (env.layout, env.actions.describe()) != (self.env.layout, self.env.actions.describe()):
             raise UsageError(f"the environment of {name} has other spaces than that of training")
         return env
 
+    def make_training_env(self, name: str) -> FlatEnv:
+        """Make another instance of the task, or reuse the first if only one can be open."""
+        try:
+            return self.make_env(self.settings.env_kwargs, name)
+        except UsageError as error:
+            if len(self.hosted) > 1:
+                cure = f"if a process can open it only once, {_ONE_WORKER_PER_RANK}"
+                raise UsageError(f"{error}; {cure}") from error
+            self.notes.append(f"{name} reuses the first environment, after this: {error}")
+            return FlatEnv(self.env.env, name)
+
     def make_workers(self, make_memory: Callable[[int], M]) -> list[Worker[M]]:
         """The workers that this rank hosts. `make_memory` gets the index."""
         settings, workers = self.settings, []
-        for index in self.hosted:
-            env = self._make_training_env(f"worker {index}")
+        envs = [self._make_training_env(f"worker {index}") for index in self.hosted]
+        shares = self._share_a_simulator(envs)
+        for index, env in zip(self.hosted, envs, strict=True):
             rng = stream(settings.seed, Purpose.WORKER, index)
             name, keywords = env_name(settings.env), settings.info_keywords
             log = EpisodeLog(name, env.actions.size, keywords, self.prefix)
             self.cleanup.callback(log.close)
-            workers.append(Worker(index, env, make_memory(index), rng, log))
+            memory = make_memory(index)
+            workers.append(Worker(index, env, memory, rng, log, shares_simulator=shares))
         return workers
+
+    def _share_a_simulator(self, envs: Sequence[FlatEnv]) -> bool:
+        """Tell whether these environments and that of the tests drive one simulator."""
+        tested, *others = (FlatEnv(e.env, "the start-up check") for e in (self.tester.env, *envs))
+        if not share_a_simulator(tested, others):
+            return False
+        if len(envs) > 1:
+            raise UsageError(
+                f"all instances of {env_name(self.settings.env)} drive one simulator: make a new "
+                f"environment at each call, or {_ONE_WORKER_PER_RANK}"
+            )
+        self.notes.append("tests share the worker's simulator, whose episode is then replayed")
+        return True
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -160,7 +191,4 @@ class Job:
         settings, env = self.settings, FlatEnv(self.env.env, "a test episode")
         if settings.eval_env_kwargs:
             env = self.make_env(settings.env_kwargs | settings.eval_env_kwargs, env.name)
-        max_steps = settings.max_test_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
-        if not (settings.max_test_steps or time_limit(env.env)):
-            self.notes.append(f"no time limit, so test episodes end at max_test_steps={max_steps}")
-        return Tester(env, settings.seed, max_steps)
+        return Tester(env, settings.seed, EpisodeCap(env.env, settings.max_test_steps))

@@ -7,7 +7,7 @@ from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Learner
 from mpirl.algorithms.stored_data import StoredData
 from mpirl.envs.images import image_shape, stacked_frames
-from mpirl.envs.making import optional
+from mpirl.envs.layers import optional
 from mpirl.envs.objects.actuation import Actuation
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mpirl.algorithms.job import Job
@@ -19,7 +18,8 @@ from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.policy import Policy
 from mpirl.replay.transfer import absorb, restored
 from mpirl.rewards.shaping import TASK_REWARD, Rewards
-from mpirl.rollout.evaluation import Scores
+from mpirl.rollout.collector import collect
+from mpirl.rollout.episodes import Scores
 from mpirl.rollout.exploration import Exploration, Streams
 from mpirl.rollout.streams import Purpose, stream
 from mpirl.rollout.worker import Worker
@@ -47,8 +47,8 @@ class TrainerStage(Stage):
     def write_files(self, folder: Path) -> None:
         self.trainer.rewards.write_files(folder)
 
-    def score(self, episode: list[Step]) -> Scores:
-        return super().score(episode) | ({} if self.policy.recall else self.trainer.score(episode))
+    def score(self, steps: list[Step]) -> Scores:
+        return {} if self.policy.recall else self.trainer.score(steps)
 
     def start_from_policy(self, policy: Policy) -> None:
         super().start_from_policy(policy)
@@ -157,11 +157,11 @@ class OffPolicyStage(TrainerStage):
             return self.streams
         return [stream(seed, Purpose.HELD_NOISE, i, self.done // repeat) for i in self.job.hosted]
 
-    @torch.no_grad()
     def _collect(self, count: int) -> None:
-        for _ in range(count):
+        def next_actions(_: int) -> np.ndarray:
             actions = self.act(self._noise_streams())
-            for worker, action in zip(self.workers, actions, strict=True):
-                worker.step(action)
             self.done += 1
+            return actions
+
+        collect(self.workers, count, next_actions)
         self.steps = self.done * self.settings.workers

@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.envs.stepping import Step
 from mpirl.nets.policy import Policy
-from mpirl.rollout.evaluation import Scores, outcome
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.episodes import Scores
 from mpirl.rollout.worker import Student, Worker
 from mpirl.state import State, Stateful, adopt_if_fits
 
@@ -45,7 +47,8 @@ class Stage(Stateful, ABC):
     `budget` and `epoch_length` count in the stage's own unit, and are equal on all ranks.
     """
 
-    saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates")
+    optional: ClassVar[tuple[str, ...]] = ("reports_success", "test_cap")
+    saved: ClassVar[tuple[str, ...]] = ("done", "steps", "updates", *optional)
     policy: Policy | None = None  # that of the last stage is the run's
     workers: Sequence[Student[Any]] = ()
     aliases: Mapping[str, str] = MappingProxyType({})  # further keys, and those that they repeat
@@ -57,6 +60,9 @@ class Stage(Stateful, ABC):
         self.done = 0
         self.steps = 0  # of all workers
         self.updates = 0
+        self.reports_success = False  # whether the task has ever said anything about success
+        self.test_cap = job.tester.cap
+        self._has_reported_cuts = False
 
     @abstractmethod
     def cycle(self, limit: int) -> None:
@@ -68,15 +74,44 @@ class Stage(Stateful, ABC):
         if self.policy is None:
             return {}
         episodes = job.settings.n_test_rollouts * job.settings.workers
-        return job.tester.evaluate(self.policy, episodes, job.world, self.score)
+        scores = job.tester.evaluate(self.policy, episodes, job.world, self.score)
+        self._settle_success(reported="success_rate" in scores)
+        if scores and self.reports_success:
+            scores.setdefault("success_rate", 0.0)
+        if "cut_rate" in scores:
+            self.report_cuts("test", self.test_cap.explain("max_test_steps"))
+        return scores
 
-    def score(self, episode: list[Step]) -> Scores:
-        return outcome(episode)
+    def score(self, steps: list[Step]) -> Scores:
+        """Return further scores of a test episode, as means over some of its steps."""
+        return {}
+
+    def report_cuts(self, kind: str, reason: str) -> None:
+        """Say once per launch that episodes were cut short."""
+        if self.job.world.rank == 0 and not self._has_reported_cuts:
+            logger.warn(f"{kind} episodes were {reason}; {kind}/cut_rate is their share")
+        self._has_reported_cuts = True
+
+    def _episode_logs(self) -> list[EpisodeLog]:
+        return [worker.log for worker in self.workers if isinstance(worker, Worker)]
+
+    def _settle_success(self, *, reported: bool = False) -> None:
+        """Agree on whether the task reports success, and log the failures it kept quiet about.
+
+        Collective.
+        """
+        logs = self._episode_logs()
+        reported = reported or any(log.reports_success for log in logs)
+        self.reports_success |= any(self.job.world.allgather(reported))
+        for log in logs:
+            log.end_epoch(task_reports_success=self.reports_success)
 
     def statistics(self) -> dict[str, float]:
         """Further values for an epoch's row, equal on all ranks. Collective."""
+        for stage in (self, *self.companions):
+            stage._settle_success()
         values = {} if self.policy is None else self.policy.normalizer.statistics()
-        logs = [worker.log for worker in self.workers if isinstance(worker, Worker)]
+        logs = self._episode_logs()
         if not logs:
             return values
         mine = [(log.episodes, log.take_action_sums()) for log in logs]

@@ -27,7 +27,7 @@ from mpirl.nets.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.replay import Replay, demo_rows
 from mpirl.rewards.shaping import TASK_REWARD, TRANSFORMS, Rewards
-from mpirl.rollout.evaluation import Scores
+from mpirl.rollout.episodes import Scores
 from mpirl.settings.replay import ReplaySettings
 from mpirl.state import State, Stateful
 

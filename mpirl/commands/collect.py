@@ -15,7 +15,7 @@ from mpirl.mpi import signals
 
 if TYPE_CHECKING:
     from mpirl.datasets.quota import Quota
-    from mpirl.envs.making import Env
+    from mpirl.envs.layers import Env
     from mpirl.mpi.world import World
 
 _DESCRIPTION = f"""\
@@ -89,19 +89,20 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
 
 def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "World") -> int:
     """Record a policy, an expert or random actions, and return the exit status. Collective."""
-    from mpirl.envs.making import make_env, time_limit
     from mpirl.mpi.faults import shared, together
     from mpirl.playback.collecting import DatasetCollector
-    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP
+    from mpirl.rollout.episodes import EpisodeCap
 
     with ExitStack() as cleanup:
         with together(world):
-            env = cleanup.enter_context(make_env(task.env, task.kwargs))
+            env = cleanup.enter_context(task.make())
             quota, driver = _quota(asked, env, world.size), _driver(asked, task, env)
-        max_steps = task.max_steps or time_limit(env) or UNLIMITED_EPISODE_CAP
-        collector = DatasetCollector(env, driver, asked.seed, max_steps, world)
+        cap = EpisodeCap(env, task.max_steps)
+        collector = DatasetCollector(env, driver, asked.seed, cap, world)
         collector.fill(quota)
         _save(quota, task, output)  # only rank 0's quota holds episodes
+    if any(world.allgather(collector.has_cut)) and world.rank == 0:
+        print(f"episodes were {cap.explain('max_steps')}")
     is_met, is_empty, reason = world.broadcast_object(
         (quota.is_met, quota.is_empty, quota.given_up)
     )
@@ -130,7 +131,7 @@ def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
         if quota.allowance() is None:
             raise KeyboardInterrupt  # which ends a show as Escape does
 
-    with make_drawing_env(task.env, task.kwargs) as env:
+    with make_drawing_env(task.env, task.make) as env:
         quota, recorder = _quota(asked, env, ranks=1), Recorder(env, offer)
         plain: Any = {"episodes": None, "fps": None, "frame_skip": 1, "video": None}
         show = Show(env=recorder, name=task.env, seed=asked.seed, max_steps=task.max_steps, **plain)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,10 +80,11 @@ def _given_kwargs(asked: argparse.Namespace) -> dict[str, Any]:
 def _read(asked: argparse.Namespace) -> "Episodes":
     from mpirl.datasets.foreign import read_any
     from mpirl.datasets.minari_io import from_minari
-    from mpirl.envs.making import make_env, time_limit
+    from mpirl.envs.boundary import time_limit
+    from mpirl.envs.making import make_env
 
     def limit_of_env() -> int | None:
-        with make_env(asked.env, _given_kwargs(asked)) as env:
+        with closing(make_env(asked.env, _given_kwargs(asked))) as env:
             return time_limit(env)
 
     if asked.source.startswith(_MINARI):

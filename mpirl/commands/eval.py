@@ -1,6 +1,9 @@
 """Score a policy on seeded episodes, without exploration noise."""
 
+import argparse
+import gc
 import json
+import sys
 from contextlib import ExitStack
 from statistics import fmean, pstdev
 from typing import Any
@@ -21,31 +24,41 @@ task gets a trial of several episodes in place of each, on a held-out task, and 
 
 def main(arguments: list[str]) -> int:
     asked = _parser().parse_args(arguments)
+    from mpirl.envs.quiet import stdout_to_stderr
+    from mpirl.mpi.world import get_world
+
+    with stdout_to_stderr():
+        result = _evaluate(asked)
+        gc.collect()  # a simulator may print as it is destroyed
+    if get_world().rank == 0:
+        print(json.dumps(result, default=repr) if asked.json else _as_text(result))
+    return 0
+
+
+def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
+    """Collective."""
     import torch
 
-    from mpirl.envs.making import make_env, time_limit
     from mpirl.envs.stepping import FlatEnv
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
     from mpirl.nets.policy import load_policy
-    from mpirl.rollout.evaluation import UNLIMITED_EPISODE_CAP, Tester
+    from mpirl.rollout.episodes import EpisodeCap
+    from mpirl.rollout.evaluation import Tester
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
     world = get_world()
     with ExitStack() as cleanup:
         with together(world):
             policy, task = load_policy(asked.run), Task.of(asked)
-            env = FlatEnv(cleanup.enter_context(make_env(task.env, task.kwargs)), "an episode")
+            env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)
-        tester = Tester(
-            env, asked.seed, task.max_steps or time_limit(env.env) or UNLIMITED_EPISODE_CAP
-        )
-        mine = [tester.trial(policy, number) for number in world.share(asked.episodes)]
-    episodes = [scores for ranks_part in world.allgather(mine) for scores in ranks_part]
+        cap = EpisodeCap(env.env, task.max_steps)
+        episodes = Tester(env, asked.seed, cap).trials(policy, asked.episodes, world)
     result = {"env": task.env, "env_kwargs": task.kwargs, "seed": asked.seed} | _summary(episodes)
-    if world.rank == 0:
-        print(json.dumps(result, default=repr) if asked.json else _as_text(result))
-    return 0
+    if result["cut"] and world.rank == 0:
+        print(f"{result['cut']} of the episodes were {cap.explain('max_steps')}", file=sys.stderr)
+    return result
 
 
 def _parser() -> Parser:
@@ -71,6 +84,7 @@ def _summary(episodes: list[dict[str, float]]) -> dict[str, Any]:
         "return_std": pstdev(returns),
         "length": fmean(lengths),
         "success_rate": successes and fmean(successes),
+        "cut": sum("cut_rate" in scores for scores in episodes),
         "returns": returns,
         "lengths": lengths,
         "successes": successes,

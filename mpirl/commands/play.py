@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
         policy = load_policy(asked.run)
     task = Task.of(asked)
     in_terminal = not (asked.video or asked.keyboard or has_display())
-    with make_drawing_env(task.env, task.kwargs, prefer_text=in_terminal) as env:
+    with make_drawing_env(task.env, task.make, prefer_text=in_terminal) as env:
         show = Show(
             env=env,
             name=task.env,

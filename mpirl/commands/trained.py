@@ -10,6 +10,7 @@ from mpirl.commands.parser import Parser, number, user_path
 from mpirl.errors import UsageError
 
 if TYPE_CHECKING:
+    from mpirl.envs.boundary import Boundary
     from mpirl.envs.stepping import FlatEnv
     from mpirl.nets.policy import Policy
 
@@ -43,11 +44,22 @@ class Task:
     env: str
     kwargs: dict[str, Any]
     max_steps: int | None
+    seed: int
+    live_normalizers: bool = False  # see `make_env`
+
+    def make(self, **more_kwargs: Any) -> "Boundary":
+        """Make the environment as the tests of a run with this seed do."""
+        from mpirl.envs.making import make_env
+        from mpirl.rollout.streams import FIRST_INSTANCE, constructor_seed
+
+        seed = constructor_seed(self.seed, FIRST_INSTANCE)
+        kwargs = self.kwargs | more_kwargs
+        return make_env(self.env, kwargs, seed, live_normalizers=self.live_normalizers)
 
     @classmethod
     def of(cls, asked: argparse.Namespace) -> "Task":
         """The run's test task, unless the flags name another environment."""
-        from mpirl.training.config_files import NOT_SAVED, PARAMS, read_config
+        from mpirl.training.config_files import NOT_SAVED, PARAMS, has_live_normalizers, read_config
         from mpirl.training.options import check_value
 
         sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
@@ -57,7 +69,7 @@ class Task:
             file = (asked.run if asked.run.is_dir() else asked.run.parent) / PARAMS
             params = read_config(file) if file.exists() else {}
         if asked.env not in (None, params.get("env")):
-            return cls(asked.env, kwargs, asked.max_steps)
+            return cls(asked.env, kwargs, asked.max_steps, asked.seed)
         if "env" not in params:
             raise UsageError(f"no {PARAMS} says where {asked.run} was trained: name an --env")
         if params["env"].startswith("__main__:") or "<" in params["env"]:
@@ -65,7 +77,8 @@ class Task:
         kwargs = params.get("env_kwargs", {}) | params.get("eval_env_kwargs", {}) | kwargs
         if lost := [name for name, value in kwargs.items() if NOT_SAVED in repr(value)]:
             raise UsageError(f"{PARAMS} could not hold {lost[0]}: give it in --env_kwargs")
-        return cls(params["env"], kwargs, asked.max_steps or params.get("max_test_steps"))
+        max_steps = asked.max_steps or params.get("max_test_steps")
+        return cls(params["env"], kwargs, max_steps, asked.seed, has_live_normalizers(file.parent))
 
 
 def add_run_argument(parser: Parser, **options: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpirl.datasets.episodes import Episodes, in_declared_type, kept_info_keys
 from mpirl.envs.actions import Actions, actions_of
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.envs.success import SUCCESS_KEYS
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mpirl.envs.goal_wrappers import reward_wrappers, through_wrappers, watching_own_goals
 from mpirl.envs.info_fields import Info, InfoFields, WatchedInfo
-from mpirl.envs.making import optional
+from mpirl.envs.layers import optional
+from mpirl.envs.process_state import default_dtype, restore_callers_state, users_dtype
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv, Step
 from mpirl.errors import TrainingError, UsageError, one_line
@@ -25,25 +27,46 @@ def has_goals(env: FlatEnv) -> bool:
     return env.layout.goal_size > 0 and optional(env.env, "compute_reward") is not None
 
 
-def _random_steps(env: FlatEnv, rng: np.random.Generator) -> list[Step]:
+def _random_steps(env: FlatEnv, rng: np.random.Generator) -> tuple[list[Step], np.ndarray | None]:
+    """Take some random steps. Also return their goals before any wrapper, if there is one."""
     steps: list[Step] = []
-    for number in range(PROBE_STEPS):
-        if number % PROBE_EPISODE_STEPS == 0 or steps[-1].ends_episode:
-            env.reset(number)
-        step = env.step(env.actions.random(rng))
-        # Copied, since the environment may reuse the dict and its arrays.
-        info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in step.info.items()}
-        steps.append(step._replace(info=info))
-    return steps
+    own_goals = []
+    with watching_own_goals(env.env) as latest:
+        for number in range(PROBE_STEPS):
+            if number % PROBE_EPISODE_STEPS == 0 or steps[-1].ends_episode:
+                env.reset(number)
+            step = env.step(env.actions.random(rng))
+            # Copied, since the environment may reuse the dict and its arrays.
+            info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in step.info.items()}
+            steps.append(step._replace(info=info))
+            own_goals += [goals for goals in latest if goals is not None]
+    restore_callers_state()
+    return steps, np.stack(own_goals) if own_goals else None
+
+
+def _pairings(achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pair each achieved goal with its desired goal, with itself, and with another achieved one."""
+    return np.tile(achieved, (3, 1)), np.concatenate([desired, achieved, np.roll(achieved, 1, 0)])
+
+
+def _goals_changed() -> UsageError:
+    return UsageError(
+        "a wrapper changes the goals, so the environment's compute_reward is wrong for them: leave "
+        "the goals as they are, or give that wrapper a compute_reward of its own"
+    )
 
 
 class _GoalFunction:
     """`compute_reward` or `compute_terminated`, called in the way that it understands."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self._function = name, function
+        self.name, self._users_function = name, function
         self._needs_batches = False  # with a list of infos, as Stable-Baselines3 calls it
         self.takes_batches = False
+
+    def _function(self, *arguments: Any) -> Any:
+        with default_dtype(users_dtype()):
+            return self._users_function(*arguments)
 
     def try_rows(self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Info]) -> None:
         try:
@@ -98,13 +121,12 @@ class GoalTask:
     def __init__(self, env: FlatEnv) -> None:
         self.layout = layout = env.layout
         self._leaf, self.goal_size = layout.leaves[-1], layout.goal_size
-        rng = np.random.default_rng(0)
-        steps = _random_steps(env, rng)
+        self._reward_wrappers = reward_wrappers(env.env)
+        steps, own_goals = _random_steps(env, np.random.default_rng(0))
         seen = np.stack([step.next_obs for step in steps])
-        reached = seen[:, layout.achieved]
-        # Each step meets its own goal, the one that it achieved, and one achieved elsewhere.
-        achieved = np.tile(reached, (3, 1))
-        desired = np.concatenate([seen[:, layout.desired], reached, rng.permutation(reached)])
+        if own_goals is not None:
+            self._require_shift(own_goals, seen)
+        achieved, desired = _pairings(seen[:, layout.achieved], seen[:, layout.desired])
         goals, infos = self._as_goals(achieved, desired), [step.info for step in steps] * 3
 
         asked: set[str] = set()
@@ -127,11 +149,43 @@ class GoalTask:
                 self.notes.append(
                     f"{name} is wrong on a batch, so it is called row by row (slower)"
                 )
-        own, *others = self.reward(achieved, desired, info).reshape(3, -1)
+        rewards = self.reward(achieved, desired, info)
+        if own_goals is not None:
+            unwrapped = self.reward(*_pairings(*np.split(own_goals, 2, axis=1)), info)
+            relabelled = slice(len(steps), None)
+            if not np.allclose(rewards[relabelled], unwrapped[relabelled], rtol=1e-3, atol=1e-3):
+                raise _goals_changed()
+
+        own, *others = rewards.reshape(3, -1)
+        self.replaces_step_rewards = False
         if (others == own).all():
             self.notes.append("compute_reward seems to ignore its goals, so hindsight cannot help")
-        elif not np.allclose(own, [step.reward for step in steps], atol=1e-3):
-            self.notes.append("step's reward differs from compute_reward, which hindsight uses")
+        elif not self._explains_rewards(steps, own, info[: len(steps)]):
+            # Two reward functions in one batch would make the same goal worth two values.
+            self.replaces_step_rewards = True
+            self.notes.append(
+                "step's reward differs from compute_reward, so hindsight learns from "
+                "compute_reward alone; logged returns are step's"
+            )
+
+    def _require_shift(self, own_goals: np.ndarray, seen: np.ndarray) -> None:
+        """Refuse wrappers that do more than move all goals by one vector, or set other goals."""
+        wrapped = np.hstack([seen[:, self.layout.achieved], seen[:, self.layout.desired]])
+        if wrapped.shape != own_goals.shape:
+            raise _goals_changed()
+        changes = np.abs(np.diff(wrapped - own_goals, axis=0)) > 1e-5 * np.abs(wrapped).max()
+        of_achieved, of_desired = np.split(changes, 2, axis=1)
+        # A goal that a wrapper sets holds for a while, unlike one relative to the state.
+        if of_achieved.any() or of_desired.any(axis=1).mean() > 0.5:
+            raise _goals_changed()
+
+    def _explains_rewards(self, steps: list[Step], rewards: np.ndarray, info: np.ndarray) -> bool:
+        """Tell whether each step paid for its goal, be it the one shown before or after it."""
+        achieved = np.stack([step.next_obs[self.layout.achieved] for step in steps])
+        earlier_goals = np.stack([step.obs[self.layout.desired] for step in steps])
+        candidates = np.stack([rewards, self.reward(achieved, earlier_goals, info)])
+        paid = [step.reward for step in steps]
+        return bool(np.isclose(candidates, paid, atol=1e-3).any(axis=0).all())
 
     @property
     def tells_ending(self) -> bool:
@@ -142,7 +196,7 @@ class GoalTask:
         rewards = function(self.info_fields, *self._as_goals(achieved, desired), info)
         if not np.isfinite(rewards).all():
             raise TrainingError("the reward that compute_reward gave is NaN or infinite")
-        return rewards
+        return through_wrappers(rewards, self._reward_wrappers)
 
     def terminated(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
         function = self._functions["compute_terminated"]

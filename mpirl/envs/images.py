@@ -2,7 +2,7 @@
 
 import gymnasium
 
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.envs.spaces import ObservationLayout
 
 

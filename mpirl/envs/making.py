@@ -1,28 +1,45 @@
-"""From what the user names to a gymnasium environment."""
+"""Makes the environment that the user names, and wraps it in mpirl's `Boundary`."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import gymnasium
+import numpy as np
+import torch
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from mpirl.envs import old_gym
+from mpirl.envs.boundary import Boundary, own_copy
+from mpirl.envs.layers import Env, layers_of, package_of
+from mpirl.envs.process_state import ProcessState, restore_callers_state
+from mpirl.envs.quiet import stdout_to_stderr
 from mpirl.errors import UsageError, one_line
 from mpirl.mpi.watchdog import extended_timeout
 
-Env = gymnasium.Env[Any, Any]
 EnvSource = str | Callable[..., Any]
+# Their environments take all randomness from `reset`'s seed, and change no global state.
+_WELL_BEHAVED = {"gymnasium", "gymnasium_robotics", "mpirl"}
 
 
-def make_env(source: EnvSource, kwargs: Mapping[str, Any]) -> Env:
-    """Make a gymnasium id, `module:Id-v0`, `module:factory` or a callable."""
-    name = env_name(source)
+def make_env(
+    source: EnvSource, kwargs: Mapping[str, Any], seed: int = 0, *, live_normalizers: bool = False
+) -> Boundary:
+    """Make an environment from a gymnasium id, `module:Id-v0`, `module:factory` or a callable.
+
+    `seed` fixes what its constructor draws from the global random generators. `live_normalizers`
+    leaves gymnasium's normalizing wrappers on, for a stored run that learned behind them.
+    """
+    name, state = env_name(source), ProcessState(np.random.MT19937(0))
     try:
-        with extended_timeout(), warnings.catch_warnings(action="ignore"):
-            env = source(**kwargs) if callable(source) else _make_named(source, kwargs)
+        env = _construct(source, own_copy(dict(kwargs)), state, seed)
     except UsageError:
         raise
     except Exception as error:
@@ -34,7 +51,30 @@ def make_env(source: EnvSource, kwargs: Mapping[str, Any]) -> Env:
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(env, space, None), gymnasium.Space):
             raise UsageError(f"the environment {name} has no gymnasium {space}")
-    return env
+    isolated = None if _is_well_behaved(name, env) else state
+    return Boundary(env, isolated, live_normalizers=live_normalizers)
+
+
+def _construct(source: EnvSource, kwargs: dict[str, Any], state: ProcessState, seed: int) -> Any:
+    """Run the user's import and constructor, and undo what they change of mpirl's process."""
+    with ExitStack() as stack:
+        stack.enter_context(extended_timeout())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(stdout_to_stderr())
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.callback(restore_callers_state)
+        with state:
+            state.seed(seed % 2**32)
+            return source(**kwargs) if callable(source) else _make_named(source, kwargs)
+
+
+def _is_well_behaved(name: str, env: Env) -> bool:
+    """A factory of the user's may put code of its own into gymnasium's wrappers."""
+    packages = {package_of(type(layer)) for layer in layers_of(env)}
+    module, _, _ = name.rpartition(":")
+    if module:
+        packages.add(module.partition(".")[0])
+    return packages <= _WELL_BEHAVED
 
 
 def env_name(source: EnvSource) -> str:
@@ -45,26 +85,28 @@ def env_name(source: EnvSource) -> str:
     return f"{factory.__module__}:{getattr(factory, '__qualname__', type(factory).__name__)}"
 
 
-def optional(env: Env, attribute: str) -> Any:
-    return env.get_wrapper_attr(attribute) if env.has_wrapper_attr(attribute) else None
+def _import_users_module(name: str) -> ModuleType:
+    """Import a module. If that changes the directory, every later instance starts there too."""
+    os.chdir(_directory_after_import(name, os.getcwd()))
+    return import_module(name)
 
 
-def time_limit(env: Env) -> int | None:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None
+@cache
+def _directory_after_import(name: str, directory_before: str) -> str:
+    import_module(name)
+    return os.getcwd()
 
 
 def _make_named(source: str, kwargs: Mapping[str, Any]) -> Any:
     module_name, _, name = source.rpartition(":")
     if module_name:
-        factory = getattr(import_module(module_name), name, None)
+        factory = getattr(_import_users_module(module_name), name, None)
         if callable(factory):
             return factory(**kwargs)
         if old_gym.knows(name) and (module_name == "gym" or name not in gymnasium.registry):
             return old_gym.make(name, kwargs)
+    if name.startswith("ALE/") and find_spec("ale_py"):
+        import_module("ale_py")  # which registers the Atari games
     if name not in gymnasium.registry:
         import_module("mpirl.envs.robots")
     namespace, base, _ = parse_env_id(name)

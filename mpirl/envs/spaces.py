@@ -30,9 +30,15 @@ class Leaf:
     def size(self) -> int:
         return sum(self.classes) or math.prod(self.shape)
 
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
     def encode(self, observation: Any) -> np.ndarray:
         """Shape [..., size], where the leading axes are those of a batch."""
         value = np.asarray(reduce(getitem, self.path, observation), dtype=np.float32)
+        if value.ndim == 0 and self.shape == (1,):
+            value = value[None]
         batch_shape = value.shape[: value.ndim - len(self.shape)]
         if value.shape != batch_shape + self.shape:
             raise ValueError(f"shape {value.shape} in place of {self.shape}")
@@ -128,9 +134,22 @@ class ObservationLayout:
             try:
                 parts.append(leaf.encode(observation))
             except (LookupError, TypeError, ValueError) as error:
-                name = "observation" + "".join(f"[{key!r}]" for key in leaf.path)
-                raise UsageError(f"{name} does not fit its space: {error}") from error
+                raise UsageError(f"{leaf.name} does not fit its space: {error}") from error
+        if len({part.shape[:-1] for part in parts}) > 1:
+            parts = self._with_equal_batch_axes(parts)
         return np.concatenate(parts, axis=-1)
+
+    def _with_equal_batch_axes(self, parts: list[np.ndarray]) -> list[np.ndarray]:
+        """A single number that comes as an array of one value looks like a batch of one."""
+        batch_shape = min((part.shape[:-1] for part in parts), key=len)
+        for leaf, part in zip(self.leaves, parts, strict=True):
+            if part.shape[:-1] not in (batch_shape, (*batch_shape, 1)):
+                given = part.shape[:-1] + leaf.shape
+                raise UsageError(
+                    f"{leaf.name} does not fit its space: "
+                    f"shape {given} in place of {batch_shape + leaf.shape}"
+                )
+        return [part.reshape(*batch_shape, -1) for part in parts]
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """From a batch [B, size] to that of each leaf, whose one-hots are numbers again."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpirl.envs.actions import actions_of
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.envs.spaces import ObservationLayout
+from mpirl.envs.success import reported_success
 from mpirl.errors import TrainingError, UsageError
-from mpirl.mpi.progress import heartbeat
 
 Options = dict[str, Any] | None  # of a reset
 
@@ -31,14 +31,13 @@ class Step(NamedTuple):
 
     @property
     def success(self) -> float | None:
-        """None where the environment does not report it."""
-        reported = np.asarray(self.info.get("is_success", self.info.get("success")))
-        return (
-            float(reported.item()) if reported.size == 1 and reported.dtype.kind in "biuf" else None
-        )
+        """What this step's `info` says about success, if anything."""
+        return reported_success(self.info)
 
 
 class FlatEnv:
+    """An environment whose observations and actions are flat float32 vectors."""
+
     def __init__(self, env: Env, name: str) -> None:
         self.env, self.name = env, name
         self.layout = ObservationLayout.of(env.observation_space)
@@ -47,32 +46,21 @@ class FlatEnv:
         self.steps = 0  # for messages; the owner may set it
 
     def reset(self, seed: int, options: Options = None) -> None:
-        result = self.env.reset(seed=seed, **{"options": options} if options else {})
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise UsageError("the environment's reset must return (observation, info)")
-        self._observe(result[0])
+        observation, _ = self.env.reset(seed=seed, options=options)
+        self._observe(observation)
 
     def step(self, action: np.ndarray) -> Step:
-        result = self.env.step(self.actions.to_env(action))
-        if len(result) != 5:
-            raise UsageError(
-                "the environment's step must return "
-                f"(observation, reward, terminated, truncated, info), not {len(result)} values"
-            )
-        observation, raw_reward, terminated, truncated, info = result
+        observation, reward, terminated, truncated, info = self.env.step(
+            self.actions.to_env(action)
+        )
         self.steps += 1
         obs = self.obs
         self._observe(observation)
-        try:
-            reward = np.asarray(raw_reward, dtype=float).item()
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"the reward must be one number, not {raw_reward!r}") from error
         if not math.isfinite(reward):
             raise self._not_finite("reward")
-        return Step(obs, action, reward, self.obs, bool(terminated), bool(truncated), info or {})
+        return Step(obs, action, float(reward), self.obs, terminated, truncated, info)
 
     def _observe(self, observation: Any) -> None:
-        heartbeat()
         self.obs = self.layout.encode(observation).ravel()
         if self.obs.size != self.layout.size:
             raise UsageError(

@@ -5,11 +5,12 @@ from itertools import count
 from mpirl.datasets.episodes import Episodes
 from mpirl.datasets.quota import Allowance, Quota
 from mpirl.datasets.recording import Recorder
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.errors import one_line
 from mpirl.mpi import signals
 from mpirl.mpi.world import World
-from mpirl.playback.episodes import Driver, Episode
+from mpirl.playback.episodes import DrivenEpisode, Driver
+from mpirl.rollout.episodes import EpisodeCap
 from mpirl.rollout.evaluation import trial_length
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 
@@ -17,10 +18,11 @@ from mpirl.rollout.streams import Purpose, episode_seed, stream
 class DatasetCollector:
     """Records the episodes of a driver. They are seeded by their number, whichever rank plays."""
 
-    def __init__(self, env: Env, driver: Driver, seed: int, max_steps: float, world: World) -> None:
+    def __init__(self, env: Env, driver: Driver, seed: int, cap: EpisodeCap, world: World) -> None:
         self._finished: list[Episodes] = []
         self._recorder = Recorder(env, self._finished.append)
-        self._driver, self._seed, self._max_steps, self._world = driver, seed, max_steps, world
+        self._driver, self._seed, self._cap, self._world = driver, seed, cap, world
+        self.has_cut = False  # whether this rank cut an episode at the cap
         self.fault: Exception | None = None  # what the environment or the driver raised here
 
     def fill(self, quota: Quota) -> None:
@@ -33,10 +35,7 @@ class DatasetCollector:
             allowance = world.broadcast_object(quota.allowance())
             if allowance is None:
                 return
-            try:
-                self._play_trial(trial, allowance)
-            except Exception as error:  # raised again when the finished episodes are saved
-                self.fault = error
+            self._play_round(trial, allowance)
             reports = world.gather((self._finished, self._reason_to_stop()))
             for episodes, _ in reports:
                 for episode in episodes:
@@ -46,6 +45,19 @@ class DatasetCollector:
                 if reason:
                     quota.give_up(reason)
             self._finished.clear()
+
+    def _play_round(self, trial: int, allowance: Allowance) -> None:
+        """Play a trial, and again if any rank finds that the environment is endless. Collective."""
+        was_endless = self._cap.endless
+        try:
+            self._play_trial(trial, allowance)
+        except Exception as error:  # raised again when the finished episodes are saved
+            self.fault = error
+        self._cap.endless = any(self._world.allgather(self._cap.endless))
+        if self._cap.endless != was_endless:
+            self._recorder.finish()
+            self._finished.clear()
+            self._play_round(trial, allowance)
 
     def _reason_to_stop(self) -> str:
         if self.fault is not None:
@@ -62,7 +74,7 @@ class DatasetCollector:
             number = trial * length + place
             action_seed = episode_seed(stream(self._seed, Purpose.WORKER, number))
             self._recorder.action_space.seed(action_seed)
-            episode = Episode(self._recorder, self._seed, number, self._max_steps, self._driver)
+            episode = DrivenEpisode(self._recorder, self._seed, number, self._cap, self._driver)
             for _ in range(int(min(steps_left, allowance.episode_steps))):
                 if signals.received():
                     return
@@ -70,4 +82,5 @@ class DatasetCollector:
                 steps_left -= 1
                 if episode.over:
                     break
+            self.has_cut |= episode.was_cut
             self._recorder.finish()

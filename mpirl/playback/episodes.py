@@ -1,52 +1,56 @@
-"""Episodes that are played to be seen, in the environment's own observations and actions."""
+"""Episodes that are played to be seen or recorded, by a policy or by any other driver."""
 
 from collections.abc import Callable
-from copy import deepcopy
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from mpirl.envs.making import Env, time_limit
-from mpirl.mpi.progress import heartbeat
+from mpirl.envs.layers import Env
+from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.nets.policy import Policy
+from mpirl.rollout.episodes import Episode, EpisodeCap
 from mpirl.rollout.evaluation import begin_episode
 
-Driver = Callable[[Any], Any]  # from an observation to an action
+Driver = Callable[[Any], Any]  # from an observation to an action, both as the environment has them
 
 
-class Episode:
-    """Episode `number` starts as that of an evaluation with the same seed does."""
+class RawEnv:
+    """An environment in its own observations and actions, whatever their spaces."""
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.obs: Any = None
+
+    def reset(self, seed: int, options: Options = None) -> None:
+        self.obs, _ = self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Step:
+        before = self.obs
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        return Step(before, action, float(reward), self.obs, terminated, truncated, info)
+
+
+class DrivenEpisode(Episode):
+    """An episode that starts as the test episode of the same seed and number does."""
 
     def __init__(
-        self, env: Env, seed: int, number: int, max_steps: float, driver: object = None
+        self, env: Env, seed: int, number: int, cap: EpisodeCap, driver: object = None
     ) -> None:
-        """If the `driver` is a policy, it observes each step."""
-        self.env, self.number, self._max_steps = env, number, max_steps
-        self._policy = driver if isinstance(driver, Policy) else None
-        seed, options = begin_episode(env, self._policy, seed, number)
-        self._observation, _ = env.reset(seed=seed, options=options)
-        self._time_limit = time_limit(env)
+        """If `driver` is a policy, it sees the environment exactly as it does in a test."""
+        policy = driver if isinstance(driver, Policy) else None
+        stepped = RawEnv(env) if policy is None else FlatEnv(env, f"episode {number}")
+        super().__init__(stepped, *begin_episode(env, policy, seed, number), cap, policy)
+        self.drawn_env, self.number = env, number
         self.rewards: list[float] = []
-        self.success: Any = None
-        self.over = False
 
-    def advance(self, driver: Driver, steps: int = 1) -> None:
-        for _ in range(steps):
-            before, action = deepcopy(self._observation), driver(self._observation)
-            self._observation, reward, terminated, truncated, info = self.env.step(action)
-            heartbeat()
-            self.rewards.append(np.asarray(reward, dtype=float).item())
-            self.success = (info or {}).get("is_success", (info or {}).get("success"))
-            if self._time_limit and len(self.rewards) >= self._time_limit:
-                truncated = False  # `max_steps` takes the place of the time limit
-            self.over = terminated or truncated or len(self.rewards) >= self._max_steps
-            if self._policy is not None:
-                self._policy.observe(before, action, self.rewards[-1], self._observation, self.over)
-            if self.over:
-                return
+    def advance(self, driver: Driver, steps: int | None = 1) -> None:
+        """Take up to `steps` steps, or with None all that remain."""
+        act = driver.act if isinstance(driver, Policy) else driver
+        self.rewards += [step.reward for step in islice(self.play(act), steps)]
 
     def summary(self) -> str:
-        line = f"episode {self.number}: return {sum(self.rewards):.6g}, {len(self.rewards)} steps"
-        if self.success is None:
-            return line
-        return f"{line}, {'success' if np.all(self.success) else 'no success'}"
+        parts = [f"episode {self.number}: return {self.total_reward:.6g}", f"{self.length} steps"]
+        if self.success is not None:
+            parts.append("success" if self.success else "no success")
+        if self.was_cut:
+            parts.append(self._cap.explain("max_steps"))
+        return ", ".join(parts)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.errors import UsageError
 
 PAUSE, STEP, RESTART, QUIT = "p", "n", "r", "escape"

@@ -3,16 +3,15 @@
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from ctypes.util import find_library
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from mpirl.envs.making import Env, EnvSource, env_name, make_env
+from mpirl.envs.layers import Env
 from mpirl.errors import UsageError, one_line
 from mpirl.logger.formats import require_extra
 
@@ -31,25 +30,19 @@ def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
-def make_drawing_env(
-    source: EnvSource, kwargs: Mapping[str, Any], *, prefer_text: bool = False
-) -> Env:
-    """In a render mode that gives pixels or text, which `kwargs` or its factory may choose."""
+def make_drawing_env(name: str, make: Callable[..., Env], *, prefer_text: bool = False) -> Env:
+    """Make an environment that draws pixels or text. `make` takes the keyword `render_mode`."""
     asked = os.environ.get("MUJOCO_GL", "")
     if asked in _GL_LIBRARIES and not find_library(_GL_LIBRARIES[asked]):
         raise UsageError(f"MUJOCO_GL={asked}, but that library is missing: {_GL_CURE}")
-    if isinstance(source, str) and source.startswith("ALE/") and find_spec("ale_py"):
-        source = f"ale_py:{source}"  # importing it registers the Atari games
-    env = make_env(source, kwargs)
+    env = make()
     if env.render_mode in (PIXELS, TEXT):
         return env
     env.close()
     for mode in (TEXT, PIXELS) if prefer_text else (PIXELS, TEXT):
         if mode in env.metadata.get("render_modes", ()):
-            return make_env(source, {**kwargs, "render_mode": mode})
-    raise UsageError(
-        f"{env_name(source)} cannot draw: its metadata['render_modes'] has no {PIXELS} or {TEXT}"
-    )
+            return make(render_mode=mode)
+    raise UsageError(f"{name} cannot draw: its metadata['render_modes'] has no {PIXELS} or {TEXT}")
 
 
 def check_drawing(env: Env) -> None:

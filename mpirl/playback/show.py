@@ -1,6 +1,5 @@
 """Plays episodes where they can be seen: in a video, a window or the terminal."""
 
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,10 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from mpirl.envs.making import Env, time_limit
+from mpirl.envs.layers import Env, declared_time_limit, time_limit_wrappers
 from mpirl.errors import UsageError
 from mpirl.logger.formats import require_extra
-from mpirl.playback.episodes import Driver, Episode
+from mpirl.playback.episodes import DrivenEpisode, Driver
 from mpirl.playback.keyboard import Keyboard, keyboard_for
 from mpirl.playback.rendering import (
     NO_DISPLAY,
@@ -23,9 +22,9 @@ from mpirl.playback.rendering import (
     take_frame,
 )
 from mpirl.playback.video import Recorder, recording
+from mpirl.rollout.episodes import EpisodeCap
 from mpirl.rollout.evaluation import trial_length
 
-_UNLIMITED_STEPS = 1000  # as in a test episode without a time limit
 _CLEAR_TERMINAL = "\x1b[H\x1b[2J"
 
 
@@ -43,31 +42,48 @@ class Show:
     video: Path | None
 
     def play(self, driver: Driver) -> None:
-        max_steps = self.max_steps or time_limit(self.env) or _UNLIMITED_STEPS
+        cap = self._cap_for(driver)
         if self.video is not None:
             check_drawing(self.env)
             with recording(self.video, self._fps) as record:
-                self._play_through(driver, max_steps, lambda: record(take_frame(self.env)))
+                self._play_through(driver, cap, lambda: record(take_frame(self.env)))
         elif self.env.render_mode == TEXT and not has_display():
-            self._play_through(driver, max_steps, self._print_frame)
+            self._play_through(driver, cap, self._print_frame)
         else:
-            self._watch(driver, max_steps)
+            self._watch(driver, cap)
 
     def drive_by_hand(self) -> None:
         """A person needs longer than a policy: a Fetch episode is over in two seconds."""
-        self._watch(keyboard_for(self.env), self.max_steps or math.inf)
+        self._watch(
+            keyboard_for(self.env), self._in_place_of_time_limit(self.max_steps or sys.maxsize)
+        )
+
+    def _cap_for(self, driver: Driver) -> EpisodeCap:
+        if self.max_steps is not None:
+            return self._in_place_of_time_limit(self.max_steps)
+        cap = EpisodeCap(self.env)
+        if declared_time_limit(self.env) is None:  # find out, without drawing, if it is endless
+            DrivenEpisode(self.env, self.seed, 0, cap, driver).advance(driver, None)
+        return cap
+
+    def _in_place_of_time_limit(self, max_steps: int) -> EpisodeCap:
+        for wrapper in time_limit_wrappers(self.env):
+            wrapper._max_episode_steps = sys.maxsize
+        return EpisodeCap(self.env, max_steps)
 
     @property
     def _fps(self) -> float:
         return self.fps or frame_rate(self.env)
 
-    def _episodes(self, most: int | None, max_steps: float, driver: object) -> Iterator[Episode]:
+    def _episodes(
+        self, most: int | None, cap: EpisodeCap, driver: object
+    ) -> Iterator[DrivenEpisode]:
         numbers = count() if most is None else range(most)
-        return (Episode(self.env, self.seed, number, max_steps, driver) for number in numbers)
+        return (DrivenEpisode(self.env, self.seed, number, cap, driver) for number in numbers)
 
-    def _play_through(self, driver: Driver, max_steps: float, show: Callable[[], None]) -> None:
+    def _play_through(self, driver: Driver, cap: EpisodeCap, show: Callable[[], None]) -> None:
         with suppress(KeyboardInterrupt):  # a video keeps what was played
-            for episode in self._episodes(self.episodes or trial_length(driver), max_steps, driver):
+            for episode in self._episodes(self.episodes or trial_length(driver), cap, driver):
                 show()
                 while not episode.over:
                     episode.advance(driver, self.frame_skip)
@@ -79,7 +95,7 @@ class Show:
         print(f"{_CLEAR_TERMINAL * is_watched}{self.env.render()}", flush=True)
         time.sleep(is_watched / self._fps)
 
-    def _watch(self, driver: Driver | Keyboard, max_steps: float) -> None:
+    def _watch(self, driver: Driver | Keyboard, cap: EpisodeCap) -> None:
         if not has_display():
             raise UsageError(NO_DISPLAY)
         require_extra("pygame", "a window", "video")
@@ -96,4 +112,4 @@ class Show:
             suppress(KeyboardInterrupt),
         ):
             watching = Watching(window, driver, self._fps, self.frame_skip, record)
-            watching.play(self._episodes(self.episodes, max_steps, driver))
+            watching.play(self._episodes(self.episodes, cap, driver))

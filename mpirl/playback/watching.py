@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpirl.mpi import signals
-from mpirl.playback.episodes import Driver, Episode
+from mpirl.playback.episodes import DrivenEpisode, Driver
 from mpirl.playback.keyboard import PAUSE, QUIT, RESTART, STEP, Keyboard
 from mpirl.playback.rendering import take_frame
 from mpirl.playback.video import Recorder
@@ -27,7 +27,7 @@ class Watching:
     paused: bool = False
     last_return: str = ""
 
-    def play(self, episodes: Iterable[Episode]) -> None:
+    def play(self, episodes: Iterable[DrivenEpisode]) -> None:
         for episode in episodes:
             quit_asked = self._play(episode)
             if episode.rewards:
@@ -36,7 +36,7 @@ class Watching:
             if quit_asked:
                 return
 
-    def _play(self, episode: Episode) -> bool:
+    def _play(self, episode: DrivenEpisode) -> bool:
         """Whether the user asked to quit."""
         frame = self._take_frame(episode)
         while not episode.over:
@@ -55,7 +55,7 @@ class Watching:
             time.sleep(max(0.0, began + period - time.monotonic()))
         return False
 
-    def _driver_now(self, key: str | None, episode: Episode) -> Driver | None:
+    def _driver_now(self, key: str | None, episode: DrivenEpisode) -> Driver | None:
         """None while the environment is to stand still."""
         stands = self.paused and key != STEP
         if callable(self.driver):
@@ -65,13 +65,13 @@ class Watching:
         action = self.driver.action(self.window.held, bool(episode.rewards) or key == STEP)
         return None if stands or action is None else lambda _: action
 
-    def _take_frame(self, episode: Episode) -> np.ndarray:
-        frame = take_frame(episode.env)
+    def _take_frame(self, episode: DrivenEpisode) -> np.ndarray:
+        frame = take_frame(episode.drawn_env)
         if self.record is not None:
             self.record(frame)
         return frame
 
-    def _draw(self, frame: np.ndarray, episode: Episode, *, waiting: bool) -> None:
+    def _draw(self, frame: np.ndarray, episode: DrivenEpisode, *, waiting: bool) -> None:
         status = [
             f"episode {episode.number}, step {len(episode.rewards)}",
             f"return {sum(episode.rewards):.5g}{self.last_return}",

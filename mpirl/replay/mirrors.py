@@ -17,7 +17,8 @@ from mpirl.settings.replay import Mirror
 # The columns of a sample that hold observations.
 _OBSERVATIONS = ("obs", "next_obs", "third_obs", "far_obs", "between_obs", "shown_obs")
 # For one place of an observation: its low, its high, and whether it is either 0 or 1.
-_BIT, _UNBOUNDED = [[0.0], [1], [1]], [[-np.inf], [np.inf], [0]]
+_BIT = np.array([[0.0], [1], [1]])
+_UNBOUNDED = np.array([[-np.inf], [np.inf], [0]])
 
 
 class Reflection:

@@ -107,7 +107,12 @@ class HindsightSampler(UniformSampler):
         failed = step.terminated and not self._ended_by_goal(
             step.obs, step.next_obs, step.success, info
         )
-        return super().columns(step) | {"failed": failed, "info": info}
+        columns = super().columns(step) | {"failed": failed, "info": info}
+        if self.task.replaces_step_rewards:
+            layout = self.task.layout
+            goals = step.next_obs[None, layout.achieved], step.obs[None, layout.desired]
+            columns["reward"] = self.task.reward(*goals, info[None]).item()
+        return columns
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
         rows, info = episodes.transitions(steps), info_rows(episodes, steps, self.task)

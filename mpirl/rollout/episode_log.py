@@ -12,7 +12,10 @@ from mpirl.state import State, Stateful
 
 
 class EpisodeLog(Stateful):
-    saved = ("episodes", "length", "episode_return", "_monitor_bytes", "_action_sums")
+    """The return, length and success of one worker's training episodes."""
+
+    optional = ("reports_success", "_silent_episodes")
+    saved = ("episodes", "length", "episode_return", "_monitor_bytes", "_action_sums", *optional)
     _monitor: MonitorFile | None = None
 
     def __init__(
@@ -25,6 +28,8 @@ class EpisodeLog(Stateful):
         self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
         self.episodes = self.length = 0
         self.episode_return = 0.0
+        self.reports_success = False  # whether any step has said anything about success
+        self._silent_episodes = 0  # those of this epoch whose last step said nothing about it
         self.ended: list[tuple[float, int]] | None = None  # if set, it gets returns and lengths
 
     def open(self, path: Path) -> None:
@@ -39,6 +44,8 @@ class EpisodeLog(Stateful):
         self.length += 1
         self.episode_return += step.reward
         self._action_sums += step.action ** np.arange(3)[:, None]
+        if not self.reports_success:
+            self.reports_success = step.success is not None
         for key in self._info_keywords:
             value = np.asarray(step.info.get(key))
             if value.dtype.kind in "biuf":
@@ -50,6 +57,12 @@ class EpisodeLog(Stateful):
         """The sums since the last call."""
         sums, self._action_sums = self._action_sums, np.zeros_like(self._action_sums)
         return sums
+
+    def end_epoch(self, *, task_reports_success: bool) -> None:
+        """Count as failures the episodes that ended without a word on success, if others have."""
+        if task_reports_success:
+            logger.logkv_mean(f"{self._prefix}train/success_rate", 0.0, self._silent_episodes)
+        self._silent_episodes = 0
 
     def close(self) -> None:
         if self._monitor is not None:
@@ -66,7 +79,9 @@ class EpisodeLog(Stateful):
             self.ended.append((self.episode_return, self.length))
         logger.logkv_mean(f"{self._prefix}train/return", self.episode_return)
         logger.logkv_mean(f"{self._prefix}train/length", self.length)
-        if last.success is not None:
+        if last.success is None:
+            self._silent_episodes += 1
+        else:
             logger.logkv_mean(f"{self._prefix}train/success_rate", last.success)
         if self._monitor is not None:
             extras = {key: last.info[key] for key in self._info_keywords if key in last.info}

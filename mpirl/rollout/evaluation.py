@@ -1,38 +1,34 @@
-"""Noise-free test episodes: numbered, seeded by their number and dealt out over the ranks."""
+"""Test episodes: without exploration noise, seeded by their number, and shared among the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.envs.tasks.family import Family, is_family
 from mpirl.mpi.world import World
 from mpirl.nets.policy import Policy
+from mpirl.rollout.episodes import Episode, EpisodeCap, Scores
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 
-Scores = dict[str, float]
-UNLIMITED_EPISODE_CAP = 1000
-
-
-def outcome(steps: list[Step]) -> Scores:
-    """Success is what the episode's last step reports."""
-    scores = {"return": sum(step.reward for step in steps), "length": len(steps)}
-    success = steps[-1].success
-    return scores if success is None else scores | {"success_rate": success}
+# Gets consecutive steps of an episode, and returns further scores that are means over those steps.
+StepScorer = Callable[[list[Step]], Scores]
+VALUES_SCORED_AT_ONCE = 2**20  # of observations; bounds the memory that a long episode takes
 
 
 def trial_length(driver: object) -> int:
-    """The episodes of one task over which a policy adapts. The last one counts."""
+    """Return the number of episodes of one task over which a policy adapts. The last one counts."""
     return driver.recall.episodes if isinstance(driver, Policy) and driver.recall else 1
 
 
 def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tuple[int, Options]:
-    """The seed and options of a test episode. Before a trial's first, the policy forgets."""
-    trial, place = divmod(number, trial_length(policy))
+    """Return the seed and options of a test episode. Before a trial's first, the policy forgets."""
+    trial, episode_in_trial = divmod(number, trial_length(policy))
     options = None
     if policy is not None:
-        if place == 0:
+        if episode_in_trial == 0:
             policy.reset()
         adapts = policy.recall is not None and policy.recall.adapts
         if (adapts or policy.task is not None) and is_family(env):
@@ -41,44 +37,52 @@ def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tu
     return episode_seed(stream(seed, Purpose.TEST, number)), options
 
 
+def mean_scores(scored: Sequence[Scores]) -> Scores:
+    """Average each score. An episode that does not report success, when others do, has failed."""
+    keys = sorted({key for scores in scored for key in scores})
+    return {key: fmean(scores.get(key, 0.0) for scores in scored) for key in keys}
+
+
 @dataclass(frozen=True)
 class Tester:
+    """Plays and scores the test episodes of one seed in one environment."""
+
     env: FlatEnv
     seed: int
-    max_steps: int
-    options: Options = None
+    cap: EpisodeCap
+    options: Options = None  # for every reset, in place of the choice of a task
 
-    def episode(self, policy: Policy, number: int) -> list[Step]:
-        env, steps = self.env, list[Step]()
-        seed, options = begin_episode(env.env, policy, self.seed, number)
-        env.steps = 0
-        env.reset(seed, self.options or options)
-        over = False
-        while not over:
-            steps.append(step := env.step(policy.act(env.obs)))
-            over = step.ends_episode or len(steps) >= self.max_steps
-            policy.remember(step.obs, step.action, step.reward, step.next_obs, over)
-        return steps
+    def begin(self, policy: Policy, number: int) -> Episode:
+        seed, options = begin_episode(self.env.env, policy, self.seed, number)
+        self.env.steps = 0
+        return Episode(self.env, seed, self.options or options, self.cap, policy)
 
-    def trial(
-        self, policy: Policy, number: int, score: Callable[[list[Step]], Scores] = outcome
-    ) -> Scores:
-        """Those of its last episode, and if there are several, the return of each."""
+    def trial(self, policy: Policy, number: int, score: StepScorer | None = None) -> Scores:
+        """Return the scores of a trial's last episode and, if it has several, each one's return."""
         length = trial_length(policy)
-        episodes = [self.episode(policy, number * length + place) for place in range(length)]
-        each = {f"return_{i}": outcome(steps)["return"] for i, steps in enumerate(episodes, 1)}
-        return score(episodes[-1]) | (each if length > 1 else {})
+        episodes = [self._play(policy, number * length + i, score) for i in range(length)]
+        if length == 1:
+            return episodes[0]
+        returns = {f"return_{i}": scores["return"] for i, scores in enumerate(episodes, start=1)}
+        return episodes[-1] | returns
+
+    def trials(
+        self, policy: Policy, count: int, world: World, score: StepScorer | None = None
+    ) -> list[Scores]:
+        """Return the scores of the first `count` trials, on every rank. Collective."""
+        return self.cap.play_all(count, lambda number: self.trial(policy, number, score), world)
 
     def evaluate(
-        self,
-        policy: Policy,
-        episodes: int,
-        world: World,
-        score: Callable[[list[Step]], Scores] = outcome,
+        self, policy: Policy, count: int, world: World, score: StepScorer | None = None
     ) -> Scores:
-        """The mean of each score over so many trials, on every rank. Collective."""
-        mine = [self.trial(policy, number, score) for number in world.share(episodes)]
-        scored = [scores for ranks_part in world.allgather(mine) for scores in ranks_part]
-        # An episode that does not report success, when others do, has failed.
-        keys = sorted({key for scores in scored for key in scores})
-        return {key: fmean(scores.get(key, 0.0) for scores in scored) for key in keys}
+        """Return the mean of each score over `count` trials, on every rank. Collective."""
+        return mean_scores(self.trials(policy, count, world, score))
+
+    def _play(self, policy: Policy, number: int, score: StepScorer | None) -> Scores:
+        episode, means = self.begin(policy, number), Scores()
+        steps = episode.play(policy.act)
+        while chunk := list(islice(steps, max(VALUES_SCORED_AT_ONCE // self.env.layout.size, 1))):
+            for key, mean in (score(chunk) if score else {}).items():
+                earlier = means.get(key, mean)
+                means[key] = earlier + (mean - earlier) * len(chunk) / episode.length
+        return episode.scores() | means

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 import numpy as np
 
+FIRST_INSTANCE = "the start-up check"  # the name of the environment that is made first, and tested
+
 
 class Purpose(IntEnum):
     SHARED = 0
@@ -15,6 +17,7 @@ class Purpose(IntEnum):
     POPULATION = 6
     PROBE = 7
     LATENT = 8
+    CONSTRUCTOR = 9
 
 
 def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:
@@ -23,3 +26,8 @@ def stream(seed: int, purpose: Purpose, *numbers: int) -> np.random.Generator:
 
 def episode_seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**31))  # some simulators take no more than a C int
+
+
+def constructor_seed(seed: int, instance: str) -> int:
+    """Return the seed for what the constructor of the named environment instance draws."""
+    return episode_seed(stream(seed, Purpose.CONSTRUCTOR, *instance.encode()))

@@ -7,6 +7,9 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from mpirl import logger
+from mpirl.envs.boundary import Boundary
+from mpirl.envs.process_state import restore_callers_state
 from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.streams import episode_seed
@@ -44,10 +47,21 @@ class Worker(Student[M]):
     saved = (*Student.saved, "log", "_episode_seed")
 
     def __init__(
-        self, index: int, env: FlatEnv, memory: M, rng: np.random.Generator, log: EpisodeLog
+        self,
+        index: int,
+        env: FlatEnv,
+        memory: M,
+        rng: np.random.Generator,
+        log: EpisodeLog,
+        *,
+        shares_simulator: bool = False,
     ) -> None:
+        """With `shares_simulator`, tests and other stages use the worker's simulator too."""
         super().__init__(index, memory, rng)
         self.env, self.log = env, log
+        self._shares_simulator = shares_simulator
+        self._resets_seen = 0  # the process's count of resets after this worker's last
+        self._has_warned = False
         self._episode_seed: int | None = None
         self._actions = array("f")
         self.options: Options = None  # of the episode in progress
@@ -57,10 +71,25 @@ class Worker(Student[M]):
         """Begin the first episode, or rebuild a saved one. False if that had to be given up."""
         self.log.open(folder / f"{self.index}.0.monitor.csv")
         saved_seed = self._episode_seed
-        if saved_seed is not None and self._rebuild_episode(saved_seed):
-            return True
-        self._begin_episode()
-        return saved_seed is None
+        is_rebuilt = saved_seed is not None and self._rebuild_episode(saved_seed)
+        if not is_rebuilt:
+            self._begin_episode()
+        restore_callers_state()
+        return is_rebuilt or saved_seed is None
+
+    def reclaim_simulator(self) -> None:
+        """If others have used a shared simulator, bring it back to where this worker left it."""
+        if not self._shares_simulator or self._resets_seen == Boundary.resets:
+            return
+        assert self._episode_seed is not None
+        if not self._rebuild_episode(self._episode_seed):
+            if self.log.length and not self._has_warned:
+                self._has_warned = True
+                logger.warn(
+                    "tests use the simulator that trains, and it does not repeat an episode from "
+                    "its seed, so each test cuts the training episode in progress"
+                )
+            self._begin_episode()
 
     def step(self, action: np.ndarray) -> None:
         action = action.astype(np.float32)
@@ -92,13 +121,17 @@ class Worker(Student[M]):
         self._episode_seed = episode_seed(self.rng)
         del self._actions[:]
         self.log.begin_episode()
-        self.env.reset(self._episode_seed, self.options)
+        self._reset(self._episode_seed)
+
+    def _reset(self, seed: int) -> None:
+        self.env.reset(seed, self.options)
+        self._resets_seen = Boundary.resets
 
     def _rebuild_episode(self, seed: int) -> bool:
         if self.log.length > MAX_REPLAYED_STEPS:
             return False
         expected, steps = self.env.obs, self.env.steps
-        self.env.reset(seed, self.options)
+        self._reset(seed)
         actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
         replayed_return, ended = 0.0, False
         for step in map(self.env.step, actions):
@@ -106,6 +139,6 @@ class Worker(Student[M]):
             if ended := step.ends_episode:
                 break
         self.env.steps = steps
-        # The return gives away wrappers with a memory of their own, such as reward normalizers.
+        # The return gives away wrappers with a memory of their own, such as an exploration bonus.
         same = replayed_return == self.log.episode_return and np.array_equal(self.env.obs, expected)
         return same and not ended

@@ -106,7 +106,8 @@ class Settings:
     )
     max_test_steps: PositiveCount | None = setting(
         None,
-        "Cap on a test episode's length. Unless given: the time limit, or 1000 without one.",
+        "The most steps in a test episode. By default an episode runs to its own end, and those of "
+        "an environment that is found to be endless take 1000.",
         only_with=_PLAYABLE,
     )
     info_keywords: tuple[str, ...] = setting(

@@ -10,7 +10,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from mpirl.envs.making import make_env, time_limit
+from mpirl.envs.boundary import time_limit
+from mpirl.envs.making import make_env
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.settings import Settings

@@ -1,12 +1,18 @@
 """baselines' `--save_video_interval`: clips of the policy while it trains."""
 
 from itertools import count
+from typing import Any
 
+from mpirl.envs.layers import Env
+from mpirl.envs.making import env_name, make_env
+from mpirl.envs.process_state import restore_callers_state
 from mpirl.mpi import signals
 from mpirl.mpi.watchdog import extended_timeout
-from mpirl.playback.episodes import Episode
+from mpirl.playback.episodes import DrivenEpisode
 from mpirl.playback.rendering import check_drawing, frame_rate, make_drawing_env, take_frame
 from mpirl.playback.video import check_video, recording
+from mpirl.rollout.episodes import EpisodeCap
+from mpirl.rollout.streams import FIRST_INSTANCE, constructor_seed
 from mpirl.training.loop import Loop
 
 
@@ -21,12 +27,17 @@ class Clips:
         self._folder = loop.folder / "videos"
         check_video(self._folder / "clip.mp4")
         with extended_timeout():
-            self._env = loop.job.cleanup.enter_context(
-                make_drawing_env(settings.env, settings.env_kwargs | settings.eval_env_kwargs)
-            )
+            drawing = make_drawing_env(env_name(settings.env), self._make_env)
+            self._env = loop.job.cleanup.enter_context(drawing)
             check_drawing(self._env)
         self._interval = settings.save_video_interval * settings.workers
         self._due: int | None = None
+
+    def _make_env(self, **more_kwargs: Any) -> Env:
+        settings, is_live = self._loop.settings, self._loop.job.live_normalizers
+        kwargs = settings.env_kwargs | settings.eval_env_kwargs | more_kwargs
+        seed = constructor_seed(settings.seed, FIRST_INSTANCE)
+        return make_env(settings.env, kwargs, seed, live_normalizers=is_live)
 
     def record_if_due(self) -> None:
         steps = self._loop.steps
@@ -40,8 +51,8 @@ class Clips:
     def _record(self, steps: int) -> None:
         loop, env = self._loop, self._env
         assert loop.policy is not None
-        seed, max_steps = loop.settings.seed, loop.job.tester.max_steps
-        episodes = (Episode(env, seed, n, max_steps, loop.policy) for n in count())
+        seed, cap = loop.settings.seed, EpisodeCap(env, loop.job.tester.cap.steps)
+        episodes = (DrivenEpisode(env, seed, n, cap, loop.policy) for n in count())
         episode = next(episodes)
         with recording(self._folder / f"step-{steps:09d}.mp4", frame_rate(env)) as add:
             for _ in range(loop.settings.save_video_length):
@@ -51,3 +62,4 @@ class Clips:
                 add(take_frame(env))
                 if signals.received():  # the checkpoint matters more
                     break
+        restore_callers_state()

@@ -22,7 +22,15 @@ from mpirl.training.spellings import totalled
 PARAMS = "params.json"
 PARAMS_VERSION = 1
 # What params.json holds beside the settings.
-RECORD_KEYS = ("format_version", "totals", "from_num_env", "ranks", "command", "versions")
+RECORD_KEYS = (
+    "format_version",
+    "totals",
+    "from_num_env",
+    "ranks",
+    "command",
+    "versions",
+    "live_normalizers",
+)
 NOT_SAVED = "<not saved: "
 MAX_CONFIG_BYTES = 16 * 2**20
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -112,6 +120,14 @@ def totals(settings: Settings) -> dict[str, float]:
     }
 
 
+def has_live_normalizers(folder: Path) -> bool:
+    """Tell whether a stored run learned behind gymnasium's normalizing wrappers, if it had any.
+
+    Its networks expect what those give, so they stay on for it. A run that does not say, did.
+    """
+    return (folder / PARAMS).exists() and read_config(folder).get("live_normalizers", True)
+
+
 def write_params(folder: Path, settings: Settings, world: World, num_env: int | None) -> None:
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     record = {
@@ -120,6 +136,7 @@ def write_params(folder: Path, settings: Settings, world: World, num_env: int | 
         "from_num_env": num_env,
         "ranks": world.size,
         "command": shlex.join(sys.orig_argv),
+        "live_normalizers": settings.resume and has_live_normalizers(folder),
         "versions": versions | {"python": platform.python_version(), "mpi": world.library},
     }
     with replacing(folder / PARAMS) as file:

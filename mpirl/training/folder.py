@@ -12,7 +12,7 @@ from typing import Any
 
 from mpirl.errors import UsageError
 from mpirl.nets.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
-from mpirl.rollout.evaluation import Scores
+from mpirl.rollout.episodes import Scores
 from mpirl.settings import Settings
 from mpirl.state import Stateful
 from mpirl.training.config_files import PARAMS, plain, read_config

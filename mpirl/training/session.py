@@ -11,7 +11,9 @@ import torch
 
 from mpirl import logger
 from mpirl.algorithms.job import Job
-from mpirl.envs.making import make_env, time_limit
+from mpirl.envs.boundary import Boundary, time_limit
+from mpirl.envs.making import make_env
+from mpirl.envs.process_state import float32_for_mpirl
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi import signals
@@ -20,8 +22,10 @@ from mpirl.mpi.primitives import require_same
 from mpirl.mpi.watchdog import Watchdog, extended_timeout
 from mpirl.mpi.world import World, get_world
 from mpirl.nets.policy import Policy
+from mpirl.rollout.streams import FIRST_INSTANCE, constructor_seed
+from mpirl.settings import Settings
 from mpirl.training.banner import banner
-from mpirl.training.config_files import plain, write_params
+from mpirl.training.config_files import has_live_normalizers, plain, write_params
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_arithmetic, choose_device, choose_threads
 from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
@@ -58,7 +62,7 @@ def train(
 
 
 def train_from_options(options: Mapping[str, Any], callback: Callback | None, began: float) -> Run:
-    with signals.catching(), ExitStack() as cleanup, abort_on_error():
+    with signals.catching(), float32_for_mpirl(), ExitStack() as cleanup, abort_on_error():
         world = get_world()
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(choose_threads(world))
@@ -86,9 +90,12 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
     """Collective."""
     with together(world):
         device = choose_device(request["device"], world)
-        made = cleanup.enter_context(make_env(request["env"], request["env_kwargs"]))
-        env = FlatEnv(made, "the start-up check")
+        seed = constructor_seed(request["seed"], FIRST_INSTANCE)
+        is_live = request["resume"] and has_live_normalizers(folder)
+        made = make_env(request["env"], request["env_kwargs"], seed, live_normalizers=is_live)
+        env = FlatEnv(cleanup.enter_context(made), FIRST_INSTANCE)
         settings = replace(request.settings(time_limit(made)), log_path=str(folder))
+        settings = _normalizing_in_place_of_wrappers(settings, made, request.notes)
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
@@ -98,9 +105,33 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
             "the kernels use one core per rank: start more ranks to use the others"
         )
     with together(world):
-        job = Job(settings, world, env, device, arithmetic, cleanup, request.notes)
+        job = Job(
+            settings,
+            world,
+            env,
+            device,
+            arithmetic,
+            cleanup,
+            request.notes,
+            live_normalizers=is_live,
+        )
         request.require_effects(settings, job)
     return job
+
+
+def _normalizing_in_place_of_wrappers(
+    settings: Settings, env: Boundary, notes: list[str]
+) -> Settings:
+    """Turn on mpirl's own normalizers where the boundary has switched off the environment's."""
+    needed: dict[str, Any] = {
+        name: True for name in env.required_settings if name in vars(settings)
+    }
+    if env.required_settings:
+        notes.append(
+            "the environment's normalizing wrappers are off, since their statistics cannot be "
+            f"saved; in their place: {', '.join(needed) or 'nothing, as this run needs none'}"
+        )
+    return replace(settings, **needed)
 
 
 def _on_first_rank(world: World, action: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ from mpirl.commands import play
 from mpirl.playback import video
 
 LAMP = ["--random", "--env=drawn_envs:Lamp"]
-CLIPS = {"alg": "td3", "env": "drawn_envs:Lamp", "workers": 2, "save_video_length": 8}
+CLIPS = {"alg": "td3", "env": "drawn_envs:Lamp", "workers": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +117,14 @@ def test_bad_input_leaves_no_file(flags, message, monkeypatch):
 def test_training_records_clips_across_a_resume_and_is_unchanged(tmp_path):
     tiny(tmp_path / "plain", **CLIPS)
     for _ in range(4):
-        tiny(tmp_path / "run", save_video_interval=30, resume=True, callback=bool, **CLIPS)
+        tiny(
+            tmp_path / "run",
+            save_video_interval=30,
+            save_video_length=8,
+            resume=True,
+            callback=bool,
+            **CLIPS,
+        )
     assert_same_run(tmp_path / "run", tmp_path / "plain")
     clips = sorted((tmp_path / "run/videos").iterdir())
     assert [clip.name for clip in clips] == [f"step-{steps:09d}.mp4" for steps in (0, 60, 120)]

@@ -3,7 +3,8 @@ from runs import episodes, params, tiny
 from toy_envs import Target
 
 from mpirl import UsageError
-from mpirl.envs.making import make_env, time_limit
+from mpirl.envs.boundary import time_limit
+from mpirl.envs.making import make_env
 
 
 @pytest.mark.parametrize(
@@ -58,4 +59,4 @@ def test_workers_cannot_share_one_instance(tmp_path):
     env = Target()
     for source in (env, lambda: env):
         with pytest.raises(UsageError, match="new environment"):
-            tiny(tmp_path, "td3", env=source)
+            tiny(tmp_path, "td3", env=source, workers=2)

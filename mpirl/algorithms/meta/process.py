@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mpirl.algorithms.fitting import FittingStage
 from mpirl.algorithms.meta.surveys import SurveyStage, by_task, wander
+from mpirl.envs.process_state import restore_callers_state
 from mpirl.nets.neural_process import NeuralProcess
 from mpirl.nets.task_belief import kl_from_prior
 from mpirl.optim import MpiOptimizer
@@ -89,6 +90,7 @@ class ProcessLesson:
             step = env.step((action := wander(action, rng)).astype(np.float32))
             buffer.add(**step._asdict())
             over = step.ends_episode
+        restore_callers_state()
         return buffer.take(np.arange(size))
 
 

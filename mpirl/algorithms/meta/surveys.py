@@ -9,6 +9,7 @@ from torch import Tensor
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.meta.tasks import TaskData
 from mpirl.algorithms.stage import Stage, parts_of
+from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.stepping import Options, Step
 from mpirl.envs.tasks.family import Family
 from mpirl.nets.neural_process import NeuralProcess, row_of
@@ -17,6 +18,7 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 from mpirl.replay.sizing import require_memory
 from mpirl.replay.tasks import TaskBuffers, joined
+from mpirl.rollout.collector import collect
 from mpirl.rollout.worker import Worker
 from mpirl.state import Stateful
 
@@ -71,12 +73,10 @@ class SurveyStage(Stage):
             worker.choose_options = self._options
 
     def cycle(self, limit: int) -> None:
+        count = min(limit, STEPS_PER_CYCLE)
         with self.job.timing("env"):
-            for _ in range(min(limit, STEPS_PER_CYCLE)):
-                for worker in self.workers:
-                    worker.memory.action = wander(worker.memory.action, worker.rng)
-                    worker.step(worker.memory.action)
-                self.done += 1
+            collect(self.workers, count, lambda _: self._next_actions())
+        self.done += count
         self.steps = self.done * self.job.settings.workers
         if self.done == self.budget:
             drawn = [
@@ -86,9 +86,14 @@ class SurveyStage(Stage):
             ]
             self._process.moments.add(by_task(drawn).flatten(0, 1).numpy(), self.job.world)
 
+    def _next_actions(self) -> list[np.ndarray]:
+        for worker in self.workers:
+            worker.memory.action = wander(worker.memory.action, worker.rng)
+        return [worker.memory.action for worker in self.workers]
+
     def _make_memory(self, index: int) -> SurveyMemory:
         tasks = self.family.share(index, self.job.settings.workers)
-        capacity = -(-self.budget // len(tasks)) + self.job.tester.max_steps
+        capacity = -(-self.budget // len(tasks)) + (declared_time_limit(self.job.env.env) or 0)
         buffers = TaskBuffers(capacity, self.widths, self.data.buffers(tasks))
         return SurveyMemory(tasks, buffers, self.widths["action"])
 

@@ -11,7 +11,8 @@ from annotated_types import Interval
 from mpirl.algorithms.cloning import CLONING
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stored_data import StoredData
-from mpirl.envs.making import env_name, time_limit
+from mpirl.envs.layers import declared_time_limit
+from mpirl.envs.making import env_name
 from mpirl.envs.tasks.family import Family
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer
@@ -45,7 +46,7 @@ class TaskSettings(Settings):
 def family_of(job: Job) -> Family:
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
-    if time_limit(job.env.env) is None:
+    if declared_time_limit(job.env.env) is None:
         job.notes.append("no time limit, and a worker stays on its task until an episode ends")
     return family
 

@@ -20,12 +20,14 @@ from mpirl.algorithms.objects.paths import PathLesson, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.making import EnvSource, env_name, time_limit
+from mpirl.envs.boundary import time_limit
+from mpirl.envs.making import EnvSource, env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.errors import UsageError
 from mpirl.nets.trajectories import Subgoals, TrajectoryModel
 from mpirl.rewards.goal_parts import GoalPartRewards
 from mpirl.rewards.shaping import TASK_REWARD, Rewards
+from mpirl.rollout.episodes import ENDLESS_CAP
 from mpirl.settings import Condition, PositiveCount, Share, Width, setting
 from mpirl.settings.replay import Mirror
 
@@ -99,7 +101,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             )
         moving = moving_stage(job, views.whole_task, env, views.for_new_goal(0, env.layout))
         kit, hidden = Kit(moving.job, moving.settings, 0), [self.trajectory_hidden] * 3
-        horizon = time_limit(env.env) or moving.job.tester.max_steps
+        horizon = time_limit(env.env) or moving.job.tester.cap.given or ENDLESS_CAP
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
         paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
         interval = self.subgoal_steps if self.subgoals == "fixed" else None

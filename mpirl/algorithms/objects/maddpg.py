@@ -21,7 +21,8 @@ from mpirl.algorithms.objects.partners import (
 from mpirl.algorithms.objects.team import CriticInputs, TeamLearner
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
-from mpirl.envs.making import env_name, time_limit
+from mpirl.envs.layers import declared_time_limit
+from mpirl.envs.making import env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.envs.stepping import FlatEnv, Options
 from mpirl.errors import UsageError
@@ -164,7 +165,7 @@ class TeamStage(OffPolicyStage):
         rewards: Rewards = TASK_REWARD,
     ) -> None:
         settings: Any = job.settings
-        if partner.takes_three_states and (time_limit(job.env.env) or 2) < 2:
+        if partner.takes_three_states and (declared_time_limit(job.env.env) or 2) < 2:
             raise UsageError(
                 f"{settings.alg} samples three states in a row, so episodes need 2 steps or more"
             )

@@ -9,7 +9,7 @@ from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.mpi.world import World
 from mpirl.nets.trajectories import TrajectoryModel
-from mpirl.rollout.evaluation import Scores, outcome
+from mpirl.rollout.episodes import EpisodeCap, Scores
 from mpirl.rollout.streams import Purpose, episode_seed, stream
 
 EPISODES_PER_CYCLE = 24
@@ -24,7 +24,8 @@ class PathStage(Stage):
     def __init__(self, moving: OffPolicyStage, model: TrajectoryModel, episodes: int) -> None:
         super().__init__(replace(moving.job, name="paths"), episodes, episodes)
         seed = episode_seed(stream(self.job.settings.seed, Purpose.PROBE))
-        self._tester = replace(self.job.tester, seed=seed, max_steps=model.horizon)
+        cap = EpisodeCap(self.job.env.env, model.horizon)
+        self._tester = replace(self.job.tester, seed=seed, cap=cap)
         self._policy, self._model = moving.policy, model
         self.paths = np.zeros((episodes, model.horizon + 1, model.goal_size), np.float32)
         self.successes = 0.0
@@ -44,11 +45,12 @@ class PathStage(Stage):
         return {"success_rate": self.successes / self.done} if self.done else {}
 
     def _play(self, number: int) -> tuple[np.ndarray, Scores]:
-        steps, layout = self._tester.episode(self._policy, number), self.job.env.layout
+        episode, layout = self._tester.begin(self._policy, number), self.job.env.layout
+        steps = list(episode.play(self._policy.act))
         path = np.tile(steps[-1].next_obs[layout.achieved], (self._model.horizon + 1, 1))
         path[: len(steps)] = [step.obs[layout.achieved] for step in steps]
         path[-1] = steps[0].obs[layout.desired]
-        return path, outcome(steps)
+        return path, episode.scores()
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from mpirl.nets.normalizer import RunningMoments
 from mpirl.nets.policy import Policy
 from mpirl.nets.stochastic import Categorical, Gaussian, StochasticActor
 from mpirl.replay.sizing import require_memory
+from mpirl.rollout.collector import collect
 from mpirl.rollout.exploration import Streams
 from mpirl.rollout.store import Columns, RolloutStore, advantages
 from mpirl.rollout.worker import Worker
@@ -193,7 +194,6 @@ class OnPolicyStage(Stage):
         for shaper in self.shapers:
             shaper.write_files(folder)
 
-    @torch.no_grad()
     def _collect(self) -> list[Columns]:
         actor, workers = self.learner.actor, self.workers
         for worker in workers:
@@ -202,11 +202,13 @@ class OnPolicyStage(Stage):
         def outputs(obs: Tensor) -> Tensor:
             return actor.outputs(self.normalizer(obs))
 
-        for noise in np.stack([actor.noise(w.rng, self.settings.nsteps) for w in workers], axis=1):
+        noise = np.stack([actor.noise(w.rng, self.settings.nsteps) for w in workers], axis=1)
+
+        def act(step: int) -> np.ndarray:
             obs = self.job.tensor(np.array([worker.env.obs for worker in workers]))
-            actions = actor.draw(self._tapes.call(True, outputs, obs).cpu().numpy(), noise)
-            for worker, action in zip(workers, actions, strict=True):
-                worker.step(action)
+            return actor.draw(self._tapes.call(True, outputs, obs).cpu().numpy(), noise[step])
+
+        collect(workers, self.settings.nsteps, act)
         taken = [worker.memory.take() for worker in workers]
         return [steps | {"paid": steps["reward"].copy()} for steps in taken]
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from mpirl.envs.making import Env, EnvSource, make_env, optional, time_limit
+from mpirl.envs.boundary import time_limit
+from mpirl.envs.layers import Env, optional
+from mpirl.envs.making import EnvSource, make_env
 from mpirl.envs.objects.actuation import Actuation
 from mpirl.envs.objects.new_goals import (
     ViewForNewGoal,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpirl.envs.making import Env
+from mpirl.envs.layers import Env
 from mpirl.errors import UsageError
 
 _LISTS = "training_tasks", "test_tasks"

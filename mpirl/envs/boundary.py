@@ -1,0 +1,204 @@
+"""The one boundary between mpirl and a user's environment.
+
+Training, tests, `eval`, `play`, `collect` and `convert` all get their environments from `make_env`,
+which wraps each in a `Boundary`. So they cannot disagree on what the environment said.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from dataclasses import is_dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from mpirl.envs.layers import Env, declared_time_limit, is_stock, layers_of, time_limit_wrappers
+from mpirl.envs.normalizing_wrappers import bypass_normalizers
+from mpirl.envs.process_state import ProcessState, restore_callers_state
+from mpirl.errors import UsageError
+from mpirl.mpi.progress import heartbeat
+
+_MOST_MEASURED_STEPS = 5000  # of an episode that is played to find the time limit
+
+
+class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A wrapper that makes any environment behave as the rest of mpirl assumes.
+
+    An episode follows from the seed of its `reset`. The environment cannot change the actions and
+    options that it is given. A step returns a float, two bools and a dict of its own.
+    """
+
+    resets = 0  # of all instances in this process: it tells a worker if another came between
+
+    def __init__(self, env: Env, state: ProcessState | None, *, live_normalizers: bool) -> None:
+        """`state` is None for an environment that is known to leave global state alone."""
+        super().__init__(env)
+        self._state = state
+        self._isolated: AbstractContextManager[None] = state or nullcontext()
+        for layer in layers_of(env):
+            _accept_seed_and_options(layer)
+        self.live_normalizers = live_normalizers
+        self.required_settings = [] if live_normalizers else bypass_normalizers(env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        Boundary.resets += 1
+        with self._isolated:
+            if seed is not None and self._state is not None:
+                self._seed_everything(self._state, seed)
+            result = self.env.reset(seed=seed, options=own_copy(options))
+        heartbeat()
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UsageError("the environment's reset must return (observation, info)")
+        return _without_tensors(result) if self._state else result
+
+    def step(self, action: Any) -> Any:
+        with self._isolated:
+            result = self.env.step(own_copy(action))
+        heartbeat()
+        if len(result) != 5:
+            raise UsageError(
+                "the environment's step must return "
+                f"(observation, reward, terminated, truncated, info), not {len(result)} values"
+            )
+        observation, reward, terminated, truncated, info = result
+        if self._state is not None:
+            observation, reward, info = map(_without_tensors, (observation, reward, info))
+        try:
+            reward = np.asarray(reward, dtype=float).item()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the reward must be one number, not {reward!r}") from error
+        return observation, reward, bool(terminated), bool(truncated), dict(info or {})
+
+    def render(self) -> Any:
+        with self._isolated:
+            return self.env.render()
+
+    def close(self) -> None:
+        with self._isolated:
+            self.env.close()
+        restore_callers_state()
+
+    @property
+    def is_users_code(self) -> bool:
+        return self._state is not None
+
+    @cached_property
+    def time_limit(self) -> int | None:
+        """The steps after which an episode is truncated, if a `TimeLimit` wrapper sets a limit."""
+        declared = declared_time_limit(self.env)
+        if declared is None or self._state is None:
+            return declared
+        # A wrapper may repeat each action, and the environment may truncate episodes earlier.
+        measured = max(self._steps_to_truncation(declared, seed) for seed in range(2))
+        restore_callers_state()
+        return measured
+
+    def _steps_to_truncation(self, declared: int, seed: int) -> int:
+        """Play a random episode. If it terminates, go by how fast the wrappers' counters ran."""
+        self.reset(seed=seed)
+        limits = time_limit_wrappers(self.env)
+        at_reset = [limit._elapsed_steps for limit in limits]
+        steps, terminated, truncated = 0, False, False
+        while not (terminated or truncated) and steps < min(declared, _MOST_MEASURED_STEPS):
+            _, _, terminated, truncated, _ = self.step(self.action_space.sample())
+            steps += 1
+        if truncated and not terminated:
+            return steps
+        allowed = []
+        for limit, start in zip(limits, at_reset, strict=True):
+            counted_per_step = max(round((limit._elapsed_steps - start) / steps), 1)
+            allowed.append(math.ceil((limit._max_episode_steps - start) / counted_per_step))
+        return min(allowed)
+
+    def _seed_everything(self, state: ProcessState, seed: int) -> None:
+        layers = layers_of(self.env)
+        state.seed(seed % 2**32, [space for layer in layers for space in _spaces_of(layer)])
+        # This is what `super().reset(seed=seed)` does, which many environments forget to call.
+        if isinstance(self.unwrapped._np_random, np.random.Generator | None):
+            gymnasium.Env.reset(self.unwrapped, seed=seed)
+
+
+def boundary_of(env: Env) -> Boundary | None:
+    """Find the boundary among the layers of an environment that `make_env` made."""
+    return next((layer for layer in layers_of(env) if isinstance(layer, Boundary)), None)
+
+
+def time_limit(env: Env) -> int | None:
+    """Return the time limit that really applies to the episodes of an environment, if it has one.
+
+    The first call may play episodes, so make it before `env` is in use.
+    """
+    boundary = boundary_of(env)
+    return declared_time_limit(env) if boundary is None else boundary.time_limit
+
+
+def own_copy(value: Any) -> Any:
+    """Copy plain data at any depth. Other objects, such as a simulator's handle, stay shared."""
+    if isinstance(value, (np.ndarray, set)):
+        return value.copy()
+    if isinstance(value, (np.generic, int)):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
+    if isinstance(value, dict):
+        duplicate = copy(value)
+        duplicate.update({key: own_copy(part) for key, part in value.items()})
+        return duplicate
+    if hasattr(value, "__dict__") and (
+        is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
+    ):
+        duplicate = copy(value)
+        vars(duplicate).update(own_copy(vars(value)))
+        return duplicate
+    return value
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().numpy()
+    if isinstance(value, Mapping):
+        return {key: _without_tensors(part) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_without_tensors, value))
+    return value
+
+
+def _spaces_of(layer: object) -> Iterator[Any]:
+    """Yield the spaces among the attributes of an object and its classes, with all their parts."""
+    owners = (layer, *type(layer).__mro__)
+    found = [value for owner in owners for value in vars(owner).values() if _is_space(value)]
+    while found:
+        yield (space := found.pop())
+        parts = getattr(space, "spaces", ())
+        found += parts.values() if isinstance(parts, Mapping) else parts
+
+
+def _is_space(value: object) -> bool:
+    return hasattr(type(value), "sample") and is_stock(value, "Space")
+
+
+def _accept_seed_and_options(layer: Any) -> None:
+    """Replace a gymnasium `reset` that lacks one of these keywords by one that takes both."""
+    reset: Callable[..., Any] = layer.reset
+    parameters = inspect.signature(reset).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any or {"seed", "options"} <= set(parameters) or not isinstance(layer, gymnasium.Env):
+        return
+
+    seed_method = getattr(layer, "seed", None)
+
+    def tolerant_reset(*, seed: int | None = None, options: Any = None) -> Any:
+        keywords = {"seed": seed, "options": options}
+        if options and "options" not in parameters:
+            raise UsageError(f"the reset of {type(layer).__name__} must take options={options}")
+        if seed is not None and "seed" not in parameters and callable(seed_method):
+            seed_method(seed)  # the way of the old gym, which ported environments often keep
+        return reset(**{name: value for name, value in keywords.items() if name in parameters})
+
+    layer.reset = tolerant_reset  # type: ignore[method-assign]
