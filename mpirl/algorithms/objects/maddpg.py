@@ -34,9 +34,9 @@ from mpirl.settings.conditions import EnvCondition
 
 
 def _has_actuated_episodes(job: Job) -> bool:
-    settings = job.settings
-    assert isinstance(settings, TeamSettings)
-    return settings.rate(len(robot_views(job.env, env_name(settings.env)))) > 0
+    robots = robot_views(job.env, env_name(job.settings.env))
+    assert isinstance(job.settings, TeamSettings)
+    return job.settings.rate(len(robots)) > 0
 
 
 _ACTUATED = EnvCondition("actuated episodes (ai_object_rate above 0)", _has_actuated_episodes)
