@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 
 from mpirl.errors import UsageError, WriteError
 
@@ -34,6 +34,11 @@ def if_signed(path: Path) -> bool:
         return SIGNATURE.encode() in file.read(_SIGNED_WITHIN_BYTES)
 
 
+def is_full_disk(error: BaseException | None) -> TypeGuard[OSError]:
+    """Tell whether an error comes from a full disk, a used-up quota or a limit on file sizes."""
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
 @contextmanager
 def reporting_full_disk(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn a lack of room while the block writes to `path` into a `WriteError` that names it."""
@@ -44,7 +49,7 @@ def reporting_full_disk(path: str | os.PathLike[str]) -> Iterator[None]:
     except Exception as error:
         # torch answers a failed write with an assertion of its own, whose context is the fault.
         for fault in (error, error.__context__):
-            if isinstance(fault, OSError) and fault.errno in _NO_ROOM:
+            if is_full_disk(fault):
                 raise WriteError(fault.errno, fault.strerror, os.fspath(path)) from error
         raise
 

@@ -11,6 +11,7 @@ from mpirl import logger
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.stage import Stage
 from mpirl.errors import UsageError
+from mpirl.memory import reserve
 from mpirl.nets.actor_critic import Actor
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.kernels.tape import Tapes
@@ -100,6 +101,9 @@ class CEMStage(Stage):
         self.variance = np.full(self._member.mlp.flat.numel(), settings.initial_std**2)
         if len(self.variance) * settings.population > MAX_WEIGHTS:
             raise UsageError(f"a population may hold {MAX_WEIGHTS:,} weights: lower it, or hidden")
+        # The noise, its scaled form and the population, all in float64.
+        size = 3 * self.variance.nbytes * settings.population
+        reserve(size, "the population's weights", "lower --population or --hidden")
         self._env, self._tapes = job.make_training_env("a member's episode"), Tapes()
         self.training_cap = EpisodeCap(self._env.env)
         job.notes.append("the budget is rounded up to a whole iteration")

@@ -11,13 +11,13 @@ from mpirl.envs.layers import optional
 from mpirl.envs.objects.actuation import Actuation
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
+from mpirl.memory import reserve
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.frames import FrameBuffer
 from mpirl.replay.mirrors import Reflection, fitting
 from mpirl.replay.priorities import Priorities, PriorityRule
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, UniformSampler
-from mpirl.replay.sizing import require_memory
 from mpirl.replay.transfer import fill
 from mpirl.settings.replay import Mirror, ReplaySettings
 
@@ -48,6 +48,7 @@ class Memories:
                 "moving steps take what the frontier leaves",
             )
         self._loader = self._sampler()
+        self._is_counted = False
         widths = self._loader.widths(env.layout.size, env.actions.size)
         self._buffer: Callable[[int], ReplayBuffer] = partial(ReplayBuffer, widths=widths)
         self._depth, self.row_bytes = 0, ReplayBuffer.row_bytes(widths)
@@ -60,7 +61,12 @@ class Memories:
 
     def empty(self) -> Replay:
         settings = self._settings
-        require_memory(settings.buffer_size * self.row_bytes, settings.workers, self._job.world)
+        if not self._is_counted:  # the first buffer stands for those of all workers
+            size = settings.buffer_size * self.row_bytes
+            stage = self._job.name
+            advice = f"lower the steps of the stage {stage}" if stage else "lower --buffer_size"
+            reserve(size, "the buffers", advice, workers=settings.workers)
+            self._is_counted = True
         return self.around(self._buffer(settings.buffer_size))
 
     def filled(self, data: StoredData, steps: range) -> ReplayBuffer:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpirl import logger
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner
 from mpirl.algorithms.memories import Memories
@@ -75,6 +76,9 @@ class Trainer(Stateful):
         kit.normalizer = self.normalizer
         self.learner = make_learner(settings, kit)
         self._update = Updater(self.learner)
+        flags = f"the batch size of the stage {job.name}" if job.name else "--batch_size"
+        flags += " or --n_step" if settings.n_step > 1 else ""
+        reserve_batches(job, settings.batch_size, self.learner, flags, steps=settings.n_step)
 
         self.memories = Memories(job, settings, self.learner, frames=images)
         self.demo_data = self.memories.demo_data

@@ -150,7 +150,7 @@ def _quota(asked: argparse.Namespace, env: "Env", ranks: int) -> "Quota":
     from mpirl.datasets.quota import Quota
     from mpirl.envs.actions import actions_of
     from mpirl.envs.spaces import ObservationLayout
-    from mpirl.replay.sizing import node_memory
+    from mpirl.memory import node_memory
 
     return Quota(
         asked.steps,

@@ -40,6 +40,7 @@ def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from mpirl.envs.stepping import FlatEnv
+    from mpirl.memory import reserve_test_episodes
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
     from mpirl.nets.policy import load_policy
@@ -50,6 +51,7 @@ def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
     world = get_world()
     with ExitStack() as cleanup:
         with together(world):
+            reserve_test_episodes(asked.episodes, "episodes")
             policy, task = load_policy(asked.run), Task.of(asked)
             env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)

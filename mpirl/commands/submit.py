@@ -18,6 +18,7 @@ from mpirl.commands.slurm_script import (
 )
 from mpirl.commands.train import parse_flags
 from mpirl.errors import UsageError
+from mpirl.files import writing
 
 _USAGE = "mpirl submit -np N --time=LIMIT --log_path=RUN [options] [training flags]"
 _DESCRIPTION = f"""\
@@ -51,8 +52,9 @@ def main(arguments: list[str]) -> int:
         print(script, end="")
     else:
         answer = sbatch(script, folder)
-        (folder / SCRIPT).write_text(script)  # only now, so that a refusal leaves the folder unused
         print(f"{answer}; its output goes to {folder / LOG}")
+        with writing(folder / SCRIPT) as file:  # only now: a refusal must leave the folder unused
+            file.write(os.fsencode(script))
     return 0
 
 

@@ -1,12 +1,14 @@
 """Submitting a sweep to Slurm: a job array of its points, and a job that then compares them."""
 
 import argparse
+import os
 import subprocess
 from pathlib import Path
 
 from mpirl.commands.slurm_script import LOG, SCRIPT, array_script, follow_up_script
 from mpirl.commands.submit import sbatch, sbatch_options
 from mpirl.errors import UsageError
+from mpirl.files import writing
 from mpirl.sweeps.points import SweepPoint
 from mpirl.sweeps.sweep import Sweep
 
@@ -27,8 +29,9 @@ def submit_array(sweep: Sweep, points: list[SweepPoint], args: argparse.Namespac
     _require_not_queued(folder)
     job = sbatch(script, folder, "--parsable").partition(";")[0]
     sweep.store_plan()
-    (folder / SCRIPT).write_text(script)
-    (folder / JOB_ID).write_text(f"{job}\n")
+    for name, text in ((SCRIPT, script), (JOB_ID, f"{job}\n")):
+        with writing(folder / name) as file:
+            file.write(os.fsencode(text))
     print(f"Submitted job array {job} of {len(points)} points; each gets a {LOG} in its folder")
     status = ["sweep", f"--log_path={folder}", "--status"]
     report = follow_up_script(job, folder / REPORT, options, status)

@@ -1,20 +1,34 @@
-"""A worker's monitor file: one line per finished episode."""
+"""A worker's monitor file, which has one line for each finished episode, as in baselines."""
 
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
-from io import BytesIO
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO, FileIO
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from mpirl.errors import UsageError
+from mpirl.files import reporting_full_disk
 from mpirl.logger import csv_text
 from mpirl.logger.values import Value, encode, plain
 
+_STANDARD_COLUMNS = ("r", "l", "t")  # an episode's return, length and seconds since the start
+
+# Opening is slow on a network file system, but a process may have only about 1,000 files open.
+# So this many monitor files stay open, and any further ones are opened for each write.
+MAX_KEPT_OPEN = 64
+_kept_open: WeakSet[FileIO] = WeakSet()
+
 
 class MonitorFile:
-    """Appends to `path`, after cutting it back to `keep_bytes` (an earlier `size()`) if given."""
+    """A CSV file of episodes, whose first line is a JSON comment with the start time.
+
+    An existing file is continued. With `keep_bytes`, a result of `size()`, it is first cut back to
+    that size, as a resume needs.
+    """
 
     def __init__(
         self,
@@ -23,43 +37,64 @@ class MonitorFile:
         extra_keys: Iterable[str] = (),
         keep_bytes: int | None = None,
     ) -> None:
-        path = Path(path)
-        self._extra_keys = [key for key in dict.fromkeys(extra_keys) if key not in ("r", "l", "t")]
-        header = csv_text.format_header(["r", "l", "t", *map(csv_text.defused, self._extra_keys)])
+        self._path = path = Path(path).absolute()
+        self._extra_keys = [k for k in dict.fromkeys(extra_keys) if k not in _STANDARD_COLUMNS]
+        self._columns = [*_STANDARD_COLUMNS, *self._extra_keys]
+        header = csv_text.format_header(map(csv_text.defused, self._columns))
         kept = BytesIO(path.read_bytes()[:keep_bytes] if path.exists() else b"")
-        comment, records = kept.readline(), list(csv_text.whole_records(kept))
+        comment = kept.readline()
+        records = list(csv_text.whole_records(kept))
         if not records:
             comment = encode(f"# {json.dumps({'t_start': time.time(), 'env_id': env_id})}\n")
         elif records[0] != header:
             columns = header.decode().strip()
             raise UsageError(f"cannot add episodes to {path}: its columns are not {columns}")
         self._start: float = json.loads(comment[1:])["t_start"]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("ab")
-        if records:
-            self._file.truncate(len(comment) + sum(map(len, records)))
-        else:
-            self._file.truncate(0)
+
+        self._file: FileIO | None = None
+        with reporting_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if len(_kept_open) < MAX_KEPT_OPEN:
+                self._file = FileIO(path, "a")
+                _kept_open.add(self._file)
+        with self._opened() as file:
+            file.truncate(len(comment) + sum(map(len, records)) if records else 0)
+        if not records:
             self._append(comment + header)
 
     def write(
         self, episode_return: float, length: int, extras: Mapping[str, Any]
     ) -> dict[str, Value]:
-        """Record an episode. Returns `r`, `l`, `t` and those extra keys that `extras` has."""
+        """Record an episode. Return `r`, `l`, `t` and those extra keys that `extras` has."""
         seconds = round(time.time() - self._start, 6)
         episode: dict[str, Value] = {"r": float(episode_return), "l": int(length), "t": seconds}
         episode |= {k: plain(extras[k]) for k in self._extra_keys if extras.get(k) is not None}
-        self._append(csv_text.format_row(map(episode.get, ["r", "l", "t", *self._extra_keys])))
+        self._append(csv_text.format_row(map(episode.get, self._columns)))
         return episode
 
     def size(self) -> int:
-        """The bytes written so far, which are safely on disk when this returns."""
-        os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
+        """Return the number of bytes written so far, after making sure that they are on disk."""
+        with self._opened() as file:
+            os.fsync(file.fileno())
+            return os.fstat(file.fileno()).st_size
 
     def close(self) -> None:
-        self._file.close()
+        """Release the file, if it was kept open."""
+        if self._file is not None:
+            _kept_open.discard(self._file)
+            self._file.close()
+
+    @contextmanager
+    def _opened(self) -> Iterator[FileIO]:
+        """Yield the file without a buffer, so that a failed write does not fail again on close."""
+        with reporting_full_disk(self._path):
+            if self._file is not None:
+                yield self._file
+            else:
+                with FileIO(self._path, "a") as file:
+                    yield file
 
     def _append(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
+        with self._opened() as file:
+            while data:  # a disk that is filling up takes only a part, and refuses the next
+                data = data[file.write(data) :]

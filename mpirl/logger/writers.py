@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, ClassVar
 
 from tqdm import tqdm
 
-from mpirl.files import replacing
+from mpirl.files import replacing, reporting_full_disk
 from mpirl.logger import csv_text
 from mpirl.logger.values import Row, Value, encode
 
@@ -50,7 +50,10 @@ class Writer:
 class StdoutWriter(Writer):
     def write_text(self, text: str) -> None:
         # Lifts a progress bar out of the way. One write keeps other ranks' lines out of a table.
-        with tqdm.external_write_mode(file=sys.stdout, nolock=True):
+        with (
+            reporting_full_disk("standard output"),
+            tqdm.external_write_mode(file=sys.stdout, nolock=True),
+        ):
             sys.stdout.write(text + "\n")
             sys.stdout.flush()
 
@@ -75,11 +78,11 @@ class FileWriter(Writer):
         return (line for line in file if line.endswith(b"\n"))
 
     def append(self, data: bytes) -> None:
-        with self.path.open("ab") as file:
+        with reporting_full_disk(self.path), self.path.open("ab") as file:
             file.write(data)
 
     def sync(self) -> None:
-        with self.path.open("ab") as file:
+        with reporting_full_disk(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def end(self) -> dict[str, int]:
@@ -97,8 +100,9 @@ class LogWriter(FileWriter):
         # Unlike half a row, half a line of text is still worth reading.
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
-            if file.read() not in (b"", b"\n"):
-                file.write(b"\n")
+            last_byte = file.read(1)
+        if last_byte not in (b"", b"\n"):
+            self.append(b"\n")
 
     def write_text(self, text: str) -> None:
         self.append(encode(text + "\n"))

@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from mpirl.errors import TrainingError, UsageError
+from mpirl.files import is_full_disk
 from mpirl.mpi.launcher import launcher_rank
 
 if TYPE_CHECKING:
@@ -72,10 +73,14 @@ def channel_for_threads(comm: MPI.Intracomm | None) -> MPI.Intracomm | None:
 def describe(error: BaseException) -> str:
     """Return the report of a fault: a traceback if it helps, then the line that users grep for."""
     rank, host = vars(error).get("culprit") or this_rank()
+    if is_full_disk(error) and error.filename:  # which call was the one to notice is of no use
+        return rank_line(rank, host, f"cannot write to {error.filename}: {error.strerror}")
     if isinstance(error, UsageError | TrainingError):
         notes = "".join(f"{note}\n" for note in getattr(error, "__notes__", []))
-        if isinstance(error, UsageError) and error.__cause__:  # on one rank, it is no mere typo
-            notes += "".join(traceback.format_exception(error.__cause__, chain=False))
+        origin = error.__cause__
+        # A UsageError on one rank alone is no mere typo, so its origin is shown.
+        if isinstance(error, UsageError) and origin and not is_full_disk(origin):
+            notes += "".join(traceback.format_exception(origin, chain=False))
         return notes + rank_line(rank, host, str(error))
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
     return "".join(traceback.format_exception(error)) + rank_line(rank, host, cause)

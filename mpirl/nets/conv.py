@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.nets.mlp import reserve_weights
+
 FILTERS, SMALL_ENOUGH, MOST_CHANNELS = 32, 6, 4
 
 
@@ -23,14 +25,17 @@ class ImageEncoder(nn.Module):
         *leading, height, width = shape[:-1] if colours else shape
         self._shape = math.prod(leading), height, width, colours or 1
         channels, layers = math.prod(shape) // (height * width), list[nn.Module]()
+        self.activations_per_row = math.prod(shape)
         while not layers or max(height, width) > SMALL_ENOUGH:
             stride = 2 if max(height, width) > SMALL_ENOUGH else 1
+            reserve_weights(FILTERS * (9 * channels + 1), trained=rng is not None)
             layer = nn.Conv2d(channels, FILTERS, 3, stride, padding=1)
             for weights in layer.parameters() if rng else ():
                 drawn = rng.uniform(-1, 1, weights.shape) / math.sqrt(9 * channels)  # type: ignore[union-attr]
                 weights.detach().copy_(torch.from_numpy(drawn))
             layers += [layer, nn.ReLU()]
             channels, height, width = FILTERS, -(-height // stride), -(-width // stride)
+            self.activations_per_row += 2 * channels * height * width  # before and after ReLU
         self.layers, self.size = nn.Sequential(*layers), FILTERS * height * width
 
     def forward(self, obs: Tensor) -> Tensor:

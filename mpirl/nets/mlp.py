@@ -7,8 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.memory import reserve
 from mpirl.nets.arithmetic import current_arithmetic
 from mpirl.nets.kernels.passes import run_mlp
+
+# Training holds a network's weights, their gradient, Adam's two moments, a target and a snapshot.
+_COPIES_IN_TRAINING = 6
+
+
+def reserve_weights(count: int, *, trained: bool) -> None:
+    """Refuse a network of `count` weights unless memory has room for it, and for its training."""
+    copies = _COPIES_IN_TRAINING if trained else 1
+    reserve(
+        4 * count * copies,
+        f"the {count:,} weights of a network",
+        "lower its width or its number of layers, such as --hidden and --layers",
+        on_device=trained,
+    )
 
 
 class MLP(nn.Module):
@@ -25,11 +40,16 @@ class MLP(nn.Module):
         self.sizes = tuple(sizes)
         self._shapes = [s for i, o in pairwise(sizes) for s in ((i, o), (1, o))]
         self._lengths = [rows * columns for rows, columns in self._shapes]
+        self.activations_per_row = members * sum(sizes)
+        reserve_weights(members * sum(self._lengths), trained=rng is not None)
         flat = np.zeros((members, sum(self._lengths)), dtype=np.float32)
         if rng is not None:
             # The scale of nn.Linear, drawn by numpy, which gives equal bits on every CPU.
-            fan_in = np.repeat(np.repeat(sizes[:-1], 2), self._lengths)
-            flat[:] = rng.uniform(-1, 1, flat.shape) / np.sqrt(fan_in)
+            # Layer by layer, since the draws take twice the memory of the weights.
+            ends = np.cumsum(self._lengths)[1::2]
+            for member in flat:
+                for layer, fan_in in zip(np.split(member, ends[:-1]), sizes[:-1], strict=True):
+                    np.divide(rng.uniform(-1, 1, len(layer)), np.sqrt(fan_in), out=layer)
         self.flat = nn.Parameter(torch.from_numpy(flat))
 
     def layers(self, members: int | None = None) -> list[tuple[Tensor, Tensor]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mpirl.envs.spaces import ObservationLayout
+from mpirl.memory import reserve
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalizer import Normalizer, RunningMoments
 from mpirl.nets.recall import Augmenting, Transition
@@ -55,6 +56,7 @@ class NeuralProcess(Augmenting):
         self.encoder = MLP([self.inputs_size + obs_size + 1, *hidden, hidden[-1]], rng=rng)
         self.head = MLP([hidden[-1], *hidden, 2 * latent_size], rng=rng)
         self.decoder = MLP([latent_size + self.inputs_size, *hidden, obs_size + 1], rng=rng)
+        reserve(12 * self.noise_size, "the samples of z", "lower --latent_samples")
         draws = rng.standard_normal(self.noise_size) if rng else np.zeros(self.noise_size)
         self.register_buffer("draws", torch.from_numpy(draws).float()[None])
 

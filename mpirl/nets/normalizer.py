@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mpirl.envs.spaces import ObservationLayout
+from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
 from mpirl.mpi.world import World
+
+_BYTES_PER_VALUE = 24  # a mean and a variance in float64, and a normalizer's shift and scale
 
 
 class RunningMoments(nn.Module):
@@ -21,6 +24,7 @@ class RunningMoments(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
+        reserve(_BYTES_PER_VALUE * size, f"the statistics of {size:,} inputs")
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))

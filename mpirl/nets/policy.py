@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mpirl.envs.actions import Actions, described_actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
+from mpirl.memory import TooLargeError
 from mpirl.nets.actor_critic import Actor, GaussianActor
 from mpirl.nets.conditioned import ConditionedActor
 from mpirl.nets.neural_process import NeuralProcess
@@ -139,5 +140,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     content = POLICY_FILE.read(file)
     try:
         return Policy.from_snapshot(content)
-    except (KeyError, TypeError, RuntimeError) as error:
+    except TooLargeError as error:
+        raise UsageError(f"cannot load {file}: {error.shortage}") from None
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"the parts of the policy file {file} do not fit together") from error

@@ -10,6 +10,7 @@ import torch
 
 from mpirl.errors import UsageError, one_line
 from mpirl.files import replacing
+from mpirl.memory import TooLargeError, reserve
 
 
 class DamagedFileError(UsageError):
@@ -29,9 +30,14 @@ class FileFormat:
         """The content, whose tensors are mapped from the file, not copied."""
         try:
             with zipfile.ZipFile(path) as archive:  # torch does not check the checksums
+                packed = [m for m in archive.infolist() if m.compress_type != zipfile.ZIP_STORED]
+                if packed:  # which cannot be mapped; mpirl writes none
+                    reserve(sum(member.file_size for member in packed), "its unpacked contents")
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except TooLargeError as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
         except FileNotFoundError as error:
             raise DamagedFileError(f"the {self.name} {path} does not exist") from error
         except Exception as error:  # damage surfaces as nearly any kind of exception

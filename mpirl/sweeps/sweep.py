@@ -62,7 +62,8 @@ class Sweep:
                 else:
                     runner.run(self._grid)
         except OSError as error:
-            raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
+            path = error.filename or self.folder  # a write to a search's journal names no file
+            raise UsageError(f"cannot write to {path}: {error.strerror}") from error
         return len(runner.failed)
 
     def compare(self) -> bool:

@@ -17,6 +17,7 @@ from mpirl.errors import UsageError
 from mpirl.files import replacing
 from mpirl.mpi.world import World
 from mpirl.settings import Settings
+from mpirl.training.nesting import MAX_FILE_NESTING, require_shallow, require_short_keys, too_deep
 from mpirl.training.spellings import totalled
 
 PARAMS = "params.json"
@@ -49,14 +50,21 @@ def read_config(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json":
             options = json.loads(data, object_pairs_hook=_without_repeats)
         else:
-            options = tomllib.loads(data.decode("utf-8-sig"))
+            text = data.decode("utf-8-sig")
+            require_short_keys(text, path)
+            options = tomllib.loads(text)
+    except UsageError:
+        raise
+    except RecursionError:
+        raise too_deep(path) from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"cannot read {path}: save it as UTF-8 text") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
         raise UsageError(f"cannot read {path} as {kind}: {error}") from error
+    require_shallow(options, path, MAX_FILE_NESTING)
     if not isinstance(options, dict):
         raise UsageError(f"{path} must hold an object of settings")
     version = options.get("format_version", PARAMS_VERSION)

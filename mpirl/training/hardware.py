@@ -27,6 +27,14 @@ def choose_device(name: str, world: World) -> torch.device:
     return device
 
 
+def gpu_memory(device: torch.device, world: World) -> int | None:
+    """Return this rank's share of its GPU's memory in bytes, or None if it computes on the CPU."""
+    if device.type != "cuda":
+        return None
+    ranks_on_this_gpu = len(range(device.index, world.local_size, torch.cuda.device_count()))
+    return torch.cuda.get_device_properties(device).total_memory // ranks_on_this_gpu
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether there are instructions for it. Emulated, it is slower than float32."""
     if device.type == "cuda":

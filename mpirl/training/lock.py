@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpirl.errors import UsageError
+from mpirl.files import reporting_full_disk
 from mpirl.mpi.abort import end_job, rank_line
 
 LOCK_FILE = "mpirl.lock"
@@ -79,7 +80,7 @@ def _read(path: Path) -> str:
 
 def _write(path: Path, holder: str, count: int) -> None:
     """In place and at a fixed length, so that it is never seen empty and needs no free space."""
-    with path.open("r+") as file:
+    with reporting_full_disk(path), path.open("r+") as file:
         file.write(f"{holder} {count}".ljust(320))
 
 

@@ -4,7 +4,6 @@ import ast
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from types import NoneType
@@ -13,6 +12,7 @@ from typing import Any, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mpirl.errors import UsageError
+from mpirl.training.nesting import require_shallow, too_deep
 from mpirl.training.spellings import FORMULAS, NOT_SUPPORTED, Spelling
 
 
@@ -45,6 +45,7 @@ def check_options(
 
 def check_value(name: str, value: Any, hint: Any) -> Any:
     """`value` as the type `hint`. Text is read as it stands if that fits, else as a literal."""
+    require_shallow(value, name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if get_origin(hint) is tuple and isinstance(value, str) and not value.startswith(("[", "(")):
@@ -53,7 +54,7 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         return None  # as Python spells it, even where any text would do
     adapter = TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
     problems = []
-    for reading in (value, literal(value)):
+    for reading in (value, literal(value, name)):
         try:
             checked = adapter.validate_python(reading)
         except ValidationError as error:
@@ -71,14 +72,20 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
     raise UsageError(f"{name}={value} is not valid: it {problems[-1]}")
 
 
-def literal(value: Any) -> Any:
-    """What JSON or Python would make of a text. Nothing is evaluated."""
+def literal(value: Any, name: str = "a value") -> Any:
+    """Return what JSON or Python would make of a text. Nothing is evaluated."""
     if isinstance(value, str):
         if value.lower() == "none":
             return None
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return parse(value)
+            try:
+                parsed = parse(value)
+            except (ValueError, SyntaxError, TypeError):
+                continue
+            except (RecursionError, MemoryError):  # the second is the overflow of Python's parser
+                raise too_deep(name) from None
+            require_shallow(parsed, name)
+            return parsed
     return value
 
 

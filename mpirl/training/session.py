@@ -16,6 +16,7 @@ from mpirl.envs.making import make_env
 from mpirl.envs.process_state import float32_for_mpirl
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
+from mpirl.memory import counting_memory, reserve_test_episodes
 from mpirl.mpi import signals
 from mpirl.mpi.faults import abort_on_error, shared, together
 from mpirl.mpi.primitives import require_same
@@ -27,7 +28,7 @@ from mpirl.settings import Settings
 from mpirl.training.banner import banner
 from mpirl.training.config_files import has_live_normalizers, plain, write_params
 from mpirl.training.folder import claimed, require_usable, set_results_aside
-from mpirl.training.hardware import choose_arithmetic, choose_device, choose_threads
+from mpirl.training.hardware import choose_arithmetic, choose_device, choose_threads, gpu_memory
 from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
 from mpirl.training.origins import load_first_state
 from mpirl.training.playing import play
@@ -75,7 +76,9 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         _on_first_rank(world, lambda: cleanup.enter_context(claimed(folder)))
         with Watchdog(world, folder / "heartbeats", request["stall_seconds"]):
             job = _make_job(request, folder, world, cleanup)
-            with together(world):
+            with together(world), counting_memory(world, gpu_memory(job.device, world)):
+                tests = job.settings.n_test_rollouts * job.settings.workers
+                reserve_test_episodes(tests, "n_test_rollouts")
                 loop = Loop(job, job.settings.stages(job), folder, callback, began)
             if job.settings.save_video_interval:
                 _on_first_rank(world, lambda: _record_clips(loop))

@@ -145,7 +145,7 @@ def test_many_short_episodes_keep_their_order(tmp_path, monkeypatch):
 def test_what_memory_cannot_hold_is_refused_early(
     flag, length, most_steps, message, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mpirl.replay.sizing.node_memory", lambda: 3_000_000)
+    monkeypatch.setattr("mpirl.memory.node_memory", lambda: 3_000_000)
     before = Counter.steps_taken
     with pytest.raises(UsageError, match=message):
         collect.main(counting(tmp_path / "a.npz", flag, size=1000, length=length))

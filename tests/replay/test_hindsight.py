@@ -11,7 +11,6 @@ from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.replay import Replay
-from mpirl.replay.sizing import node_memory
 from mpirl.replay.transfer import absorb, restored
 
 EPISODES = st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, max_size=5)
@@ -136,14 +135,6 @@ def test_absorbing_keeps_the_newest_rows_and_their_episodes_apart(episodes, step
     np.testing.assert_array_equal(stored(target)["obs"], twice[-new:])
     obs = sample_of(target, 200, np.random.default_rng(0))["obs"]
     assert ((obs[:, 2] == obs[:, 0]) & (obs[:, 3] > obs[:, 1])).all()
-
-
-def test_a_cgroup_above_the_job_limits_the_memory(tmp_path):
-    (tmp_path / "cgroup").write_text("0::/job/step\n")
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/memory.max").write_text("5000\n")
-    (tmp_path / "job/step/memory.max").write_text("max\n")
-    assert node_memory(tmp_path / "cgroup", tmp_path) == 5000
 
 
 class MovesOnce(toy_envs.Counter):

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from mpirl import logger
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.meta.pearl import PEARL, BeliefStage, PEARLLearner
@@ -18,6 +19,7 @@ from mpirl.algorithms.meta.visits import TaskMemory
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.stepping import Step
+from mpirl.memory import reserve
 from mpirl.nets.recall import Recall
 from mpirl.nets.task_belief import GoalSetter, goal_inputs
 from mpirl.replay.buffer import ReplayBuffer, Rows
@@ -43,7 +45,7 @@ class HierarchicalPEARL(PEARL, without=("task_data",)):
     low_gamma: Share = setting(0.8, "Its discount per step.")
 
     def stages(self, job: Job) -> list[Stage]:
-        return [HierarchyStage(job, HierarchyLearner)]
+        return [HierarchyStage(job, self)]
 
 
 class HierarchyMemory(TaskMemory):
@@ -143,6 +145,12 @@ class HierarchyLearner(Learner):
 
 
 class HierarchyStage(BeliefStage):
+    def __init__(self, job: Job, settings: HierarchicalPEARL) -> None:
+        super().__init__(job, HierarchyLearner)
+        size = settings.buffer_size * (self.row_bytes + 4 * job.env.layout.size)  # with a target
+        reserve(size, "the lower level's buffers", "lower --buffer_size", workers=settings.workers)
+        reserve_batches(job, settings.low_batch_size, self.learner.low, "--low_batch_size")
+
     def make_memory(self, index: int) -> HierarchyMemory:
         env, settings = self.job.env, self.settings
         assert isinstance(settings, HierarchicalPEARL)

@@ -1,16 +1,18 @@
 """Soft actor-critic that sees the posterior of a pre-trained, frozen neural process."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from annotated_types import Interval
 
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
-from mpirl.algorithms.meta.process import FIRST_RATE, ProcessStage
+from mpirl.algorithms.meta.process import FIRST_RATE, TARGETS, TESTED_TASKS, ProcessStage
 from mpirl.algorithms.meta.surveys import SurveyStage
-from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskSettings, family_of
+from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, Many, TaskSettings, family_of
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.algorithms.stage import Stage
@@ -28,7 +30,7 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
 
     env = "mpirl/PointGoal-v0"
     n_test_rollouts = 20
-    context_size = 200  # it should cover an episode
+    context_size: Many = 200  # it should cover an episode
     survey_steps: PositiveCount = setting(
         100_000, "Random steps that the process learns from.", total="total_survey_steps"
     )
@@ -47,6 +49,10 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
         process = NeuralProcess(kit.obs_size, kit.action_size, hidden, *form, kit.rng).to(
             job.device
         )
+        # A test infers z for all of its tasks at once.
+        tested_each = math.ceil(min(len(family.test), TESTED_TASKS) / len(job.hosted))
+        rows = max(self.tasks_each, tested_each) * (self.context_size + TARGETS)
+        reserve_batches(job, rows, process.encoder, "--meta_batch or --context_size")
         survey = SurveyStage(job.for_stage("survey", self, env), family, process)
         optimizer = kit.optimizer(process.parameters(), FIRST_RATE)
         fitting = ProcessStage(survey, process, optimizer, self.process_updates)

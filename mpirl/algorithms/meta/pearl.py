@@ -12,6 +12,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor
 
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskData, TaskSettings, family_of
@@ -20,13 +21,14 @@ from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.stepping import Options
 from mpirl.errors import UsageError
+from mpirl.memory import reserve
 from mpirl.nets.actor_critic import GaussianActor, move_towards, squashed, target_of
 from mpirl.nets.normalizer import Normalizer
 from mpirl.nets.recall import Recall, Transition
 from mpirl.nets.stored import FileFormat
 from mpirl.nets.task_belief import TaskBelief, context_of, kl_from_prior
-from mpirl.replay.buffer import Rows
-from mpirl.replay.sizing import require_memory
+from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.exploration import Streams, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
@@ -168,9 +170,17 @@ class BeliefStage(OffPolicyStage):
             raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.family = family_of(job)
         self.data = TaskData(job, self.family, settings.task_data)
+        widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
+        self.row_bytes, workers = ReplayBuffer.row_bytes(widths), settings.workers
+        size = settings.buffer_size * self.row_bytes
+        reserve(size, "the buffers", "lower --buffer_size", workers=workers)
+        size = len(self.family.share(0, workers)) * settings.prior_steps * self.row_bytes
+        reserve(size, "the tasks' contexts", "lower --prior_steps", workers=workers)
         super().__init__(job, make_learner, sample_policy)
-        self.learner: Any = self.trainer.learner
-        require_memory(self.worker_bytes, settings.workers, job.world)
+        learner: Any = self.trainer.learner
+        self.learner = learner
+        rows = settings.tasks_each * settings.context_size
+        reserve_batches(job, rows, learner.belief, "--meta_batch or --context_size")
 
     def make_memory(self, index: int) -> TaskMemory:
         env, tasks = self.job.env, self.family.share(index, self.settings.workers)

@@ -12,11 +12,11 @@ from mpirl.algorithms.stage import Stage, parts_of
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.stepping import Options, Step
 from mpirl.envs.tasks.family import Family
+from mpirl.memory import reserve
 from mpirl.nets.neural_process import NeuralProcess, row_of
 from mpirl.nets.recall import Transition
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
-from mpirl.replay.sizing import require_memory
 from mpirl.replay.tasks import TaskBuffers, joined
 from mpirl.rollout.collector import collect
 from mpirl.rollout.worker import Worker
@@ -67,7 +67,7 @@ class SurveyStage(Stage):
         self.data = TaskData(job, family, settings.task_data)
         self.widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
         self.worker_bytes = self.budget * ReplayBuffer.row_bytes(self.widths)
-        require_memory(self.worker_bytes, settings.workers, job.world, "survey_steps")
+        reserve(self.worker_bytes, "the buffers", "lower --survey_steps", workers=settings.workers)
         self.workers = job.make_workers(self._make_memory)
         for worker in self.workers:
             worker.choose_options = self._options

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.cloning import CLONING
 from mpirl.algorithms.ddpg import HER, DDPGLearner
 from mpirl.algorithms.fitting import FittingStage
@@ -24,6 +25,7 @@ from mpirl.envs.boundary import time_limit
 from mpirl.envs.making import EnvSource, env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.errors import UsageError
+from mpirl.memory import reserve_test_episodes
 from mpirl.nets.trajectories import Subgoals, TrajectoryModel
 from mpirl.rewards.goal_parts import GoalPartRewards
 from mpirl.rewards.shaping import TASK_REWARD, Rewards
@@ -104,6 +106,8 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
         horizon = time_limit(env.env) or moving.job.tester.cap.given or ENDLESS_CAP
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
         paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
+        reserve_test_episodes(self.probe_episodes, "probe_episodes")
+        reserve_batches(moving.job, self.object_batch_size, model, "--object_batch_size")
         interval = self.subgoal_steps if self.subgoals == "fixed" else None
         fitting = FittingStage(
             replace(moving.job, name="trajectory"),

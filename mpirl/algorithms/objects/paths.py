@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.stage import Stage
+from mpirl.memory import reserve
 from mpirl.mpi.world import World
 from mpirl.nets.trajectories import TrajectoryModel
 from mpirl.rollout.episodes import EpisodeCap, Scores
@@ -27,6 +28,8 @@ class PathStage(Stage):
         cap = EpisodeCap(self.job.env.env, model.horizon)
         self._tester = replace(self.job.tester, seed=seed, cap=cap)
         self._policy, self._model = moving.policy, model
+        size = 12 * episodes * (model.horizon + 1) * model.goal_size  # also once in float64
+        reserve(size, "the object's paths", "lower --trajectory_episodes")
         self.paths = np.zeros((episodes, model.horizon + 1, model.goal_size), np.float32)
         self.successes = 0.0
 

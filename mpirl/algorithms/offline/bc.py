@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.fitting import DatasetStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
@@ -29,6 +30,7 @@ class BC(SupervisedSettings, NetworkSettings, InputSettings):
         actor = kit.actor_of(Categorical) if job.is_discrete else kit.actor()
         policy = Policy(normalizer, actor, job.env.actions)
         optimizer = kit.optimizer(actor.parameters(), self.lr)
+        reserve_batches(job, self.batch_size, actor, "--batch_size")
         lesson = CloningLesson(policy, examples, self.batch_size)
         return [DatasetStage(job, policy.networks, optimizer, lesson, examples, policy)]
 

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 from annotated_types import Interval
 from torch import Tensor
 
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.fitting import DatasetStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
@@ -55,6 +56,7 @@ class Dynamics(SupervisedSettings, NetworkSettings):
         kit = Kit(job, self, job.env.layout.size)
         form = DynamicsForm(*(getattr(self, part.name) for part in fields(DynamicsForm)))
         model = DynamicsModel(job.env.layout, job.env.actions, form, kit.rng).to(job.device)
+        reserve_batches(job, self.batch_size, model, "--batch_size")
         rows = examples.spread_over(examples.training_steps)
         model.standardize_by(rows["obs"], rows["action"], rows["next_obs"], rows["reward"])
         optimizer = kit.optimizer(model.parameters(), self.lr)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpirl import logger
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.fitting import FittingStage
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
@@ -17,12 +18,12 @@ from mpirl.algorithms.on_policy.stage import OnPolicySettings, Shaper
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.images import image_shape
 from mpirl.errors import UsageError
+from mpirl.memory import reserve
 from mpirl.mpi.progress import heartbeat
 from mpirl.mpi.world import World
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.frames import FrameBuffer
 from mpirl.replay.samplers import UniformSampler
-from mpirl.replay.sizing import require_memory
 from mpirl.rewards.curiosity import (
     CURIOSITY_MODEL,
     ICM,
@@ -166,9 +167,9 @@ class Curiosity(Shaper):
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
         kind = FrameBuffer if model.form.encoder == "conv" else ReplayBuffer
         size = settings.curiosity_buffer_size
-        require_memory(
-            size * kind.row_bytes(widths), settings.workers, job.world, "curiosity_buffer_size"
-        )
+        advice = "lower --curiosity_buffer_size"
+        reserve(size * kind.row_bytes(widths), "the buffers", advice, workers=settings.workers)
+        reserve_batches(job, settings.curiosity_batch_size, model, "--curiosity_batch_size")
         self._pools = {index: kind(size, widths) for index in job.hosted}
         self._streams = {
             index: stream(job.settings.seed, Purpose.WORKER, index) for index in job.hosted

@@ -12,16 +12,17 @@ from annotated_types import Interval
 from torch import Tensor
 
 from mpirl import logger
+from mpirl.algorithms.batch_memory import reserve_batches
 from mpirl.algorithms.job import Job
 from mpirl.algorithms.learner import Kit
 from mpirl.algorithms.stage import Stage, adopt_learner
+from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
 from mpirl.nets.arithmetic import computing_with
 from mpirl.nets.kernels.tape import Tapes
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.nets.policy import Policy
 from mpirl.nets.stochastic import Categorical, Gaussian, StochasticActor
-from mpirl.replay.sizing import require_memory
 from mpirl.rollout.collector import collect
 from mpirl.rollout.exploration import Streams
 from mpirl.rollout.store import Columns, RolloutStore, advantages
@@ -146,10 +147,14 @@ class OnPolicyStage(Stage):
                 f"(whole rollouts of {settings.nsteps})"
             )
         step_bytes = 1000 + 32 * job.env.layout.size  # with the copies that an update makes
-        require_memory(settings.nsteps * step_bytes, settings.workers, job.world, "nsteps")
+        reserve(
+            settings.nsteps * step_bytes, "the rollouts", "lower --nsteps", workers=settings.workers
+        )
         self.settings, self.shapers = settings, list(shapers)
         self.normalizer, self.return_moments = job.make_normalizer(), RunningMoments(1)
         self.learner = make_learner(job, Kit(job, settings, self.normalizer.size))
+        # A whole rollout passes through each network at once, for the advantages.
+        reserve_batches(job, settings.nsteps, self.learner.actor, "--nsteps")
         self.policy = Policy(self.normalizer, self.learner.actor, job.env.actions)
         self.aliases = self.learner.aliases
         self.workers = job.make_workers(
