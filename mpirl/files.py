@@ -15,6 +15,7 @@ from mpirl.errors import UsageError, WriteError
 Replaceable = Callable[[Path], bool]
 SIGNATURE = "mpirl"  # pictures and ONNX files name it as their maker, in their first bytes
 _SIGNED_WITHIN_BYTES = 128
+LOCK_FILE = "mpirl.lock"  # every run folder has one
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -28,8 +29,12 @@ def never(path: Path) -> bool:
     return False
 
 
-def if_signed(path: Path) -> bool:
-    """The rule for a name that mpirl chose: only a file that mpirl wrote is replaced."""
+def if_made_by_mpirl(path: Path) -> bool:
+    """The rule for a name that mpirl chose: the file must say that it is mpirl's, or be a run's."""
+    if not path.is_file():
+        return False
+    if all(path.with_name(name).exists() for name in (LOCK_FILE, "params.json")):
+        return True
     with path.open("rb") as file:
         return SIGNATURE.encode() in file.read(_SIGNED_WITHIN_BYTES)
 
@@ -97,8 +102,10 @@ def require_writable(path: Path, may_replace: Replaceable = always) -> None:
     """Refuse now what `writing` would refuse when the work is done. Nothing is written."""
     if path.is_dir():
         raise UsageError(f"cannot write to {path}: it is a folder")
-    if path.exists() and not may_replace(path):
-        raise UsageError(f"{path} exists, and is not overwritten: choose another name")
+    if os.path.lexists(path) and not may_replace(path):
+        raise UsageError(
+            f"{path} exists, and is not overwritten: choose another name for the output"
+        )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"cannot write to {path}: {folder} is no folder that can be written")

@@ -1,6 +1,7 @@
 """Small environments with the oddities that users' own ones have."""
 
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -282,8 +283,10 @@ def unbounded():
     return Target(low=(-np.inf,))
 
 
-def normalized_rewards():
-    return gymnasium.wrappers.NormalizeReward(Target())
+def growing_rewards():
+    """A wrapper that counts the steps of all episodes."""
+    steps = itertools.count()
+    return gymnasium.wrappers.TransformReward(Target(), lambda reward: reward + next(steps))
 
 
 def shifted_rewards():

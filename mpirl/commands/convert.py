@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     if launcher_rank() > 0:
         return 0
     to_minari = asked.output.startswith(_MINARI)
-    output = user_path(asked.output).absolute()
+    output = user_path(asked.output)
     if not to_minari:
         if output.suffix.lower() in (".h5", ".hdf5"):
             raise UsageError(f"{asked.output} is named as HDF5, but convert writes an .npz")
@@ -120,14 +120,13 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
 
 def _of_run(folder: Path) -> "Episodes":
     from mpirl.datasets.episodes import joined
-    from mpirl.mpi.world import World
     from mpirl.nets.policy import load_policy
     from mpirl.replay.transfer import as_episodes, restored
-    from mpirl.training.checkpoints import Checkpoints
+    from mpirl.training.checkpoints import read_newest_checkpoint
     from mpirl.training.config_files import read_config
 
     params, policy = read_config(folder), load_policy(folder)
-    checkpoint = Checkpoints(folder, World(None)).newest(range(params["workers"]))
+    checkpoint = read_newest_checkpoint(folder, range(params["workers"]))
     last_stage = checkpoint and str(len(checkpoint.learner["stages"]) - 1)
     workers = checkpoint.workers.values() if checkpoint else ()
     memories = [worker.get(str(last_stage), {}).get("memory") or {} for worker in workers]

@@ -2,6 +2,7 @@
 
 from mpirl.commands.parser import Parser, user_path
 from mpirl.commands.trained import ABOUT_RUN, add_run_argument
+from mpirl.files import always, if_made_by_mpirl
 
 _DESCRIPTION = f"""\
 {__doc__}
@@ -33,7 +34,8 @@ def main(arguments: list[str]) -> int:
 
     policy, run = load_policy(asked.run), asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")
-    for path, part, difference in export(policy, asked.output or beside):
+    may_replace = always if asked.output else if_made_by_mpirl
+    for path, part, difference in export(policy, asked.output or beside, may_replace):
         print(f"wrote {path}; its {part.output_noun} are within {difference:.1e} of the policy's")
         arrays = part.example_inputs(1, np.random.default_rng(0))
         ports = [*(f"input  {name}" for name in part.inputs), f"output {part.output}"]

@@ -80,8 +80,7 @@ def _policy(path: Path) -> Facts:
 
 
 def _run(folder: Path) -> Facts:
-    from mpirl.mpi.world import World
-    from mpirl.training.checkpoints import Checkpoints
+    from mpirl.training.checkpoints import read_newest_checkpoint
     from mpirl.training.config_files import read_config
 
     params = read_config(folder)
@@ -90,7 +89,7 @@ def _run(folder: Path) -> Facts:
     facts = {"run": "{alg} on {env}, preset {preset}, seed {seed}".format_map(params)}
     facts["workers"] = params["workers"]
     facts["budget"] = f"{params['totals']['total_timesteps']:,}"
-    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    checkpoint = read_newest_checkpoint(folder)
     facts["checkpoint"] = checkpoint.path.name if checkpoint else "none yet"
     row = checkpoint.learner["loop"]["row"] if checkpoint else {}
     shown = [key for key in sorted(row) if key.startswith(("epoch", "stage", "total/", "test/"))]

@@ -48,4 +48,6 @@ def names(text: str) -> list[str]:
 
 
 def user_path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # the shell leaves the ~ of --flag=~/name alone
+    """The type of a flag that takes a path. It is absolute, as a simulator may change directory."""
+    # The shell leaves the ~ of --flag=~/name alone.
+    return Path(os.path.expanduser(text)).absolute()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mpirl.commands.parser import Parser, names, user_path
 from mpirl.commands.run_flags import ABOUT_RUNS, add_run_flags
+from mpirl.files import if_made_by_mpirl, require_writable
 
 _DESCRIPTION = f"""\
 {__doc__}
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> int:
 
         (run,) = runs
         beside_log = run.path / PICTURE if run.path.is_dir() else run.path.with_suffix(".png")
-        output = args.output or beside_log
+        output = args.output or _if_free(beside_log)
         draw_run(run, output, axis, keys, args.smooth)
     else:
         from mpirl.results.group_figure import draw_groups
@@ -41,10 +42,16 @@ def main(arguments: list[str]) -> int:
         if not keys:
             scores = shared_scores(runs)
             keys = [key for key in scores if key.startswith("test/")] or scores
-        output = args.output or _FIGURE_OF_MANY_RUNS
+        output = args.output or _if_free(_FIGURE_OF_MANY_RUNS)
         draw_groups(group_runs(runs, args.by), output, axis, keys, args.smooth)
     print(f"wrote {output}")
     return 0
+
+
+def _if_free(default: Path) -> Path:
+    """Return a name that the user did not choose, unless a file of theirs has it."""
+    require_writable(default, if_made_by_mpirl)
+    return default
 
 
 def _parser() -> Parser:

@@ -3,13 +3,12 @@
 import sys
 from pathlib import Path
 
-from mpirl.mpi.world import World
-from mpirl.training.checkpoints import Checkpoints
+from mpirl.training.checkpoints import read_newest_checkpoint
 
 
 def saved_steps(folder: Path) -> int:
     """In the units of the stages' budgets, so that a stage which only updates advances too."""
-    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    checkpoint = read_newest_checkpoint(folder)
     return sum(stage["done"] for stage in checkpoint.learner["stages"]) if checkpoint else 0
 
 

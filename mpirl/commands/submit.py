@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from mpirl.commands.parser import Parser
@@ -118,14 +117,16 @@ def _check_run(flags: list[str], ranks: int) -> Path:
     from mpirl.envs.boundary import time_limit  # here, so that help need not load torch
     from mpirl.envs.making import make_env
     from mpirl.training.config_files import PARAMS
-    from mpirl.training.folder import require_usable
+    from mpirl.training.folder import require_no_sweep, require_usable
     from mpirl.training.request import Request
+    from mpirl.training.save_path import SavePath
 
     sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
     request = Request(parse_flags(flags), ranks)
     folder = request.path("log_path")
     if folder is None:
         raise UsageError("submit needs --log_path, a run folder that the compute nodes can reach")
+    require_no_sweep(folder)
     # The job itself always resumes, so it would not refuse a used folder.
     if not request["resume"] and any(os.path.exists(folder / name) for name in (SCRIPT, PARAMS)):
         raise UsageError(f"{folder} already holds a run: add --resume, or choose another folder")
@@ -133,7 +134,9 @@ def _check_run(flags: list[str], ranks: int) -> Path:
         with make_env(request["env"], request["env_kwargs"]) as env:
             settings = request.settings(time_limit(env))
         if os.path.isdir(folder):
-            require_usable(folder, replace(settings, log_path=str(folder), save_path=None))
+            require_usable(folder, settings)
+        if settings.save_path is not None:
+            SavePath(folder, settings).require_harmless()
     return folder
 
 

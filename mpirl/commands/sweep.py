@@ -153,8 +153,9 @@ def _read_options(
     file: Path | None, args: argparse.Namespace, flags: list[str]
 ) -> tuple[Path, dict[str, Any]]:
     """Return the sweep's folder and options. Flags override `file`, or else the stored plan."""
-    from mpirl.sweeps.plan import PLAN, axes_from_flags, merge_options, read_plan_file
+    from mpirl.sweeps.plan import axes_from_flags, merge_options, read_plan_file
     from mpirl.training.config_files import PARAMS, read_config
+    from mpirl.training.folder import SWEEP_PLAN
 
     from_flags = parse_flags(flags)
     from_flags |= {
@@ -165,14 +166,14 @@ def _read_options(
     if not options.get("log_path"):
         raise UsageError("a sweep needs --log_path, a folder for its runs")
     folder = Path(os.path.abspath(user_path(str(options["log_path"]))))
-    if os.path.exists(folder / PARAMS):
-        raise UsageError(f"{folder} holds a single run: choose another --log_path")
-    if os.path.exists(folder / PLAN):
+    if os.path.exists(folder / SWEEP_PLAN):
         if not (args.resume or args.status):
             raise UsageError(
                 f"{folder} already holds a sweep: add --resume, or choose another --log_path"
             )
         return folder, options if file else merge_options(read_plan_file(folder), from_flags)
+    if os.path.exists(folder / PARAMS):
+        raise UsageError(f"{folder} holds a single run: choose another --log_path")
     if args.status or not any(value for name, value in options.items() if name != "log_path"):
         raise UsageError(f"{folder} holds no sweep yet: start one with --grid, --search or --seeds")
     return folder, options

@@ -98,7 +98,14 @@ class ObservationLayout:
 
     @classmethod
     def from_description(cls, description: list[dict[str, Any]]) -> "ObservationLayout":
-        return cls(tuple(Leaf(**leaf) for leaf in description))
+        """Undo `describe`. Some stored policies hold lists in place of its tuples."""
+
+        def restored(value: Any) -> Any:
+            return tuple(value) if isinstance(value, list) else value
+
+        return cls(
+            tuple(Leaf(**{key: restored(leaf[key]) for key in leaf}) for leaf in description)
+        )
 
     def describe(self) -> list[dict[str, Any]]:
         return [asdict(leaf) for leaf in self.leaves]

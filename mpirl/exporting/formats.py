@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from mpirl.errors import TrainingError, UsageError
 from mpirl.exporting.parts import ExportPart, export_parts
-from mpirl.files import writing
+from mpirl.files import SIGNATURE, Replaceable, require_writable, writing
 from mpirl.logger.formats import require_extra
 from mpirl.nets.policy import Policy
 
@@ -27,7 +27,9 @@ _CHECKED_BATCHES = (1, 5, 256)
 Runner = Callable[[list[np.ndarray]], np.ndarray]
 
 
-def export(policy: Policy, path: Path) -> list[tuple[Path, ExportPart, float]]:
+def export(
+    policy: Policy, path: Path, may_replace: Replaceable
+) -> list[tuple[Path, ExportPart, float]]:
     """Write a policy in the format that the suffix of `path` names.
 
     Return, for each file written, its path, its part and its largest difference from the policy.
@@ -44,7 +46,8 @@ def export(policy: Policy, path: Path) -> list[tuple[Path, ExportPart, float]]:
     with ExitStack() as files, _quietly():  # so that all parts are written, or none
         for part in export_parts(policy):
             target = path.with_suffix(part.suffix + path.suffix)
-            file = files.enter_context(writing(target))
+            require_writable(target, may_replace)
+            file = files.enter_context(writing(target, may_replace))
             data, run = convert(_traced(part), part)
             difference = max(_difference(part, run, size) for size in _CHECKED_BATCHES)
             if not difference <= TOLERANCE:
@@ -105,6 +108,7 @@ def _as_onnx(program: ExportedProgram, part: ExportPart) -> tuple[bytes, Runner]
         verbose=False,
     )
     assert converted is not None
+    converted.model.producer_name = SIGNATURE
     data = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     return data, lambda arrays: session.run(None, dict(zip(part.inputs, arrays, strict=True)))[0]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from mpirl.envs.actions import Actions, described_actions
+from mpirl.envs.process_state import default_dtype
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.nets.mlp import MLP
@@ -125,6 +126,7 @@ class DynamicsModel(nn.Module):
         return self.state(obs) if self.form.residual else 0.0
 
 
+@default_dtype(torch.float32)
 def load_dynamics(path: str | os.PathLike[str]) -> DynamicsModel:
     """Read a dynamics model, or that of a run folder. Needs no MPI."""
     file = Path(path).expanduser()

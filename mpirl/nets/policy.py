@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mpirl.envs.actions import Actions, described_actions
+from mpirl.envs.process_state import default_dtype
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.memory import TooLargeError
@@ -112,7 +113,9 @@ class Policy:
         POLICY_FILE.write(Path(path), self.snapshot())
 
     @classmethod
+    @default_dtype(torch.float32)
     def from_snapshot(cls, content: dict[str, Any]) -> "Policy":
+        """Build the policy that a `snapshot` describes, whatever torch's default dtype is."""
         network, recall = dict(content["network"]), dict(content.get("recall") or {})
         layout = ObservationLayout.from_description(content["observations"])
         seen = ObservationLayout.from_description(recall.pop("seen")) if recall else layout

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mpirl.errors import UsageError, one_line
-from mpirl.files import replacing
+from mpirl.files import Replaceable, always, replacing
 from mpirl.memory import TooLargeError, reserve
 
 
@@ -22,8 +22,8 @@ class FileFormat:
     name: str
     version: int
 
-    def write(self, path: Path, content: dict[str, Any]) -> None:
-        with replacing(path) as file:
+    def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
+        with replacing(path, may_replace) as file:
             torch.save({"format": self.name, "version": self.version, **content}, file)
 
     def read(self, path: Path) -> dict[str, Any]:

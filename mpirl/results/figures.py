@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from mpirl.errors import UsageError
-from mpirl.files import writing
+from mpirl.files import SIGNATURE, writing
 from mpirl.results.keys import EPISODES, SECONDS, STEPS, normalized
 from mpirl.results.text import printable
 
@@ -68,8 +68,11 @@ def drawing(path: Path, panels: int, columns: int) -> Iterator[tuple[Figure, lis
     with style.context(["default", _STYLE]):
         figure = Figure((width * columns, height * rows + 0.3), layout="constrained")
         yield figure, [figure.add_subplot(rows, columns, i + 1) for i in range(panels)]
+        kind = path.suffix[1:].lower()
+        # The names that mpirl chooses end in .png, and there it replaces only its own pictures.
+        metadata = {"Software": SIGNATURE} if kind == "png" else None
         with writing(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower())
+            figure.savefig(file, format=kind, metadata=metadata)
 
 
 def columns_for(panels: int) -> int:

@@ -18,9 +18,9 @@ from mpirl.files import writing
 from mpirl.results.keys import Direction, known_direction
 from mpirl.results.runs import LoggedRun, shared_scores
 from mpirl.training.config_files import read_config
+from mpirl.training.folder import SWEEP_PLAN
 from mpirl.training.options import check_value, literal
 
-PLAN = "sweep.json"
 MAX_POINTS = 1000  # Slurm's default limit on an array
 SweepOptions = dict[str, Any]  # by flag name; "grid" and "search" hold the values of each setting
 _AXES = ("grid", "search")
@@ -153,7 +153,7 @@ def axes_from_flags(texts: list[str], kind: str) -> SweepOptions:
 
 def read_plan_file(folder: Path) -> SweepOptions:
     """Return the options that the sweep in `folder` was last started with."""
-    options = dict(read_config(folder / PLAN).get("options", {}))
+    options = dict(read_config(folder / SWEEP_PLAN).get("options", {}))
     if options.get("search") and options.get("key") and not known_direction(str(options["key"])):
         # A plan stored by a release without --direction has maximized such a key.
         options.setdefault("direction", "maximize")
@@ -163,7 +163,7 @@ def read_plan_file(folder: Path) -> SweepOptions:
 def write_plan_file(folder: Path, options: SweepOptions) -> None:
     """Store `options` in the sweep's folder, without its path, so that the folder may move."""
     kept = {name: value for name, value in options.items() if name != "log_path"}
-    with writing(folder / PLAN) as file:
+    with writing(folder / SWEEP_PLAN) as file:
         text = json.dumps({"format_version": 1, "options": kept}, indent=2, default=str)
         file.write(text.encode() + b"\n")
 

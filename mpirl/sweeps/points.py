@@ -13,10 +13,9 @@ from typing import Any
 from mpirl.envs.boundary import time_limit
 from mpirl.envs.making import make_env
 from mpirl.errors import UsageError
-from mpirl.mpi.world import World
 from mpirl.settings import Settings
 from mpirl.sweeps.plan import SweepOptions, SweepPlan
-from mpirl.training.checkpoints import Checkpoints
+from mpirl.training.checkpoints import read_newest_checkpoint
 from mpirl.training.config_files import PARAMS, read_config
 from mpirl.training.folder import require_usable
 from mpirl.training.request import Request
@@ -102,7 +101,7 @@ def finished_run_folders(folder: Path, except_for: set[Path]) -> list[Path]:
 
 def _steps_done(folder: Path) -> int | None:
     """Return how much of its last stage's budget a run has used, or None without a checkpoint."""
-    checkpoint = Checkpoints(folder, World(None)).newest(workers=())
+    checkpoint = read_newest_checkpoint(folder)
     return checkpoint.learner["stages"][-1]["done"] if checkpoint else None
 
 

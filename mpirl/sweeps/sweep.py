@@ -14,8 +14,9 @@ from mpirl.results.runs import LoggedRun, find_runs
 from mpirl.results.table_formats import as_csv, as_table
 from mpirl.results.text import note
 from mpirl.sweeps.local import LocalRunner
-from mpirl.sweeps.plan import PLAN, SweepOptions, SweepPlan, read_plan_file, write_plan_file
+from mpirl.sweeps.plan import SweepOptions, SweepPlan, read_plan_file, write_plan_file
 from mpirl.sweeps.points import SweepPoint, finished_run_folders, grid_points, seed_points
+from mpirl.training.folder import SWEEP_PLAN
 from mpirl.training.lock import locked
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Sweep:
         self._options = options
         self._search: Search | None = None
         self._grid = [] if self.plan.search else grid_points(self.plan, folder)
-        has_begun = (folder / PLAN).exists()
+        has_begun = (folder / SWEEP_PLAN).exists()
         if has_begun:
             self._check_against(SweepPlan.from_options(read_plan_file(folder)))
         if self.plan.search:

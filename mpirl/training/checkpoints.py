@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,16 +25,20 @@ def _worker_file(index: int) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The states that were read from one numbered folder."""
+
     path: Path
     learner: State
     workers: dict[int, State]  # those that this rank asked for
+    notes: list[str]  # a line for the user on each newer checkpoint that was damaged
 
 
 class Checkpoints:
+    """Saves a run's checkpoints, keeps the last ones and finds the newest that is whole."""
+
     def __init__(self, run_folder: Path, world: World) -> None:
         self.folder, self._world = run_folder / "checkpoints", world
         self._damaged: list[Path] = []
-        self.notes: list[str] = []
 
     def save(self, learner: State, workers: Mapping[int, State]) -> None:
         """The checkpoint gets its name only once every rank's files are on disk. Collective."""
@@ -66,11 +71,13 @@ class Checkpoints:
     def newest(self, workers: Iterable[int]) -> Checkpoint | None:
         """The newest checkpoint that is whole on all ranks; None if none was made. Collective."""
         world, workers = self._world, list(workers)
+        skipped: list[str] = []
         for path in reversed(self._listed()):
             checkpoint, damage, refusal = None, None, None
             try:
                 states = {index: self._read(path / _worker_file(index)) for index in workers}
-                checkpoint = Checkpoint(path, self._read(path / _LEARNER), states)
+                notes = [f"{line}; used the older {path}" for line in skipped]
+                checkpoint = Checkpoint(path, self._read(path / _LEARNER), states, notes)
             except DamagedFileError as error:
                 damage = str(error)
             except UsageError as error:
@@ -81,9 +88,9 @@ class Checkpoints:
             if not any(damages):
                 return checkpoint
             self._damaged.append(path)
-            self.notes.append(f"skipped a damaged checkpoint: {next(filter(None, damages))}")
-        if self._damaged:
-            raise shared(UsageError(f"no checkpoint in {self.folder} is whole; {self.notes[0]}"))
+            skipped.append(f"skipped a damaged checkpoint: {next(filter(None, damages))}")
+        if skipped:
+            raise shared(UsageError(f"no checkpoint in {self.folder} is whole; {skipped[0]}"))
         return None
 
     def _listed(self) -> list[Path]:
@@ -109,6 +116,14 @@ class Checkpoints:
         with extended_timeout():
             for path in paths:
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def read_newest_checkpoint(run_folder: Path, workers: Iterable[int] = ()) -> Checkpoint | None:
+    """Read a run's newest whole checkpoint without MPI, and name on stderr any that was skipped."""
+    checkpoint = Checkpoints(run_folder, World(None)).newest(workers)
+    for note in checkpoint.notes if checkpoint else ():
+        print(f"note: {note}", file=sys.stderr)
+    return checkpoint
 
 
 def _sync_folder(path: Path) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,33 +12,61 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.errors import UsageError
+from mpirl.files import LOCK_FILE
 from mpirl.nets.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
 from mpirl.rollout.episodes import Scores
 from mpirl.settings import Settings
 from mpirl.state import Stateful
 from mpirl.training.config_files import PARAMS, plain, read_config
-from mpirl.training.lock import LOCK_FILE, locked
+from mpirl.training.lock import locked
 
+SWEEP_PLAN = "sweep.json"  # the file that marks a sweep's folder
 _RESULTS = re.compile(
-    r"(log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv|policy_.*\.pt)"
-    r"|videos|(object|dynamics|curiosity|pearl)_model\.pt"
+    r"log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv"
+    r"|policy_(best|latest|\d+)\.pt|(object|dynamics|curiosity|pearl)_model\.pt"
+    r"|progress\.png|videos"
 )
+_BOOKKEEPING = (PARAMS, LOCK_FILE, "checkpoints", "heartbeats")
+
+
+def belongs_to_run(path: Path) -> bool:
+    """Tell whether a run may write to `path`, which is relative to its folder."""
+    return (
+        not path.parts or path.parts[0] in _BOOKKEEPING or bool(_RESULTS.fullmatch(path.parts[0]))
+    )
 
 
 def _results(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if _RESULTS.fullmatch(path.name)]
 
 
-def _is_used(folder: Path) -> bool:
-    """A script may have pointed the logger here already: text and empty files are no run."""
-    rows = [path for path in _results(folder) if path.suffix != ".txt" and path.is_file()]
-    started = (folder / PARAMS).exists() or (folder / "checkpoints").exists()
-    return started or any(path.stat().st_size for path in rows)
+def _sign_of_use(folder: Path) -> Path | None:
+    """Return a file that a new run would replace or add to, if there is one.
+
+    A script may have pointed the logger here already, so text and empty files do not count.
+    """
+    files = (path for path in _results(folder) if path.suffix != ".txt" and path.is_file())
+    filled = [path for path in files if path.stat().st_size]
+    return next(filter(Path.exists, [folder / "checkpoints", *filled]), None)
+
+
+def require_no_sweep(folder: Path) -> None:
+    """Refuse to begin a run in a sweep's folder, or in that of one of its groups of seeds."""
+    if os.path.exists(folder / PARAMS):
+        return
+    is_group = os.path.exists(folder.parent / SWEEP_PLAN) and any(folder.glob("seed=*"))
+    if is_group or os.path.exists(folder / SWEEP_PLAN):
+        sweep = shlex.quote(str(folder.parent if is_group else folder))
+        raise UsageError(
+            f"{folder} holds a sweep's runs: choose another --log_path, "
+            f"or continue the sweep with mpirl sweep --log_path={sweep} --resume"
+        )
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Make and lock the folder. One made for a run that is then refused goes again."""
+    require_no_sweep(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
@@ -50,31 +79,38 @@ def claimed(folder: Path) -> Iterator[None]:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def experiment_settings(settings: Settings) -> list[str]:
+    """Return the names of the settings that define the experiment, which a resume cannot change."""
+    return [setting.name for setting in fields(settings) if not setting.metadata.get("free")]
+
+
 def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, Any]]:
     """Old and new values of the settings that would alter the experiment in `folder`."""
     old, new = read_config(folder / PARAMS), plain(settings)
-    fixed = (setting.name for setting in fields(settings) if not setting.metadata.get("free"))
+    fixed = experiment_settings(settings)
     # A setting that is newer than the run has a default that does what the run did.
     return {name: (old[name], new[name]) for name in fixed if old.get(name, new[name]) != new[name]}
 
 
 def require_usable(folder: Path, settings: Settings) -> None:
-    """Refuse now what would harm another run, or fail when this one is over."""
-    if settings.save_path is not None:
-        file = Path(settings.save_path)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_dir() or not os.access(file.parent, os.W_OK):
-            raise UsageError(f"save_path must name a file that can be written, unlike {file}")
+    """Refuse a folder in which a run with these settings would harm another run."""
     if settings.resume and (folder / PARAMS).exists():
         changes = changed_settings(folder, settings)
         if changes:
             listed = "; ".join(f"{name} from {a} to {b}" for name, (a, b) in changes.items())
             raise UsageError(
-                f"a resume cannot change {listed}: fork the run with --init_from={folder}"
+                f"a resume cannot change {listed}: "
+                f"fork the run with --init_from={shlex.quote(str(folder))}"
             )
-    elif _is_used(folder):
-        cure = "it has no params.json to resume" if settings.resume else "add --resume"
-        raise UsageError(f"{folder} already holds a run: {cure}, or choose another --log_path")
+    elif (folder / PARAMS).exists():
+        raise UsageError(
+            f"{folder} already holds a run: add --resume, or choose another --log_path"
+        )
+    elif used := _sign_of_use(folder):
+        raise UsageError(
+            f"{folder} already holds a run's {used.name}, and has no {PARAMS} to resume: "
+            "choose another --log_path"
+        )
 
 
 def set_results_aside(folder: Path) -> Path | None:
@@ -120,8 +156,10 @@ class PolicyFiles(Stateful):
     def write_current(self, policy: Policy | None) -> None:
         """Bring the latest and the best in line with a checkpoint, just saved or just loaded."""
         if policy is not None:
-            self._write(LATEST_POLICY, policy.snapshot())
-            self._write(BEST_POLICY, self._best)
+            latest = policy.snapshot()
+            self._write(LATEST_POLICY, latest)
+            # Only its weights: a checkpoint gives the description back with lists for tuples.
+            self._write(BEST_POLICY, latest | {"weights": self._best["weights"]})
 
     def _write(self, name: str, snapshot: dict[str, Any]) -> None:
         if self._is_writer:

@@ -16,10 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpirl.errors import UsageError
-from mpirl.files import reporting_full_disk
+from mpirl.files import LOCK_FILE, reporting_full_disk
 from mpirl.mpi.abort import end_job, rank_line
 
-LOCK_FILE = "mpirl.lock"
 RENEW_SECONDS = 1.0
 WATCH_SECONDS = 15.0
 

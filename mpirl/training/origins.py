@@ -23,7 +23,7 @@ def load_first_state(loop: Loop) -> State | None:
             loop.restore(checkpoint)
         if loop.stage.done > loop.stage.budget:
             raise shared(UsageError(f"the run has taken {loop.steps} steps, more than this budget"))
-        notes += [*loop.checkpoints.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
+        notes += [*checkpoint.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
         return checkpoint.learner["logger"]
     if settings.init_from is not None:
         notes += _fork(loop, Path(settings.init_from))
@@ -62,7 +62,7 @@ def _fork(loop: Loop, source: Path) -> list[str]:
         for old_index in range(index, old_workers, workers):
             yield checkpoint.workers[old_index].get(str(stage_number), {})
 
-    notes = [*checkpoints.notes, f"forked from {checkpoint.path}; steps count from 0 again"]
+    notes = [*checkpoint.notes, f"forked from {checkpoint.path}; steps count from 0 again"]
     names = checkpoint.learner.get("stage_names", [""])
     for stage in loop.stages:
         if stage.job.name in names:

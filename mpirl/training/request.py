@@ -41,6 +41,7 @@ class Request:
 
     def __init__(self, flags: Mapping[str, Any], ranks: int) -> None:
         self.ranks, self.notes = ranks, list[str]()
+        self._directory = os.getcwd()  # the user's modules and environments may change it
         self._time_limit: int | None = None
         self._values: dict[str, Any] = {}
 
@@ -143,7 +144,10 @@ class Request:
         return workers.value if workers.spelling.name == "num_env" else None
 
     def path(self, name: str) -> Path | None:
-        return None if self[name] is None else Path(os.path.abspath(_path(name, self[name])))
+        """Return a setting's path as an absolute one, from where the command was started."""
+        if self[name] is None:
+            return None
+        return Path(os.path.normpath(self._directory / _path(name, self[name])))
 
     @property
     def time_limit(self) -> int:

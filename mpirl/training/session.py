@@ -1,9 +1,11 @@
 """`mpirl.train`: one launch of a run, from its options to its result."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,6 +35,7 @@ from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
 from mpirl.training.origins import load_first_state
 from mpirl.training.playing import play
 from mpirl.training.request import Request
+from mpirl.training.save_path import SavePath
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         _on_first_rank(world, lambda: cleanup.enter_context(claimed(folder)))
         with Watchdog(world, folder / "heartbeats", request["stall_seconds"]):
             job = _make_job(request, folder, world, cleanup)
+            save_path = SavePath(folder, job.settings) if job.settings.save_path else None
+            if save_path is not None:
+                _on_first_rank(world, save_path.prepare)
             with together(world), counting_memory(world, gpu_memory(job.device, world)):
                 tests = job.settings.n_test_rollouts * job.settings.workers
                 reserve_test_episodes(tests, "n_test_rollouts")
@@ -83,9 +89,11 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             if job.settings.save_video_interval:
                 _on_first_rank(world, lambda: _record_clips(loop))
             _open_run(loop, request, cleanup)
-            _train(loop)
+            _train(loop, save_path)
         if job.settings.play and loop.finished and loop.policy and world.rank == 0:
             play(job, loop.policy)
+        if loop.policy is not None:
+            loop.policy.reset()  # it remembers the last test task, which its file does not
         return Run(folder, cast(Policy, loop.policy), loop.row, loop.finished)
 
 
@@ -175,16 +183,17 @@ def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
         logger.get_current().load_state_dict(logger_state)
 
 
-def _train(loop: Loop) -> None:
+def _train(loop: Loop, save_path: SavePath | None) -> None:
     settings, speaks = loop.settings, loop.world.rank == 0
     if speaks:
         logger.log(banner(loop))
     loop.after_cycle()  # for a clip of the untrained policy
     stopped_by = None if loop.finished else loop.run()
+    is_over = stopped_by in (None, BY_CALLBACK)
+    if save_path is not None and loop.policy is not None and is_over:
+        _on_first_rank(loop.world, partial(save_path.save, loop.policy, loop.stages[-1].done))
     if speaks:
-        if settings.save_path is not None and loop.policy and stopped_by in (None, BY_CALLBACK):
-            loop.policy.save(settings.save_path)
-        if settings.save_plot and stopped_by in (None, BY_CALLBACK):
+        if settings.save_plot and is_over:
             _draw_progress(loop)
         if stopped_by is None:
             work = (
@@ -197,7 +206,7 @@ def _train(loop: Loop) -> None:
         else:
             logger.log(
                 f"stopped by {stopped_by} at step {loop.steps}; "
-                f"continue with --log_path={loop.folder} --resume"
+                f"continue with --log_path={shlex.quote(str(loop.folder))} --resume"
             )
     loop.world.barrier()
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from run_files import actions_of, assert_same_files, outputs_of_files
 from runs import (
     DATA,
     as_vector,
-    assert_same_run,
     known,
     rows,
     rows_on_any_layout,
@@ -47,6 +47,7 @@ PARTS = {
     "pearl": {"task_data": DATA, "encode_next_obs": True},
     "np_rl": {"latent_samples": 2, "task_data": DATA},
 }
+NUMBERED_POLICIES = {"policy_save_interval": 2}
 ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
 # Their policies are of a kind that another algorithm has too.
@@ -131,7 +132,7 @@ def test_ranks_stay_synced(entry, layouts):
 
 @every_entry
 def test_a_resume_on_two_ranks_equals_an_unbroken_run(entry, layouts):
-    assert_same_run(layouts[0] / f"{entry}-broken", layouts[0] / f"{entry}-2")
+    assert_same_files(layouts[0] / f"{entry}-broken", layouts[0] / f"{entry}-2")
 
 
 @every_entry
@@ -141,17 +142,25 @@ def test_a_resume_on_two_ranks_equals_an_unbroken_run(entry, layouts):
 )
 def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precision, tmp_path):
     settings = {"precision": precision, "workers": 2, "normalize_rewards": True}
-    settings["total_test_rollouts"] = 2
-    log = rows(run(tmp_path / "whole", entry, **settings).path)
+    settings |= {"total_test_rollouts": 2} | ({} if entry == "dynamics" else NUMBERED_POLICIES)
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    log = rows(run(whole, entry, **settings).path)
     # The last row of a stage and the first of the next share a stop.
     stops = len(log) - int(log[-1].get("stage", 1))
     launches = [
-        run(tmp_path / "broken", entry, resume=True, callback=lambda row: True, **settings).finished
+        run(broken, entry, resume=True, callback=lambda row: True, **settings).finished
         for _ in range(stops + 1)
     ]
     assert launches == [False] * stops + [True]
     assert stops >= 3
-    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    assert_same_files(whole, broken)
+
+    # One more resume sets no new best, so the best policy's file comes from the checkpoint.
+    live = mpirl.train(log_path=broken, resume=True).policy
+    assert_same_files(whole, broken)
+    outputs = outputs_of_files(broken)
+    assert outputs and outputs == outputs_of_files(whole)
+    assert (live and actions_of(live).tolist()) == outputs.get("policy_latest.pt")
 
 
 @pytest.mark.parametrize(
@@ -205,6 +214,7 @@ def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, exports, t
     file = tmp_path / "run/policy_latest.pt"
     loaded, starts = mpirl.load_policy(file), [PointGoal().reset(seed=i)[0] for i in range(50)]
     batch = {key: np.stack([obs[key] for obs in starts]) for key in starts[0]}
+    np.testing.assert_array_equal(loaded(batch), live(batch))  # before either has been reset
     memory = {}
     if exports:
         export.main([str(file)])

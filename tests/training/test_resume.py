@@ -168,7 +168,7 @@ def test_an_episode_that_cannot_be_rebuilt_begins_anew_aloud(cause, tmp_path, ca
 
 
 def test_a_wrapper_that_remembers_earlier_episodes_makes_a_resume_inexact_aloud(tmp_path, capsys):
-    tiny(tmp_path, "td3", env="toy_envs:normalized_rewards", total_timesteps=48)
+    tiny(tmp_path, "td3", env="toy_envs:growing_rewards", total_timesteps=48)
     resume(tmp_path, total_timesteps=60)
     assert "this resume is not exact" in capsys.readouterr().out
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from runs import rows
 
 import mpirl
+from mpirl.commands import eval as eval_command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "families-format-1"
 WRITTEN_IN = "/tmp/stored-runs"
@@ -46,6 +48,29 @@ def test_a_stored_policy_acts_as_it_did(name):
         np.testing.assert_allclose(actions(policy), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["sac", "dqfd", "pearl_hierarchy", "follow_object-fixed"])
+def test_a_best_policy_that_a_resume_of_that_release_wrote_is_as_good(name):
+    """Those files hold lists where the others hold tuples."""
+    file = FIXTURES / f"{name}-best-after-resume.pt"
+    policy, sound = mpirl.load_policy(file), mpirl.load_policy(FIXTURES / name)
+    assert policy.describe() == sound.describe()  # which --load_path requires
+    sound.networks.load_state_dict(torch.load(file)["weights"])
+    np.testing.assert_array_equal(actions(policy), actions(sound))
+    env = json.loads((FIXTURES / name / "params.json").read_text())["env"]
+    assert eval_command.main([str(file), f"--env={env}", "--episodes=1"]) == 0
+
+
+def test_stored_networks_are_float32_whatever_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        for name in EXPECTED.keys() - {"dynamics"}:
+            test_a_stored_policy_acts_as_it_did(name)
+        test_a_stored_dynamics_model_predicts_as_it_did()
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_stored_dynamics_model_predicts_as_it_did():
     predicted = mpirl.load_dynamics(FIXTURES / "dynamics").predict(OBS, [0.5, -0.25])[0]
     np.testing.assert_allclose(predicted, EXPECTED["dynamics"]["predicted"], atol=1e-5)
@@ -58,6 +83,8 @@ def test_a_stored_run_resumes_to_its_end(name, stored):
     assert mpirl.train(log_path=folder, resume=True).finished
     after = rows(folder)
     assert after[: len(before)] == before and len(after) > len(before)
+    for file in folder.glob("policy_*.pt"):
+        assert np.isfinite(actions(mpirl.load_policy(file))).all()
     assert "not exact" not in (folder / "log.txt").read_text()
     keys = ["epoch", "total/updates"] if name in LEARN_OTHERWISE else expected
     assert {key: after[-1][key] for key in keys} == pytest.approx(
