@@ -114,6 +114,8 @@ def tiny(folder, alg="her", **settings):
     base = known(alg, TINY | TINY_WHERE_KNOWN) | TINY_BESIDES.get(alg, {})
     if settings.get("curiosity"):
         base |= TINY_CURIOSITY
+    if settings.get("curiosity_freeze") == "all":
+        del base["curiosity_updates"], base["total_curiosity_batch_size"]
     if settings.get("rnd_gate"):
         base["gate_updates"] = 8
     if alg == "follow_object" and "subgoals" not in settings:

@@ -6,16 +6,19 @@ from torch import Tensor
 
 from mpirl.envs.goals import GoalTask
 from mpirl.errors import UsageError
-from mpirl.rewards.shaping import Rewards
+from mpirl.rewards.shaping import TRANSFORMS, Rewards
 
 
 class GoalPartRewards(Rewards):
-    """A part earns the task's reward, as if the others were in place."""
+    """A part earns the task's reward, as if the others were in place.
 
-    def __init__(self, task: GoalTask, part_size: int) -> None:
+    These rewards replace the batch's, so they need the run's `reward_transform` as `transform`.
+    """
+
+    def __init__(self, task: GoalTask, part_size: int, transform: str) -> None:
         if task.info_fields.size:
             raise UsageError("a critic for each part of the goal needs a reward that reads no info")
-        self._task, self._part_size = task, part_size
+        self._task, self._part_size, self._transform = task, part_size, TRANSFORMS[transform]
 
     def __call__(self, obs: Tensor, next_obs: Tensor, reward: Tensor) -> Tensor:
         layout, size = self._task.layout, self._task.goal_size
@@ -27,4 +30,4 @@ class GoalPartRewards(Rewards):
             as_if[:, part] = achieved[:, part]
             goals = as_if[:, whole:], desired[:, whole:]
             rewards.append(self._task.reward(*goals, np.zeros((len(obs), 0), np.float32)))
-        return torch.from_numpy(np.stack(rewards)).to(reward.device)
+        return self._transform(torch.from_numpy(np.stack(rewards)).to(reward.device))

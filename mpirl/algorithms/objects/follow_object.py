@@ -31,10 +31,16 @@ from mpirl.rewards.goal_parts import GoalPartRewards
 from mpirl.rewards.shaping import TASK_REWARD, Rewards
 from mpirl.rollout.episodes import ENDLESS_CAP
 from mpirl.settings import Condition, PositiveCount, Share, Width, setting
+from mpirl.settings.conditions import EnvCondition
 from mpirl.settings.replay import Mirror
 
 _PROGRESSIVE = Condition("subgoals=progressive", lambda s: s.subgoals == "progressive")
 _FIXED = Condition("subgoals=fixed", lambda s: s.subgoals == "fixed")
+
+
+def _has_several_objects(job: Job) -> bool:
+    views = ObjectViews(job.env, env_name(job.settings.env), job.cleanup)
+    return object_env(job, views.whole_task).layout.goal_size < job.env.layout.goal_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +54,11 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
         "real goal, one that lies subgoal_steps ahead.",
     )
     actors: Literal["central", "per_robot"] = setting("central", "For two robots.")
-    critic_per_object: bool = setting(False, "Give each object's goal a critic of its own.")
+    critic_per_object: bool = setting(
+        False,
+        "Give each object's goal a critic of its own.",
+        only_with=EnvCondition("several objects", _has_several_objects),
+    )
     trajectory_episodes: Annotated[int, Interval(ge=2, le=100_000)] = setting(
         400, "Noise-free episodes of the object, for the trajectory model."
     )
@@ -85,7 +95,9 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             )
 
         critics = job.env.layout.goal_size // part_size
-        rewards: Rewards = GoalPartRewards(job.goal_task, part_size) if critics > 1 else TASK_REWARD
+        rewards: Rewards = TASK_REWARD
+        if critics > 1:
+            rewards = GoalPartRewards(job.goal_task, part_size, self.reward_transform)
         learner: Any = partial(DDPGLearner, critics=critics)
         if self.actors == "per_robot":
             learner = partial(TeamLearner, views=robots, partner=Partner(), critics=critics)
@@ -112,7 +124,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
         fitting = FittingStage(
             replace(moving.job, name="trajectory"),
             model,
-            kit.optimizer(model.parameters(), 1e-3),
+            kit.optimizer(model.parameters(), self.object_lr),
             PathLesson(model, paths, moving, interval),
             self.trajectory_updates,
         )

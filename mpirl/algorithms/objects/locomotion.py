@@ -105,7 +105,7 @@ def _learning(
         fitted.append(("novelty", model.novelty, distillation_error, novelty_updates))
     stages: list[Stage] = [moving]
     for name, network, error, updates in fitted:
-        optimizer = kit.optimizer(network.parameters(), 1e-3)
+        optimizer = kit.optimizer(network.parameters(), job.settings.object_lr)
         own_job, lesson = (
             replace(moving.job, name=name + suffix),
             ObjectLesson(model, moving, error),

@@ -13,19 +13,20 @@ from mpirl.settings import (
     Condition,
     Layers,
     NonNegative,
+    Positive,
     PositiveCount,
-    Settings,
     Share,
     TwoOrMore,
     Width,
     setting,
 )
+from mpirl.settings.networks import NetworkSettings
 
 LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None) is None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MovingObjectSettings(Settings):
+class MovingObjectSettings(NetworkSettings):
     """Settings of the object's own stage, whose recipe is that of `her` with these changes."""
 
     object_timesteps: TwoOrMore = setting(
@@ -42,6 +43,9 @@ class MovingObjectSettings(Settings):
     )
     object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=LEARNED)
     object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=LEARNED)
+    object_lr: Positive = setting(
+        1e-3, "The learning rate of every network before the robot's stage.", only_with=LEARNED
+    )
     object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=LEARNED)
     object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=LEARNED)
     object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=LEARNED)
@@ -62,6 +66,10 @@ class MovingObjectSettings(Settings):
             batch_size=self.object_batch_size,
             hidden=self.object_hidden,
             layers=self.object_layers,
+            actor_lr=self.object_lr,
+            critic_lr=self.object_lr,
+            grad_clip=self.grad_clip,
+            weight_decay=self.weight_decay,
             gamma=self.object_gamma,
             noise_eps=self.object_noise_eps,
             random_eps=self.object_random_eps,

@@ -18,6 +18,7 @@ from mpirl.algorithms.on_policy.stage import OnPolicySettings, Shaper
 from mpirl.algorithms.stage import Stage
 from mpirl.envs.images import image_shape
 from mpirl.errors import UsageError
+from mpirl.logger.formats import formats_for
 from mpirl.memory import reserve
 from mpirl.mpi.progress import heartbeat
 from mpirl.mpi.world import World
@@ -69,10 +70,29 @@ _LEARNS_FEATURES = Condition(
         and (s.curiosity_freeze == "none" or bool(s.curiosity_dataset))
     ),
 )
+_NOT_FROZEN = Condition("curiosity_freeze other than all", lambda s: s.curiosity_freeze != "all")
+_UPDATED = Condition("curiosity_updates above 0", lambda s: s.curiosity_updates > 0)
+_LEARNS = Condition(
+    "a curiosity model that learns",
+    lambda s: bool(s.curiosity_dataset) or (_NOT_FROZEN.holds(s) and _UPDATED.holds(s)),
+)
+# A loaded or pre-trained encoder has input statistics to freeze, even where it has no weights.
+_CAN_FREEZE = Condition(
+    "an encoder that is learned, loaded or pre-trained",
+    lambda s: (
+        (s.curiosity == "icm" and s.curiosity_encoder != "identity")
+        or bool(s.curiosity_model or s.curiosity_dataset)
+    ),
+)
+_PAID = Condition("external_weight below 1", lambda s: s.external_weight < 1)
+_TENSORBOARD = Condition(
+    "tensorboard in OPENAI_LOG_FORMAT", lambda _: "tensorboard" in formats_for(0, None)
+)
 
 
-def _option(default: Any, help: str, only_with: Condition = _CURIOUS, **options: Any) -> Any:
-    return setting(default, help, only_with=only_with, **options)
+def _option(default: Any, help: str, *only_with: Condition, **options: Any) -> Any:
+    """Declare a setting that needs curiosity, and any further conditions."""
+    return setting(default, help, only_with=(_CURIOUS, *only_with), **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +103,10 @@ class CuriositySettings(OnPolicySettings):
         "none", "The bonus: a forward model's error, or random network distillation."
     )
     external_weight: Share = _option(0.01, "The reward is w r + (1 - w) bonus; this is w.")
-    curiosity_bonus: Bonus = _option("squared", "How the error is measured.", _ICM)
-    curiosity_top_share: Share = _option(0.0, "Keep the highest of an episode's bonuses; 0 all.")
+    curiosity_bonus: Bonus = setting("squared", "How the error is measured.", only_with=_ICM)
+    curiosity_top_share: Share = _option(
+        0.0, "Keep the highest of an episode's bonuses; 0 all.", _PAID
+    )
     curiosity_encoder: Literal["auto", "identity", "dense", "conv"] = _option(
         "auto",
         "What makes features of an observation. auto: that of curiosity_model; or else, for icm, "
@@ -92,15 +114,15 @@ class CuriositySettings(OnPolicySettings):
     )
     curiosity_features: Width = _option(10, "The number of the encoder's features.", _HAS_FEATURES)
     curiosity_hidden: Width = _option(64, "Width of its networks' two hidden layers.")
-    curiosity_forward_weight: Share = _option(
+    curiosity_forward_weight: Share = setting(
         0.8,
         "The forward model's share of ICM's loss, above 0. The inverse model gets the rest.",
-        _LEARNS_FEATURES,
+        only_with=_LEARNS_FEATURES,
     )
-    curiosity_lr: Positive = _option(1e-3, "Its learning rate.")
-    curiosity_updates: Count = _option(100, "Its updates after each rollout.")
+    curiosity_lr: Positive = _option(1e-3, "Its learning rate.", _LEARNS)
+    curiosity_updates: Count = _option(100, "Its updates after each rollout.", _NOT_FROZEN)
     curiosity_batch_size: BatchSize = _option(
-        128, "Samples in each.", total="total_curiosity_batch_size"
+        128, "Samples in each.", _LEARNS, total="total_curiosity_batch_size"
     )
     curiosity_buffer_size: PositiveCount = _option(
         1_000_000, "Visited transitions kept.", total="total_curiosity_buffer_size"
@@ -114,14 +136,17 @@ class CuriositySettings(OnPolicySettings):
         Condition("curiosity_model", lambda s: bool(s.curiosity_model)),
     )
     curiosity_freeze: Literal["none", "encoder", "all"] = _option(
-        "none", "What rollouts leave as it is."
+        "none", "What rollouts leave as it is.", _CAN_FREEZE
     )
     curiosity_dataset: str | None = _option(None, "An episode file to pre-train on.", path=True)
     curiosity_pretrain_updates: PositiveCount = _option(
         2000, "Updates on it.", Condition("curiosity_dataset", lambda s: bool(s.curiosity_dataset))
     )
     curiosity_histograms: bool = _option(
-        False, "Send its weights to the tensorboard log format at each epoch.", free=True
+        False,
+        "Send its weights to the tensorboard log format at each epoch.",
+        _TENSORBOARD,
+        free=True,
     )
 
     def curiosity_parts(self, job: Job) -> tuple[list[Stage], list[Shaper]]:
