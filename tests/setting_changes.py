@@ -5,7 +5,7 @@ from runs import DATA
 # For each setting that shapes the experiment: options that change it, and what it depends on.
 HINDSIGHT, LEARNED_ALPHA = {"hindsight": True}, {"alpha": None}
 DEMOS, PRIORITIZED = {"demo_file": DATA}, {"prioritized_replay": True}
-MANY_TESTS = {"total_test_rollouts": 40}  # so that a poor policy meets some goals
+NEAR_GOALS = {"env_kwargs": {"radius": 1}}  # so that the returns of a poor policy differ
 EVEN = {"prioritized_replay": False}
 CURIOUS, DENSE = {"curiosity": "icm"}, {"curiosity": "icm", "curiosity_encoder": "dense"}
 TWO_OBJECTS = {"env": "mpirl/FetchStack2-v0", "preset": "none"}
@@ -43,10 +43,10 @@ CHANGES = {
     "exploration_steps": ({"total_exploration_steps": 10}, {}),
     "num_timesteps": ({"total_timesteps": 90}, {}),
     "epoch_steps": ({"total_epoch_steps": 48}, {}),
-    "n_test_rollouts": (MANY_TESTS, {}),
-    "env_kwargs": ({"env_kwargs": {"speed": 0.3}}, MANY_TESTS),
-    "eval_env_kwargs": ({"eval_env_kwargs": {"speed": 0.9}}, MANY_TESTS),
-    "workers": ({"workers": 2}, MANY_TESTS),
+    "n_test_rollouts": ({"total_test_rollouts": 6}, NEAR_GOALS),
+    "env_kwargs": ({"env_kwargs": {"radius": 3}}, {}),
+    "eval_env_kwargs": ({"eval_env_kwargs": {"radius": 3}}, {}),
+    "workers": ({"workers": 2}, {"total_test_rollouts": 2}),
     "double_q": ({"double_q": False}, {"lr": 0.1}),
     "batch_size": ({"total_batch_size": 19}, {}),
     "buffer_size": ({"total_buffer_size": 60}, {}),
@@ -189,14 +189,11 @@ TESTED_ELSEWHERE = {
     *("dataset", "demo_file", "task_data", "object_model", "meta_run"),
     *("curiosity_model", "curiosity_load", "curiosity_dataset", "curiosity_histograms"),
 }
-# Where an algorithm needs other options than `CHANGES` has.
-CHANGES_OF = {
-    ("dynamics", "env_kwargs"): ({"env_kwargs": {"radius": 1}}, {}),  # it recomputes the rewards
-}
-# The algorithm has no use for these, or another run has fixed them.
-ALWAYS_REFUSED = {
-    "pearl_finetune": {"hidden", "layers", "normalize_observations"}
-    | {"norm_eps", "norm_clip", "clip_obs"},
+OF_INPUTS = "normalize_observations", "norm_eps", "norm_clip", "clip_obs"
+# Another run has fixed these, so that not even a params.json may change them.
+FIXED = {"pearl_finetune": {"hidden", "layers", *OF_INPUTS}}
+# Those, and the settings that an algorithm has no use for.
+ALWAYS_REFUSED = FIXED | {
     "bc": {"info_keywords"},
     "dynamics": {"eval_env_kwargs", "info_keywords", "n_test_rollouts", "max_test_steps"},
     "cem": {"info_keywords", "precision"},
@@ -208,10 +205,9 @@ WITHOUT_EFFECT = {"cem": {"workers"}}
 # that this code reads (None for all).
 OF_REWARDS = "reward_transform", "reward_scale", "normalize_rewards", "gamma", "clip_Q_neg"
 OF_LEARNERS = "actor_lr", "critic_lr", "tau", "target_interval", "action_l2", "test_with_polyak"
-OF_INPUTS = "normalize_observations", "norm_eps", "norm_clip", "clip_obs"
 TWO_ROBOTS = {"env": "mpirl/PointPushTwo-v0"}
 MODES = {
-    "offline": ("td3", {"dataset": DATA}, None),
+    "offline": ("td3", {"dataset": DATA, "bc_loss": True}, None),
     "images": ("dqn", {"env": "toy_envs:Catch"}, (*OF_INPUTS, "hidden", "layers", "dueling")),
     "demonstrations": ("dqfd", {}, (*OF_REWARDS[:-1], "double_q", "n_step", "tau")),
     "auxiliary critics": ("ddpg_bd", {}, OF_REWARDS),
@@ -300,4 +296,5 @@ REFUSAL_ALONE = {
     "an environment (--env)",  # there is none to pass options to, or to test in
     "other_goal_share below 1",  # unused noise is drawn, which shifts the random stream
     "no object_model, or actuated episodes",  # likewise, for the action of a passive object
+    "curiosity=icm and an encoder that learns",  # it scales the logged loss and Adam's moments
 }

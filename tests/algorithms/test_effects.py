@@ -13,13 +13,13 @@ from functools import cache
 from itertools import count
 
 import pytest
-from runs import DATA, TINY_BESIDES, known, params, policy_weights, record, rows, tiny, weights
+from runs import DATA, known, params, policy_weights, record, rows, tiny, weights
 from setting_changes import (
     ALWAYS_REFUSED,
     BREAKS,
     BRIEF,
     CHANGES,
-    CHANGES_OF,
+    FIXED,
     MODES,
     OF_FILES,
     OWN_RUN,
@@ -57,6 +57,14 @@ SHARED = dict.fromkeys(
     ),
     "her",
 ) | {s.name: "ppo" for s in fields(find_algorithm("ppo")[1]) if s.name.startswith("curiosity_")}
+
+# These have learners of their own in the stage of `her`, which alone reads the settings below.
+ON_THE_SAME_STAGE = {"sac", "sac_v", "td3", "dqn"}
+OF_THE_STAGE = {
+    *("env_kwargs", "eval_env_kwargs", "n_test_rollouts", "max_test_steps", "info_keywords"),
+    *("num_timesteps", "epoch_steps", "buffer_size", "cycle_steps", "updates_per_step"),
+    *("norm_eps", "norm_clip", "clip_obs", "relative_goals", "observe_achieved_goal"),
+}
 
 
 class Runs:
@@ -114,19 +122,18 @@ def cases(items_of):
             yield pytest.param(alg, items, marks=marks, id=alg)
 
 
-def change_of(alg, name):
+def change_of(name):
     """The options that change a setting, and those under which it has an effect."""
     if name in OF_FILES:
         value, base = OF_FILES[name]
         return {name: value}, base
-    change, base = CHANGES_OF.get((alg, name), CHANGES[name])
-    if name in ("n_test_rollouts", "eval_env_kwargs") and alg not in TINY_BESIDES:
-        base = {"env": "toy_envs:RewardNeedsInfo-v0"}  # where no two returns are equal
-    return change, base
+    return CHANGES[name]
 
 
 def names_to_change(alg):
     inherited = {name for base in BUILT_ON.get(alg, ()) for name in names_of(base)}
+    if alg in ON_THE_SAME_STAGE:
+        inherited |= OF_THE_STAGE
     own = (name for name in names_of(alg) if name not in inherited)
     return [name for name in own if name in CHANGES and SHARED.get(name, alg) == alg]
 
@@ -140,7 +147,7 @@ def test_every_setting_is_changed_here_or_in_a_test_of_its_own():
 def test_every_setting_has_an_effect(alg, names, runs):
     ignored = set()
     for name in names:
-        change, base = change_of(alg, name)
+        change, base = change_of(name)
         if name in ALWAYS_REFUSED.get(alg, ()):
             with pytest.raises(UsageError, match=r"has an effect only with|meta_run"):
                 runs.of_flags(alg, {}, change)
@@ -154,8 +161,8 @@ def test_every_setting_has_an_effect(alg, names, runs):
 def test_in_another_mode_a_flag_has_an_effect_or_is_refused(mode, runs):
     alg, options, names = MODES[mode]
     ignored = set()
-    for name in names or set(names_to_change(alg)):
-        change, base = change_of(alg, name)
+    for name in names or [*names_to_change(alg), *sorted(OF_THE_STAGE)]:
+        change, base = change_of(name)
         unchanged = runs.of_flags(alg, base | options)
         try:
             if runs.same(runs.of_flags(alg, base | options, change), unchanged):
@@ -175,12 +182,12 @@ def declared(alg):
 def breakable(alg):
     """Those pairs that `BREAKS` can break in this algorithm, and that it adds to its bases'."""
     inherited = {pair for base in BUILT_ON.get(alg, ()) for pair in declared(base)}
-    names = set(names_of(alg))
+    names, fixed = set(names_of(alg)), FIXED.get(alg, ())
     return [
         (name, text)
         for name, text in declared(alg)
         if text in BREAKS and BREAKS[text].get("alg", alg) == alg and BREAKS[text].keys() <= names
-        if (name, text) not in inherited and SHARED.get(name, alg) == alg
+        if (name, text) not in inherited and SHARED.get(name, alg) == alg and name not in fixed
     ]
 
 
@@ -203,7 +210,7 @@ def test_a_flag_is_refused_where_it_would_change_nothing(alg, pairs, runs):
 
     acting = []
     for name, text in pairs:
-        change, base = change_of(alg, name)
+        change, base = change_of(name)
         folder = runs.of_flags(alg, base)
         broken = params(folder) | with_files(BREAKS[text], folder)
         if name == "load_path":
