@@ -13,9 +13,9 @@ import torch
 
 import mpirl
 from mpirl.algorithms import find_algorithm
-from mpirl.datasets.episodes import joined
+from mpirl.datasets.episodes import join_episodes
 from mpirl.datasets.files import save_episodes
-from mpirl.datasets.recording import Recorder
+from mpirl.datasets.recording import EpisodeRecorder
 from mpirl.envs.making import make_env
 from mpirl.playback.episodes import DrivenEpisode
 from mpirl.rollout.episodes import EpisodeCap
@@ -100,13 +100,13 @@ def known(alg, settings):
 def record(path, name, episodes=6, driver=None, **kwargs):
     """A dataset, by default of random episodes. `driver` is a function of the environment."""
     parts = []
-    env = Recorder(make_env(name, kwargs), parts.append)
+    env = EpisodeRecorder(make_env(name, kwargs), parts.append)
     env.action_space.seed(0)
     for number in range(episodes):
         act = (lambda _: driver(env.unwrapped)) if driver else lambda _: env.action_space.sample()
         DrivenEpisode(env, 0, number, EpisodeCap(env, 1000)).advance(act, None)
     env.finish()
-    save_episodes(path, replace(joined(parts), env=name, env_kwargs=kwargs))
+    save_episodes(path, replace(join_episodes(parts), env=name, env_kwargs=kwargs))
     return path
 
 

@@ -9,8 +9,8 @@ from mpirl.datasets.files import checksum, convert_command, load_episodes
 from mpirl.datasets.matching import (
     STAND_IN,
     clipping_notes,
-    in_spaces_of,
     is_same_task,
+    match_spaces,
     require_recorded_in,
     with_rewards,
 )
@@ -27,7 +27,7 @@ class StoredData:
         self.path, name = Path(path), env_name(job.settings.env)
         episodes = load_episodes(self.path)
         require_recorded_in(episodes, name, path)
-        episodes = in_spaces_of(episodes, job.env, name, path)
+        episodes = match_spaces(episodes, job.env, name, path)
         kwargs = job.settings.env_kwargs
         differs = episodes.env and name != STAND_IN and episodes.env_kwargs != kwargs
         is_other_task = differs and not is_same_task(episodes.env_kwargs, kwargs)

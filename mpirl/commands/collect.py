@@ -122,7 +122,7 @@ def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "Worl
 
 def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
     """Record what is played on the keyboard. However that ends, what there is gets saved."""
-    from mpirl.datasets.recording import Recorder
+    from mpirl.datasets.recording import EpisodeRecorder
     from mpirl.playback.rendering import make_drawing_env
     from mpirl.playback.show import Show
 
@@ -132,7 +132,7 @@ def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
             raise KeyboardInterrupt  # which ends a show as Escape does
 
     with make_drawing_env(task.env, task.make) as env:
-        quota, recorder = _quota(asked, env, ranks=1), Recorder(env, offer)
+        quota, recorder = _quota(asked, env, ranks=1), EpisodeRecorder(env, offer)
         plain: Any = {"episodes": None, "fps": None, "frame_skip": 1, "video": None}
         show = Show(env=recorder, name=task.env, seed=asked.seed, max_steps=task.max_steps, **plain)
         try:

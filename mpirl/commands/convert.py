@@ -78,7 +78,7 @@ def _given_kwargs(asked: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read(asked: argparse.Namespace) -> "Episodes":
-    from mpirl.datasets.foreign import read_any
+    from mpirl.datasets.foreign import read_any_format
     from mpirl.datasets.minari_io import from_minari
     from mpirl.envs.boundary import time_limit
     from mpirl.envs.making import make_env
@@ -93,12 +93,12 @@ def _read(asked: argparse.Namespace) -> "Episodes":
     if path.is_dir():
         return _of_run(path)
     limit = limit_of_env if asked.env else None
-    return read_any(path, allow_pickle=asked.allow_pickle, time_limit=limit)
+    return read_any_format(path, allow_pickle=asked.allow_pickle, time_limit=limit)
 
 
 def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
     """The dataset as one of the environment that the flags name, with its spaces and rewards."""
-    from mpirl.datasets.matching import clipping_notes, in_spaces_of, is_recorded_in, with_rewards
+    from mpirl.datasets.matching import clipping_notes, is_recorded_in, match_spaces, with_rewards
     from mpirl.envs.goals import GoalTask, has_goals
     from mpirl.envs.making import make_env
     from mpirl.envs.stepping import FlatEnv
@@ -110,7 +110,7 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
         episodes = replace(episodes, env_kwargs=_given_kwargs(asked), eval_env_kwargs={})
     with make_env(name, episodes.env_kwargs) as made:
         env = FlatEnv(made, name)
-        episodes = in_spaces_of(episodes, env, name, asked.source)
+        episodes = match_spaces(episodes, env, name, asked.source)
         for note in clipping_notes(episodes, asked.source):
             _note(f"in training, {note}")
         if has_goals(env):
@@ -119,7 +119,7 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
 
 
 def _of_run(folder: Path) -> "Episodes":
-    from mpirl.datasets.episodes import joined
+    from mpirl.datasets.episodes import join_episodes
     from mpirl.nets.policy import load_policy
     from mpirl.replay.transfer import as_episodes, restored
     from mpirl.training.checkpoints import read_newest_checkpoint
@@ -137,6 +137,5 @@ def _of_run(folder: Path) -> "Episodes":
     if not own.items() <= buffers[0].widths.items():
         raise UsageError(f"the buffers of {params['alg']} hold more than the environment's steps")
     parts = [as_episodes(buffer, policy.layout, policy.actions) for buffer in buffers]
-    return replace(joined(parts), env=params["env"], env_kwargs=params["env_kwargs"]).checked(
-        folder
-    )
+    episodes = replace(join_episodes(parts), env=params["env"], env_kwargs=params["env_kwargs"])
+    return episodes.checked(folder)

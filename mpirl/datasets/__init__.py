@@ -1,1 +1,1 @@
-"""Recorded episodes: their file, other formats, and the drivers that record them."""
+"""Datasets of recorded episodes: mpirl's file, other libraries' formats, and recording."""

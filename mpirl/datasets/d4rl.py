@@ -13,7 +13,7 @@ from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.errors import UsageError, one_line
 from mpirl.logger.formats import require_extra
 
-Columns = dict[str, np.ndarray]
+D4rlArrays = dict[str, np.ndarray]
 # A function that gives the environment's time limit, or None if no environment is known.
 TimeLimitSource = Callable[[], int | None] | None
 
@@ -22,8 +22,8 @@ _NAMES = (*_REQUIRED, "next_observations", "timeouts")
 _INFOS = "infos/"
 
 
-def read_hdf5(path: Path) -> Columns:
-    """Those arrays of an HDF5 file that a dataset keeps."""
+def read_hdf5(path: Path) -> D4rlArrays:
+    """Read those arrays of an HDF5 file in D4RL's layout that a dataset keeps."""
     require_extra("h5py", "an HDF5 file", "minari")
     import h5py
 
@@ -44,7 +44,11 @@ def read_hdf5(path: Path) -> Columns:
 
 
 def from_d4rl(arrays: Mapping[str, Any], time_limit: TimeLimitSource) -> Episodes:
-    """The episodes that the rows form. `time_limit` serves where nothing else tells their ends."""
+    """Convert arrays in D4RL's layout to episodes.
+
+    `time_limit` is called only if neither `timeouts` nor `next_observations` shows where episodes
+    end.
+    """
     columns = _checked_columns(arrays)
     if "next_observations" in columns:
         columns = _ended_at_jumps(columns)
@@ -69,8 +73,8 @@ def from_d4rl(arrays: Mapping[str, Any], time_limit: TimeLimitSource) -> Episode
     )
 
 
-def _checked_columns(arrays: Mapping[str, Any]) -> Columns:
-    """Arrays of numbers with equally many rows, of which `terminals` and `timeouts` are bool."""
+def _checked_columns(arrays: Mapping[str, Any]) -> D4rlArrays:
+    """Validate the arrays, and return them with `terminals` and `timeouts` as bool."""
     columns = {name: np.atleast_1d(arrays[name]) for name in _NAMES if name in arrays}
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise UsageError(f"it lacks the key {missing[0]}")
@@ -95,8 +99,8 @@ def _checked_columns(arrays: Mapping[str, Any]) -> Columns:
     return columns
 
 
-def _ended_at_jumps(columns: Columns) -> Columns:
-    """The columns with a timeout wherever the next row does not go on from this one."""
+def _ended_at_jumps(columns: D4rlArrays) -> D4rlArrays:
+    """Add a timeout at each step whose next observation is not the next row's observation."""
     obs, next_obs = columns["observations"], columns["next_observations"]
     if obs.shape != next_obs.shape:
         raise UsageError(f"next_observations has the shape {next_obs.shape}, not {obs.shape}")
@@ -110,12 +114,12 @@ def _ended_at_jumps(columns: Columns) -> Columns:
     return columns | {"timeouts": jumps | columns.get("timeouts", False)}
 
 
-def _with_next_observations(columns: Columns, time_limit: TimeLimitSource) -> Columns:
-    """The columns with each row's observation as the outcome of the row before it.
+def _with_next_observations(columns: D4rlArrays, time_limit: TimeLimitSource) -> D4rlArrays:
+    """Add `next_observations`, by taking each step's from the row that follows it.
 
     No row holds the outcome of an episode's last step. At a timeout that step is dropped. A
     terminal step stays, since its reward counts and no value is bootstrapped from its outcome: it
-    repeats its observation, and is marked.
+    repeats its observation, and is marked in `infos`.
     """
     terminals = columns["terminals"]
     timeouts = columns["timeouts"] if "timeouts" in columns else _timeouts(terminals, time_limit)
@@ -136,7 +140,7 @@ def _with_next_observations(columns: Columns, time_limit: TimeLimitSource) -> Co
 
 
 def _timeouts(terminals: np.ndarray, time_limit: TimeLimitSource) -> np.ndarray:
-    """Where a time limit ended episodes, found by counting the steps since each terminal."""
+    """Mark the steps at which the time limit ended an episode, by counting from each terminal."""
     if time_limit is None:
         raise UsageError(
             "it has neither next_observations nor timeouts, so nothing tells where a time limit "
@@ -151,12 +155,16 @@ def _timeouts(terminals: np.ndarray, time_limit: TimeLimitSource) -> np.ndarray:
 
 
 def _column(values: np.ndarray) -> np.ndarray:
-    """An array of the shape [N, 1] as [N], and any other as it is."""
+    """Return an array of the shape [N, 1] as [N], and any other as it is."""
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def _likely_space(actions: np.ndarray) -> Actions:
-    """The action space if no environment is known: what the data spans, and at least [-1, 1]."""
+    """Guess the action space from the actions, for a dataset whose environment is unknown.
+
+    Integers are choices. Other actions get symmetric bounds that hold all of them, and at least
+    [-1, 1].
+    """
     if actions.ndim == 1:
         first = min(int(actions.min()), 0)
         return actions_of(ActionChoice(int(actions.max()) - first + 1, first).space())

@@ -1,4 +1,7 @@
-"""The episode file: an .npz of numeric arrays, with a header in JSON. Reading it runs no code."""
+"""Writes and reads mpirl's episode file, an .npz of numeric arrays with a header in JSON.
+
+Reading one runs no code.
+"""
 
 import json
 import shlex
@@ -18,9 +21,11 @@ from mpirl.errors import UsageError, one_line
 from mpirl.files import Replaceable, always, writing
 from mpirl.mpi.watchdog import extended_timeout
 
-FORMAT, VERSION = "mpirl episodes", 1
+FORMAT = "mpirl episodes"
+VERSION = 1
 MAX_UNPACKED_BYTES = 16 * 2**30
-_PICKLE = b"\x80"  # the first byte of one
+# The bytes with which files of these formats begin.
+_PICKLE = b"\x80"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
@@ -47,24 +52,25 @@ def require_size(size: int, source: object) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise UsageError(
             f"{source} would unpack to {size / 2**30:,.1f} GiB; "
-            f"the limit is {MAX_UNPACKED_BYTES // 2**30}"
+            f"the limit is {MAX_UNPACKED_BYTES // 2**30} GiB"
         )
 
 
 def convert_command(source: object, *flags: str) -> str:
-    """The `mpirl convert` that a message suggests, quoted for a shell."""
+    """Return the `mpirl convert` command that an error suggests, quoted for a shell."""
     output = f"{Path(str(source)).stem}-episodes.npz"
     return shlex.join(["mpirl", "convert", str(source), output, *flags])
 
 
 def is_hdf5(path: Path) -> bool:
-    """Whether a file begins as HDF5 does. One that cannot be read does not."""
+    """Tell whether a file is HDF5, by its first bytes. For an unreadable file, return False."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(_HDF5)) == _HDF5
     return False
 
 
-def needs_pickle(path: Path) -> UsageError:
+def pickle_refusal(path: Path) -> UsageError:
+    """Return the error for a pickled file, which is loaded only with --allow_pickle."""
     return UsageError(
         f"{path} is pickled, and loading it can run code; if you trust it, run: "
         + convert_command(path, "--allow_pickle")
@@ -72,15 +78,18 @@ def needs_pickle(path: Path) -> UsageError:
 
 
 @contextmanager
-def opened(path: Path, *, allow_pickle: bool = False) -> Iterator[Mapping[str, Any]]:
-    """The arrays of any .npz, each unpacked when it is asked for. Faults become one line."""
+def open_npz(path: Path, *, allow_pickle: bool = False) -> Iterator[Mapping[str, Any]]:
+    """Open any .npz and yield its arrays, each of which is unpacked when it is asked for.
+
+    Any fault, also within the block, becomes a one-line `UsageError` that names the file.
+    """
     if is_hdf5(path):
         raise UsageError(f"{path} is HDF5, and no episode file: try {convert_command(path)}")
     try:
         with path.open("rb") as file, extended_timeout():
             if file.peek(1)[:1] == _PICKLE:
                 if not allow_pickle:
-                    raise needs_pickle(path)
+                    raise pickle_refusal(path)
             else:
                 members = zipfile.ZipFile(file).infolist()
                 require_size(sum(member.file_size for member in members), path)
@@ -95,16 +104,17 @@ def opened(path: Path, *, allow_pickle: bool = False) -> Iterator[Mapping[str, A
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:  # damage surfaces as nearly any kind of exception
         if "allow_pickle=False" in str(error):
-            raise needs_pickle(path) from error
+            raise pickle_refusal(path) from error
         raise UsageError(
             f"{path} is empty, truncated or no .npz of episodes: {one_line(error)}"
         ) from error
 
 
 def _header(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the header of an episode file, and return it as fields of `Episodes`."""
     if "header" not in arrays:
         if "acs" in arrays:  # baselines' demonstrations
-            raise needs_pickle(path)
+            raise pickle_refusal(path)
         raise UsageError(
             f"{path} lacks the key header, so it is no episode file: try {convert_command(path)}"
         )
@@ -126,7 +136,7 @@ def _header(path: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def layout_from_json(description: list[dict[str, Any]]) -> ObservationLayout:
-    """A layout from its description, whose tuples JSON has turned into lists."""
+    """Rebuild an observation layout from its description, in which JSON made lists of tuples."""
     leaves = [
         {key: tuple(value) if isinstance(value, list) else value for key, value in leaf.items()}
         for leaf in description
@@ -135,13 +145,14 @@ def layout_from_json(description: list[dict[str, Any]]) -> ObservationLayout:
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """The fields of `Episodes` that are no arrays."""
-    with opened(path) as arrays:
+    """Return an episode file's spaces and environment, without unpacking its steps."""
+    with open_npz(path) as arrays:
         return _header(path, arrays)
 
 
 def load_episodes(path: Path) -> Episodes:
-    with opened(path) as arrays:
+    """Read an episode file, and validate its arrays."""
+    with open_npz(path) as arrays:
         header = _header(path, arrays)
         header |= {name: arrays.get(name) for name in ("rewards", "task_ids")}
         episodes = Episodes(
@@ -154,6 +165,10 @@ def load_episodes(path: Path) -> Episodes:
 
 
 def checksum(path: Path) -> int:
-    """Of the content, from the archive's own table."""
+    """Return a checksum of an episode file's content, without unpacking it.
+
+    It is made from the checksums that the zip archive stores for its members.
+    """
     with zipfile.ZipFile(path) as archive:
-        return zlib.crc32(repr([(m.filename, m.CRC) for m in archive.infolist()]).encode())
+        members = [(member.filename, member.CRC) for member in archive.infolist()]
+    return zlib.crc32(repr(members).encode())

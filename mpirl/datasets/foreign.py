@@ -1,7 +1,7 @@
 """Reads any file that `mpirl convert` takes, among them baselines' HER demonstrations."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +9,32 @@ import numpy as np
 from gymnasium import spaces
 
 from mpirl.datasets.d4rl import TimeLimitSource, from_d4rl, read_hdf5
-from mpirl.datasets.episodes import Episodes, joined
-from mpirl.datasets.files import is_hdf5, load_episodes, needs_pickle, opened
-from mpirl.datasets.recording import one_episode, single_numbers
+from mpirl.datasets.episodes import Episodes, join_episodes
+from mpirl.datasets.files import is_hdf5, load_episodes, open_npz, pickle_refusal
+from mpirl.datasets.recording import episode_from_steps, scalar_fields
 from mpirl.envs.actions import actions_of
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 
 
-def read_any(path: Path, *, allow_pickle: bool, time_limit: TimeLimitSource = None) -> Episodes:
-    """The episodes of a file, whose content says which format it has."""
-    source = (
-        nullcontext(read_hdf5(path)) if is_hdf5(path) else opened(path, allow_pickle=allow_pickle)
-    )
+def read_any_format(
+    path: Path, *, allow_pickle: bool, time_limit: TimeLimitSource = None
+) -> Episodes:
+    """Read an episode file, a file in D4RL's layout, or baselines' demonstrations.
+
+    The content, not the suffix, tells which it is. `time_limit` is for D4RL files that do not mark
+    where their episodes end.
+    """
+    source: AbstractContextManager[Mapping[str, Any]]
+    if is_hdf5(path):
+        source = nullcontext(read_hdf5(path))
+    else:
+        source = open_npz(path, allow_pickle=allow_pickle)
     with source as arrays:
         if "header" in arrays:
             return load_episodes(path)
         if "acs" in arrays and not allow_pickle:
-            raise needs_pickle(path)
+            raise pickle_refusal(path)
         try:
             episodes = _from_baselines(arrays) if "acs" in arrays else from_d4rl(arrays, time_limit)
         except UsageError as error:
@@ -35,7 +43,11 @@ def read_any(path: Path, *, allow_pickle: bool, time_limit: TimeLimitSource = No
 
 
 def _from_baselines(arrays: Mapping[str, Any]) -> Episodes:
-    """Its actions were recorded before the environment clipped them to [-1, 1]."""
+    """Convert the demonstrations of baselines' HER, which hold `obs`, `acs` and `info`.
+
+    Their actions were recorded before the environment clipped them, so they are clipped to [-1, 1]
+    here.
+    """
     all_obs, all_actions, all_infos = arrays["obs"], arrays["acs"], arrays.get("info")
     if not 0 < len(all_obs) == len(all_actions):
         raise UsageError(f"obs holds {len(all_obs)} episodes, and acs {len(all_actions)}")
@@ -48,14 +60,17 @@ def _from_baselines(arrays: Mapping[str, Any]) -> Episodes:
     for number, (obs, actions) in enumerate(zip(all_obs, all_actions, strict=True)):
         if not 1 < len(obs) == len(actions) + 1:
             raise UsageError(
-                f"episode {number} has {len(obs)} obs for {len(actions)} acs, not one more"
+                f"episode {number} has {len(obs)} obs for {len(actions)} acs, "
+                "but needs one more obs than acs"
             )
-        infos = (
-            [{}] * len(actions) if all_infos is None else [*map(single_numbers, all_infos[number])]
-        )
+        infos: list[dict[str, Any]] = [{}] * len(actions)
+        if all_infos is not None:
+            infos = [scalar_fields(info) for info in all_infos[number]]
         try:
             clipped = np.array(list(actions), dtype=float).clip(-1, 1)
-            parts.append(one_episode(layout, space, obs, clipped, None, infos, terminated=False))
+            parts.append(
+                episode_from_steps(layout, space, obs, clipped, None, infos, terminated=False)
+            )
         except (LookupError, TypeError, ValueError) as error:
             raise UsageError(f"obs or acs of episode {number} do not fit: {error}") from error
-    return joined(parts)
+    return join_episodes(parts)

@@ -20,7 +20,12 @@ from mpirl.errors import UsageError
 STAND_IN = f"{__name__}:StandIn"
 
 
-def in_spaces_of(episodes: Episodes, env: FlatEnv, name: str, source: object) -> Episodes:
+def match_spaces(episodes: Episodes, env: FlatEnv, name: str, source: object) -> Episodes:
+    """Return the dataset with the spaces of `env`, or refuse it if its arrays do not fit them.
+
+    Errors call the environment `name`, and the dataset `source`.
+    """
+
     def shapes(layout: ObservationLayout) -> str:
         pairs = zip(observation_keys(layout), layout.leaves, strict=True)
         return ", ".join(f"{key}{list(leaf.shape)}" for key, leaf in pairs)
@@ -30,14 +35,17 @@ def in_spaces_of(episodes: Episodes, env: FlatEnv, name: str, source: object) ->
             f"{source} has {shapes(episodes.layout)}, but {name} gives {shapes(env.layout)}"
         )
     actions = episodes.actions
-    if {actions.shape[1:], env.actions.shape} == {(), (1,)}:  # a column, or a plain list
+    # Single numbers are the same actions, whether they are stored as [N] or as [N, 1].
+    if {actions.shape[1:], env.actions.shape} == {(), (1,)}:
         actions = actions.reshape(-1, *env.actions.shape)
     matched = replace(episodes, layout=env.layout, action_space=env.actions, actions=actions)
     return matched.checked(f"{source}, for {name}")
 
 
 def clipping_notes(episodes: Episodes, source: object) -> list[str]:
-    space, actions = episodes.action_space, episodes.actions
+    """Return a note for the user if some of the dataset's actions lie outside their bounds."""
+    space = episodes.action_space
+    actions = episodes.actions
     if isinstance(space, ActionScale):
         share = ((actions < space.low - 1e-6) | (actions > space.high + 1e-6)).mean()
         if share:
@@ -46,12 +54,12 @@ def clipping_notes(episodes: Episodes, source: object) -> list[str]:
 
 
 def is_recorded_in(episodes: Episodes, name: str) -> bool:
-    """Whether the dataset names this environment, with or without the module that holds it."""
+    """Tell whether the dataset names the environment `name`. A `module:` prefix is ignored."""
     return episodes.env is not None and episodes.env.split(":")[-1] == name.split(":")[-1]
 
 
 def is_same_task(kwargs: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
-    """Whether two sets of `env_kwargs` differ at most in what cannot change a step."""
+    """Tell whether two sets of `env_kwargs` are equal but for the time limit and the rendering."""
 
     def deciding(options: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in options.items() if k not in ("max_episode_steps", "render_mode")}
@@ -60,7 +68,10 @@ def is_same_task(kwargs: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
 
 
 def require_recorded_in(episodes: Episodes, name: str, source: object) -> None:
-    """A dataset that names no environment passes, and any passes for a stand-in."""
+    """Refuse a dataset that was recorded in another environment than `name`.
+
+    A dataset that names no environment passes, and so does any in a run that has no environment.
+    """
     if episodes.env and name != STAND_IN and not is_recorded_in(episodes, name):
         raise UsageError(
             f"{source} was recorded in the env {episodes.env}, not in {name}; to use it all "
@@ -69,22 +80,23 @@ def require_recorded_in(episodes: Episodes, name: str, source: object) -> None:
 
 
 def info_rows(episodes: Episodes, steps: np.ndarray, task: GoalTask) -> np.ndarray:
-    """What the task's functions read of `info`, for these steps."""
+    """Return, for these steps, the values of `info` that the task's `compute_reward` reads."""
     if not task.info_fields.size:
         return np.zeros((len(steps), 0), dtype=np.float32)
     if missing := sorted(task.info_fields.asked - episodes.infos.keys()):
         raise UsageError(f"compute_reward reads info[{missing[0]!r}], which the dataset lacks")
     infos = ({key: values[step] for key, values in episodes.infos.items()} for step in steps)
-    return np.stack([*map(task.info_fields.encode, infos)])
+    return np.stack([task.info_fields.encode(info) for info in infos])
 
 
 def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
-    """The dataset with the task's rewards: what a step achieved, against the goal it was taken for.
+    """Return the dataset with its rewards recomputed by the task's `compute_reward`.
 
-    That is the goal observed before the step. The exception is a task that moves its goal first
-    and then judges the step, which shows in the rewards that were recorded.
+    A step is judged against the goal that was observed before it. The exception is a task that
+    moves its goal first and then judges the step, which shows in the rewards that were recorded.
     """
-    rewards, recorded = _goal_rewards(episodes, task, goal_offset=0), episodes.rewards
+    rewards = _goal_rewards(episodes, task, goal_offset=0)
+    recorded = episodes.rewards
     if recorded is None:
         return replace(episodes, rewards=rewards)
     agrees = np.isclose(rewards, recorded, rtol=1e-6, atol=0)
@@ -98,17 +110,21 @@ def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
 
 
 def _goal_rewards(episodes: Episodes, task: GoalTask, goal_offset: int) -> np.ndarray:
-    """Each step's reward for the goal observed before it (offset 0) or after it (1)."""
+    """Return each step's reward for the goal observed before it (offset 0) or after it (1)."""
     achieved, desired = (goals.reshape(len(goals), -1) for goals in episodes.observations[-2:])
     rewards = []
     for steps in episodes.chunks(range(len(episodes))):
-        before, info = steps + episodes.episode_of[steps], info_rows(episodes, steps, task)
+        before = steps + episodes.episode_of[steps]  # the indices of the steps' observations
+        info = info_rows(episodes, steps, task)
         rewards.append(task.reward(achieved[before + 1], desired[before + goal_offset], info))
     return np.concatenate(rewards)
 
 
-def space_of(leaves: tuple[Leaf, ...], depth: int = 0) -> spaces.Space[Any]:
-    """A space that has this layout."""
+def space_from_leaves(leaves: tuple[Leaf, ...], depth: int = 0) -> spaces.Space[Any]:
+    """Build a gymnasium space whose observations consist of these arrays.
+
+    A Box gets the widest bounds of its type. `depth` is the level of nesting, for the recursion.
+    """
     if len(leaves[0].path) == depth:
         leaf = leaves[0]
         if leaf.classes and not leaf.shape:
@@ -117,26 +133,32 @@ def space_of(leaves: tuple[Leaf, ...], depth: int = 0) -> spaces.Space[Any]:
             counts, start = (np.reshape(x, leaf.shape) for x in (leaf.classes, leaf.first_class))
             return spaces.MultiDiscrete(counts, np.dtype(leaf.dtype).type, start=start)
         kind = np.dtype(leaf.dtype)
-        low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(kind.kind) or (
-            np.iinfo(kind).min,
-            np.iinfo(kind).max,
-        )
-        return spaces.Box(low, high, leaf.shape, kind.type)
+        return spaces.Box(*_bounds_of_type(kind), leaf.shape, kind.type)
     parts: dict[Any, spaces.Space[Any]] = {
-        key: space_of(tuple(leaf for leaf in leaves if leaf.path[depth] == key), depth + 1)
+        key: space_from_leaves(tuple(leaf for leaf in leaves if leaf.path[depth] == key), depth + 1)
         for key in dict.fromkeys(leaf.path[depth] for leaf in leaves)
     }
     is_tuple = list(parts) == list(range(len(parts)))
     return spaces.Tuple(parts.values()) if is_tuple else spaces.Dict(parts)
 
 
+def _bounds_of_type(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """Return the lowest and the highest value that an array of this type can hold."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    if dtype.kind == "b":
+        return 0, 1
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
 class StandIn(gymnasium.Env[Any, Any]):
-    """The spaces of a dataset, for a run that has no environment."""
+    """An environment that only has a dataset's spaces, for a run that has no real environment."""
 
     def __init__(self, path: str) -> None:
         header = read_header(Path(path))
-        self.observation_space = space_of(header["layout"].leaves)
+        self.observation_space = space_from_leaves(header["layout"].leaves)
         self.action_space = header["action_space"].space()
 
     def reset(self, **_: Any) -> Any:
-        raise UsageError("episodes need an environment: name one with --env")
+        """Refuse to begin an episode, since there is nothing to simulate."""
+        raise UsageError("playing episodes needs an environment: name one with --env")

@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.datasets.episodes import Episodes, joined, with_last_observations
+from mpirl.datasets.episodes import Episodes, join_episodes, with_last_observations
 from mpirl.datasets.files import layout_from_json, require_size
-from mpirl.datasets.matching import space_of
+from mpirl.datasets.matching import space_from_leaves
 from mpirl.datasets.minari_specs import changing_wrappers, spec_as_json, task_of_specs
 from mpirl.envs.actions import Actions, actions_of
 from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.errors import UsageError, one_line
 from mpirl.logger.formats import require_extra
 
-_OWN = "mpirl"  # the key in the metadata for what Minari has no field for
+_MPIRL_KEY = "mpirl"  # in a dataset's metadata, holds what Minari has no field for
 _TASK_FIELDS = ("env", "env_kwargs", "eval_env_kwargs")
 
 
 def _minari() -> Any:
+    """Import the optional package `minari`, or say how to install it."""
     for package in ("minari", "h5py"):
         require_extra(package, "a Minari dataset", "minari")
     import minari
@@ -34,14 +35,14 @@ def _minari() -> Any:
 
 
 def _hdf5_name(key: str) -> str:
-    """A key as a name that HDF5 takes for one array: a slash or a lone dot would be a group."""
+    """Escape a key so that HDF5 takes it for one array: a slash or a lone dot would be a group."""
     escaped = key.replace("%", "%25").replace("/", "%2F")
     return {"": "%", ".": "%2E"}.get(escaped, escaped)
 
 
 def _stored_leaves(layout: ObservationLayout) -> tuple[Leaf, ...]:
-    """The arrays of an observation, under the keys that they are given in Minari."""
-    space = space_of(layout.leaves)
+    """Return the arrays of an observation, with the escaped keys that they have in Minari."""
+    space = space_from_leaves(layout.leaves)
 
     def stored_path(leaf: Leaf) -> Iterator[str | int]:
         part: Any = space
@@ -53,7 +54,10 @@ def _stored_leaves(layout: ObservationLayout) -> tuple[Leaf, ...]:
 
 
 def from_minari(name: str, note: Callable[[str], None]) -> Episodes:
-    """A dataset of the store, with the options and the time limit of its environment."""
+    """Read a dataset from Minari's store, with its environment's options and time limit.
+
+    `note` is called with anything that the user should be told.
+    """
     minari = _minari()
     try:
         dataset = minari.load_dataset(name, download=False)
@@ -63,7 +67,7 @@ def from_minari(name: str, note: Callable[[str], None]) -> Episodes:
     except Exception as error:  # damage surfaces as nearly any kind of exception
         raise UsageError(f"cannot read the Minari dataset {name}: {one_line(error)}") from error
     spec = dataset.env_spec
-    if own := dataset.storage.metadata.get(_OWN):
+    if own := dataset.storage.metadata.get(_MPIRL_KEY):
         task_ids = np.array(own["task_ids"]) if own["task_ids"] else None
         task = {field: own[field] for field in _TASK_FIELDS if field in own}
         episodes = replace(episodes, task_ids=task_ids, **task)
@@ -81,7 +85,8 @@ def from_minari(name: str, note: Callable[[str], None]) -> Episodes:
 
 
 def _read_dataset(dataset: Any, source: str) -> Episodes:
-    own = dataset.storage.metadata.get(_OWN, {})
+    """Read all steps of an open Minari dataset. `source` is its name in errors."""
+    own = dataset.storage.metadata.get(_MPIRL_KEY, {})
     if "observations" in own:
         layout = layout_from_json(own["observations"])
         leaves = _stored_leaves(layout)
@@ -93,7 +98,7 @@ def _read_dataset(dataset: Any, source: str) -> Episodes:
     step_bytes = sum(np.dtype(leaf.dtype).itemsize * math.prod(leaf.shape) for leaf in leaves)
     require_size((dataset.total_steps + dataset.total_episodes) * step_bytes, source)
     space = actions_of(dataset.action_space)
-    episodes = joined(
+    episodes = join_episodes(
         [
             _read_episode(episode, layout, leaves, space)
             for episode in dataset.iterate_episodes()
@@ -107,11 +112,12 @@ def _read_dataset(dataset: Any, source: str) -> Episodes:
 def _read_episode(
     episode: Any, layout: ObservationLayout, leaves: tuple[Leaf, ...], space: Actions
 ) -> Episodes:
-    """One of Minari's episodes, which becomes several if steps within it are marked as ends."""
+    """Convert one of Minari's episodes. It becomes several if it has ends within it."""
     terminations, truncations = episode.terminations != 0, episode.truncations != 0
     truncations[-1] |= not terminations[-1]
     observations = [reduce(getitem, leaf.path, episode.observations) for leaf in leaves]
-    last, steps = terminations | truncations, len(episode.rewards)
+    last = terminations | truncations
+    steps = len(episode.rewards)
     if any(len(values) != steps + 1 for values in observations):
         raise ValueError(f"episode {episode.id} does not have one more observation than steps")
     return Episodes(
@@ -129,7 +135,10 @@ def _read_episode(
 def _step_infos(
     infos: Mapping[str, Any], steps: int, prefix: str = ""
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The fields with one number for each step. Most begin with one more, that of the reset."""
+    """Yield the name and the values of each field of `infos` that has one number for each step.
+
+    Most fields begin with one more value, that of the reset, which is dropped.
+    """
     for key, values in infos.items():
         if isinstance(values, Mapping):  # also what HDF5 makes of a key with a slash
             yield from _step_infos(values, steps, f"{prefix}{key}/")
@@ -138,7 +147,7 @@ def _step_infos(
 
 
 def to_minari(name: str, episodes: Episodes) -> None:
-    """Write a new dataset into the store. A fault leaves none of it behind."""
+    """Write episodes as a new dataset into Minari's store. A fault leaves none of it behind."""
     minari = _minari()
     from minari.dataset.minari_dataset import parse_dataset_id
 
@@ -148,7 +157,8 @@ def to_minari(name: str, episodes: Episodes) -> None:
         parse_dataset_id(name)  # Minari would make the folder first
     except (TypeError, ValueError):
         raise UsageError(f"{name!r} is no Minari id, such as name-v0 or group/name-v0") from None
-    space, metadata = space_of(_stored_leaves(episodes.layout)), _metadata(episodes)
+    space = space_from_leaves(_stored_leaves(episodes.layout))
+    metadata = _metadata(episodes)
     try:
         with warnings.catch_warnings(action="ignore"):  # it asks for an author and a link
             # Without episodes, so that the folder is known to be ours before anything can fail.
@@ -170,18 +180,20 @@ def to_minari(name: str, episodes: Episodes) -> None:
 
 
 def _metadata(episodes: Episodes) -> dict[str, Any]:
-    """The environments' specs for Minari, and all that a conversion back needs."""
+    """Return Minari's metadata: the environments' specs, and all that a conversion back needs."""
     own = {field: getattr(episodes, field) for field in _TASK_FIELDS}
     own["task_ids"] = None if episodes.task_ids is None else episodes.task_ids.tolist()
-    own["observations"], own["infos"] = episodes.layout.describe(), list(episodes.infos)
+    own["observations"] = episodes.layout.describe()
+    own["infos"] = list(episodes.infos)
     specs = {"env_spec": spec_as_json(episodes.env, episodes.env_kwargs)}
     if episodes.eval_env_kwargs:
         tested = {**episodes.env_kwargs, **episodes.eval_env_kwargs}
         specs["eval_env_spec"] = spec_as_json(episodes.env, tested)
-    return {_OWN: own} | {key: spec for key, spec in specs.items() if spec}
+    return {_MPIRL_KEY: own} | {key: spec for key, spec in specs.items() if spec}
 
 
 def _buffers(episodes: Episodes, space: spaces.Space[Any]) -> Iterator[Any]:
+    """Yield each episode as one of Minari's `EpisodeBuffer`s, with nested observations."""
     from minari.data_collector import EpisodeBuffer
 
     paths = [leaf.path for leaf in _stored_leaves(episodes.layout)]

@@ -9,25 +9,28 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-_LIMIT, _NO_LIMIT = "max_episode_steps", -1  # as `gymnasium.make` takes them
+# The keyword of `gymnasium.make` for the time limit, and its value for none.
+_LIMIT = "max_episode_steps"
+_NO_LIMIT = -1
 _ONLY_WATCHING = ("RecordEpisodeStatistics", "RecordVideo", "HumanRendering", "RenderCollection")
 
 
 def _registered(env_id: str) -> EnvSpec | None:
+    """Return gymnasium's spec of an id, loading the robotics environments if it is unknown."""
     if env_id not in gymnasium.registry:
         import_module("mpirl.envs.robots")
     return gymnasium.registry.get(env_id)
 
 
 def _options(spec: EnvSpec) -> dict[str, Any]:
-    """The keyword arguments with which `gymnasium.make` gives this spec, as JSON holds them."""
+    """Return the keyword arguments with which `gymnasium.make` gives this spec, as JSON values."""
     options = json.loads(json.dumps(spec.kwargs, default=repr))
     options.pop("render_mode", None)
     return {**options, _LIMIT: int(spec.max_episode_steps or _NO_LIMIT)}
 
 
 def changing_wrappers(spec: EnvSpec) -> list[str]:
-    """The wrappers that were put around the environment and may have changed its steps."""
+    """Return the names of the wrappers added to an environment that may alter its steps."""
     registered = _registered(spec.id)
     harmless = [*_ONLY_WATCHING]
     if registered is not None:
@@ -36,7 +39,10 @@ def changing_wrappers(spec: EnvSpec) -> list[str]:
 
 
 def task_of_specs(spec: EnvSpec, eval_spec: EnvSpec | None) -> dict[str, Any]:
-    """A dataset's `env`, `env_kwargs` and `eval_env_kwargs`. Defaults are left out."""
+    """Return the `env`, `env_kwargs` and `eval_env_kwargs` that Minari's specs stand for.
+
+    Options that equal the registered defaults are left out.
+    """
     options, registered = _options(spec), _registered(spec.id)
     defaults = {_LIMIT: _NO_LIMIT} if registered is None else _options(registered)
     tested = _options(eval_spec) if eval_spec and eval_spec.id == spec.id else options
@@ -52,7 +58,7 @@ def _differing(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
 
 
 def spec_as_json(env: str | None, kwargs: Mapping[str, Any]) -> str | None:
-    """The spec from which Minari makes this environment, or None if gymnasium has no such id."""
+    """Return the spec from which Minari can make this environment, or None if there is none."""
     spec = _registered(env.split(":")[-1]) if env else None
     if spec is None:
         return None

@@ -5,22 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpirl.datasets.episodes import Episodes, joined
+from mpirl.datasets.episodes import Episodes, join_episodes
 from mpirl.datasets.files import MAX_UNPACKED_BYTES
 from mpirl.envs.actions import Actions
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 
-MOST_FAILURES = 200  # in a row
+MAX_FAILURES_IN_A_ROW = 200  # with successes_only, collecting gives up after so many
 _COPIES = 3  # of a dataset in memory: its episodes, those being played, and all of them joined
-_PYTHON_BYTES = 1000  # that a step's objects take while its episode is being played
+_PYTHON_BYTES = 1000  # the Python objects of a step take this while its episode is being played
 _REWARD_AND_ENDS_BYTES = 10
-_JOINED_AT_ONCE = 1000  # episodes, since each one's own arrays take more than a short one's values
-_SAMPLE_EPISODES = 5  # after which the size of all is foreseen
+# Episodes are joined in blocks of this many, since a short one's array objects outweigh its values.
+_JOINED_AT_ONCE = 1000
+_SAMPLE_EPISODES = 5  # the size of the whole dataset is estimated from the first so many
 
 
 class Allowance(NamedTuple):
-    """The most that is still worth playing."""
+    """How many more steps and episodes a `Quota` can use, so that no more than these are played."""
 
     steps: float
     episodes: float
@@ -28,9 +29,10 @@ class Allowance(NamedTuple):
 
 
 class Quota:
-    """Takes episodes until it has exactly so many steps, or so many episodes.
+    """Keeps the episodes that it is offered, until it has the wanted number of steps or episodes.
 
-    `memory` is the bytes that it may use, and `players` the ranks that each hold an episode.
+    `memory` is the number of bytes that it may use, and `players` the number of ranks, each of
+    which holds an episode in progress.
     """
 
     def __init__(
@@ -43,14 +45,17 @@ class Quota:
         memory: int,
         players: int = 1,
     ) -> None:
-        self._wanted_steps, self._wanted_episodes = steps or math.inf, episodes or math.inf
+        self._wanted_steps = steps or math.inf
+        self._wanted_episodes = episodes or math.inf
         self._successes_only = successes_only
         self._room = min(MAX_UNPACKED_BYTES, memory // _COPIES)
         self._blocks: list[Episodes] = []
         self._recent: list[Episodes] = []
-        self._steps = self._count = self._dropped = self._failures = self._bytes = 0
+        self._steps = self._count = self._bytes = 0  # of the episodes that were kept
+        self._dropped = 0
+        self._failures = 0  # since the last episode that was kept
         self._has_seen_success_key = False
-        self.given_up = ""  # the reason, if it has
+        self.given_up = ""  # why collecting stopped before the quota was met, if it did
 
         layout, actions = spaces
         obs_bytes = sum(np.dtype(x.dtype).itemsize * math.prod(x.shape) for x in layout.leaves)
@@ -64,28 +69,31 @@ class Quota:
 
     @property
     def is_met(self) -> bool:
+        """Whether the wanted number of steps or episodes has been kept."""
         return self._steps == self._wanted_steps or self._count == self._wanted_episodes
 
     @property
     def is_empty(self) -> bool:
+        """Whether no episode has been kept."""
         return self._count == 0
 
     def allowance(self) -> Allowance | None:
-        """What is left to play, or None if nothing is."""
+        """Return how much is left to play, or None if collecting is over."""
         if self.is_met or self.given_up:
             return None
         if self._successes_only:  # only an episode's end tells whether it counts
             return Allowance(math.inf, math.inf, self._longest_episode + 1)
-        steps, episodes = self._wanted_steps - self._steps, self._wanted_episodes - self._count
+        steps = self._wanted_steps - self._steps
+        episodes = self._wanted_episodes - self._count
         return Allowance(steps, episodes, self._longest_episode + 1)
 
     def give_up(self, reason: str) -> None:
-        """Take no more episodes, for the first reason given. A quota that is met stays so."""
+        """Stop taking episodes. The first `reason` is kept, and none once the quota is met."""
         if not self.is_met:
             self.given_up = self.given_up or reason
 
     def offer(self, episode: Episodes) -> None:
-        """Keep as much of an episode as is wanted."""
+        """Keep a finished episode, or as many of its steps as are still wanted, or drop it."""
         if self.allowance() is None:
             return
         if len(episode) > self._longest_episode:
@@ -96,11 +104,13 @@ class Quota:
         elif self._successes_only and not episode.successes():
             self._drop(episode)
         else:
-            self._keep(episode.first(int(min(len(episode), self._wanted_steps - self._steps))))
+            wanted = min(len(episode), self._wanted_steps - self._steps)
+            self._keep(episode.first(int(wanted)))
 
     def refuse_if_foreseen_too_large(self) -> None:
-        """Give up and keep nothing, if all episodes would not fit at the size of the first few."""
-        if self._count == _SAMPLE_EPISODES < self._wanted_episodes < math.inf:
+        """Give up and keep nothing, if the first few episodes show that all would not fit."""
+        wants_more_episodes = _SAMPLE_EPISODES < self._wanted_episodes < math.inf
+        if self._count == _SAMPLE_EPISODES and wants_more_episodes:
             size = min(episode.nbytes for episode in self._recent) * self._wanted_episodes
             if size > self._room:
                 self.give_up(self._too_large(size))
@@ -108,10 +118,11 @@ class Quota:
                 self._steps = self._count = 0
 
     def episodes(self) -> Episodes:
-        """All that were kept."""
-        return joined(self._blocks + self._recent)
+        """Return all episodes that were kept, as one dataset."""
+        return join_episodes(self._blocks + self._recent)
 
     def summary(self) -> str:
+        """Say in one line how much was kept, and why if it is less than was wanted."""
         text = f"{self._steps:,} steps in {self._count:,} episodes"
         if self._dropped:
             text += f", without {self._dropped:,} that failed"
@@ -120,20 +131,22 @@ class Quota:
         return text
 
     def _drop(self, episode: Episodes) -> None:
+        """Count a failed episode, and give up after too many in a row."""
         self._dropped += 1
         self._failures += 1
         self._has_seen_success_key |= episode.successes() is not None
-        if self._failures < MOST_FAILURES:
+        if self._failures < MAX_FAILURES_IN_A_ROW:
             return
         if self._has_seen_success_key or self._count:
-            self.give_up(f"{MOST_FAILURES} episodes in a row failed")
+            self.give_up(f"{MAX_FAILURES_IN_A_ROW} episodes in a row failed")
         else:
             self.give_up(
                 "successes_only needs an environment with is_success in its info, "
-                f"and {MOST_FAILURES} episodes in a row had none"
+                f"and {MAX_FAILURES_IN_A_ROW} episodes in a row had none"
             )
 
     def _keep(self, episode: Episodes) -> None:
+        """Add an episode, or give up if it is faulty or there is no room for it."""
         try:
             episode = episode.checked("what the environment gave", first_episode=self._count)
         except UsageError as error:
@@ -149,10 +162,11 @@ class Quota:
         self._failures = 0
         self._recent.append(episode)
         if len(self._recent) == _JOINED_AT_ONCE:
-            self._blocks.append(joined(self._recent))
+            self._blocks.append(join_episodes(self._recent))
             self._recent.clear()
 
     def _too_large(self, size: float) -> str:
+        """Return the message for a dataset of at least `size` bytes, which is too many."""
         flag = "--steps" if math.isinf(self._wanted_episodes) else "--episodes"
         limit = "a dataset's limit" if self._room == MAX_UNPACKED_BYTES else "what fits in memory"
         return (

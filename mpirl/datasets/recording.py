@@ -1,4 +1,4 @@
-"""Records the episodes that are played in an environment, by whomever."""
+"""Records the episodes that are played in an environment, by a policy, a script or a person."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -17,7 +17,7 @@ from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.envs.success import SUCCESS_KEYS
 
 
-def one_episode(
+def episode_from_steps(
     layout: ObservationLayout,
     space: Actions,
     observations: Sequence[Any],
@@ -27,7 +27,10 @@ def one_episode(
     *,
     terminated: bool,
 ) -> Episodes:
-    """The arrays of one episode, from what each of its steps gave."""
+    """Build a dataset of one episode from T + 1 observations and T actions, rewards and infos.
+
+    Unless it `terminated`, the episode counts as truncated.
+    """
     last = np.arange(len(actions)) == len(actions) - 1
     return Episodes(
         layout=layout,
@@ -45,12 +48,13 @@ def one_episode(
 
 
 def _stacked(values: Sequence[Any], space: Leaf | Actions) -> np.ndarray:
+    """Stack the steps' values into one array, in the shape and if possible the type of `space`."""
     rows = np.array([np.asarray(value).reshape(space.shape) for value in values])
     return in_declared_type(rows, space.dtype)
 
 
-def single_numbers(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the fields of an `info` that hold one number each."""
+def scalar_fields(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return copies of those fields of an `info` that hold one number each."""
     arrays = {
         str(key): np.asarray(value)
         for key, value in info.items()
@@ -59,42 +63,53 @@ def single_numbers(info: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v.flat[0] for k, v in arrays.items() if v.size == 1 and v.dtype.kind in "biuf"}
 
 
-class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Passes each episode to `keep`, once it is ended by `finish` or by the next reset.
+class EpisodeRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A wrapper that records every episode, and passes it to `keep` as a dataset.
 
-    It stores copies, since an environment may reuse its arrays.
+    An episode is passed on when `finish` is called or at the next reset. Copies are stored, since
+    an environment may reuse its arrays.
     """
 
     def __init__(self, env: Env, keep: Callable[[Episodes], None]) -> None:
         super().__init__(env)
         self._keep = keep
-        self._spaces = ObservationLayout.of(env.observation_space), actions_of(env.action_space)
+        self._layout = ObservationLayout.of(env.observation_space)
+        self._actions = actions_of(env.action_space)
         self._observations: list[Any] = []
         self._steps: list[tuple[Any, ...]] = []
         self._task: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Pass on the episode in progress, and begin to record a new one."""
         self.finish()
         observation, info = self.env.reset(seed=seed, options=options)
         self._observations = [deepcopy(observation)]
-        self._task = single_numbers(info).get("task_id")
+        self._task = scalar_fields(info).get("task_id")
         return observation, info
 
     def step(self, action: Any) -> Any:
+        """Take a step in the environment, and record it."""
         taken = deepcopy(action)
-        observation, reward, terminated, _, info = result = self.env.step(action)
+        result = self.env.step(action)
+        observation, reward, terminated, _, info = result
         self._observations.append(deepcopy(observation))
         reward = np.asarray(reward, dtype=float).item()
-        self._steps.append((taken, reward, single_numbers(info or {}), bool(terminated)))
+        self._steps.append((taken, reward, scalar_fields(info or {}), bool(terminated)))
         return result
 
     def finish(self) -> None:
-        """End the episode in progress. Unless its last step terminated, it counts as truncated."""
+        """Pass on the episode in progress. Unless its last step terminated, it is truncated."""
         steps, self._steps = self._steps, []
         if steps:
             actions, rewards, infos, ends = zip(*steps, strict=True)
-            episode = one_episode(
-                *self._spaces, self._observations, actions, rewards, infos, terminated=ends[-1]
+            episode = episode_from_steps(
+                self._layout,
+                self._actions,
+                self._observations,
+                actions,
+                rewards,
+                infos,
+                terminated=ends[-1],
             )
             task_ids = None if self._task is None else np.array([self._task])
             self._keep(replace(episode, task_ids=task_ids))

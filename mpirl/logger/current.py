@@ -1,4 +1,4 @@
-"""The process's current logger, and the functions that act on it."""
+"""The functions of baselines' logger, all of which act on the process's current `Logger`."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from mpirl.logger.formats import formats_for
 from mpirl.logger.recorder import DEBUG, ERROR, INFO, WARN, Logger
-from mpirl.logger.values import Value
+from mpirl.logger.values import LogValue
 from mpirl.mpi.world import as_world, launcher_rank
 
 _Parameters = ParamSpec("_Parameters")
@@ -21,7 +21,7 @@ _configured: Logger | None = None
 
 
 def default_directory() -> str:
-    """OPENAI_LOGDIR, or else a new name in the temporary folder. Nothing is created."""
+    """Return $OPENAI_LOGDIR, or else a new path in the temporary folder. Nothing is created."""
     name = datetime.now().strftime("openai-%Y-%m-%d-%H-%M-%S-%f")
     return os.path.expanduser(
         os.environ.get("OPENAI_LOGDIR") or os.path.join(tempfile.gettempdir(), name)
@@ -34,6 +34,7 @@ def _new_logger(
     comm: Any = None,
     suffix: str = "",
 ) -> Logger:
+    """Make a logger, taking the folder and the formats from the environment unless given."""
     world = None if comm is None else as_world(comm)
     rank = launcher_rank() if world is None else world.rank
     formats = formats_for(rank, format_strs)
@@ -52,7 +53,7 @@ _default_logger = functools.cache(_new_logger)
 
 
 def get_current() -> Logger:
-    """The configured logger, or else the default one, which is set up at its first use."""
+    """Return the configured logger, or else the default one, which is made at its first use."""
     return _configured or _default_logger()
 
 
@@ -62,7 +63,11 @@ def configure(
     comm: Any = None,
     log_suffix: str = "",
 ) -> None:
-    """Log to `dir` from now on. With a `comm`, call this on all of its ranks."""
+    """Send all further logging to the folder `dir`, in the formats that `format_strs` names.
+
+    With a `comm`, rows are averaged over its ranks, and all of them must call this. `log_suffix` is
+    added to the names of the files.
+    """
     global _configured
     _configured = _new_logger(dir, format_strs, comm, log_suffix)
 
@@ -73,7 +78,7 @@ def scoped_configure(
     format_strs: Iterable[str] | None = None,
     comm: Any = None,
 ) -> Iterator[None]:
-    """Like `configure`, until the block ends."""
+    """Call `configure` for the block, and go back to the earlier logger when it ends."""
     global _configured
     outer = _configured
     configure(dir, format_strs, comm)
@@ -84,29 +89,36 @@ def scoped_configure(
 
 
 def reset() -> None:
-    """Go back to the default logger."""
+    """Discard the configured logger, so that the default one is used again."""
     global _configured
     _configured = None
 
 
 def logkv(key: str, val: Any) -> None:
-    """Set a value of the next row. The last call wins."""
+    """Set the value of `key` in the next row of the log. The last call before the dump wins."""
     get_current().logkv(key, val)
 
 
 def logkvs(d: Mapping[str, Any]) -> None:
-    """Call `logkv` for each item."""
+    """Set several values of the next row of the log, as `logkv` sets one."""
     for key, val in d.items():
         logkv(key, val)
 
 
 def logkv_mean(key: str, val: Any, count: float = 1) -> None:
-    """Add `val`, itself a mean of `count` samples, to the mean that the next row shows."""
+    """Add a sample to the mean that the next row of the log shows under `key`.
+
+    If `val` is itself a mean, `count` says of how many samples.
+    """
     get_current().logkv_mean(key, val, count)
 
 
-def dumpkvs() -> dict[str, Value]:
-    """Write the row, clear it and return it. With a comm: collective, and `{}` off rank 0."""
+def dumpkvs() -> dict[str, LogValue]:
+    """Write the values gathered since the last dump as one row, clear them and return the row.
+
+    If the logger has a communicator, this is collective: rank 0 gets the mean over the ranks, and
+    the others get `{}`.
+    """
     return get_current().dumpkvs()
 
 
@@ -114,51 +126,56 @@ record_tabular = logkv
 dump_tabular = dumpkvs
 
 
-def getkvs() -> dict[str, Value]:
-    """This rank's values since the last dump."""
+def getkvs() -> dict[str, LogValue]:
+    """Return the values that this rank has gathered for the next row."""
     return get_current().values
 
 
 def get_dir() -> str:
-    """The folder that the files go to."""
+    """Return the folder that the log files are written to."""
     return get_current().dir
 
 
 def set_comm(comm: Any) -> None:
-    """Average later rows over `comm`, or with None stop averaging."""
+    """Average all further rows over the ranks of `comm`, or with None stop averaging."""
     get_current().world = None if comm is None else as_world(comm)
 
 
 def set_level(level: int) -> None:
-    """Drop text below `level`. Rows are written at any level."""
+    """Drop messages whose level is below `level`. Rows of values are written at any level."""
     get_current().level = level
 
 
 def log(*args: object, level: int = INFO) -> None:
-    """Write the arguments as one line, with spaces between them."""
+    """Write a message to the text logs: the arguments on one line, separated by spaces."""
     get_current().log(*args, level=level)
 
 
 def debug(*args: object) -> None:
+    """Write a message at the level DEBUG, which is dropped by default."""
     log(*args, level=DEBUG)
 
 
 def info(*args: object) -> None:
+    """Write a message at the level INFO."""
     log(*args, level=INFO)
 
 
 def warn(*args: object) -> None:
+    """Write a message at the level WARN."""
     log(*args, level=WARN)
 
 
 def error(*args: object) -> None:
+    """Write a message at the level ERROR."""
     log(*args, level=ERROR)
 
 
 @contextmanager
 def profile_kv(name: str) -> Iterator[None]:
-    """Add the block's seconds to the key `wait_<name>`."""
-    key, start = f"wait_{name}", time.perf_counter()
+    """Time the block, and add its seconds to the key `wait_<name>` of the next row."""
+    key = f"wait_{name}"
+    start = time.perf_counter()
     try:
         yield
     finally:
@@ -168,5 +185,5 @@ def profile_kv(name: str) -> Iterator[None]:
 def profile(
     name: str,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """Decorate a function so that each call runs inside `profile_kv(name)`."""
+    """Return a decorator that adds the seconds of each call to the key `wait_<name>`."""
     return profile_kv(name)

@@ -1,4 +1,8 @@
-"""The tensorboard format. Of the optional package it uses only the messages and their framing."""
+"""Writes and reads TensorBoard's event files.
+
+Of the optional package `tensorboard`, only the message types and their framing are used, since its
+own writer starts a thread and a new file for each launch.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -8,16 +12,19 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mpirl.logger.values import Row
+from mpirl.logger.values import LogRow
 from mpirl.logger.writers import FileWriter
 
 # A record is the event's length and a checksum, then the event and a checksum.
-_LENGTH, _CHECKSUM = 8, 4
+_LENGTH = 8
+_CHECKSUM = 4
 _HEAD = _LENGTH + _CHECKSUM
 
 
 def _whole_records(file: BinaryIO) -> Iterator[bytes]:
-    data, start = file.read(), 0
+    """Yield the records of an event file, leaving out a last one that was cut short."""
+    data = file.read()
+    start = 0
     while True:
         length = int.from_bytes(data[start : start + _LENGTH], "little")
         end = start + _HEAD + length + _CHECKSUM
@@ -28,6 +35,7 @@ def _whole_records(file: BinaryIO) -> Iterator[bytes]:
 
 
 def read_events(path: Path) -> list[Any]:
+    """Return the whole events of an event file, as TensorBoard's `Event` messages."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     with path.open("rb") as file:
@@ -35,20 +43,25 @@ def read_events(path: Path) -> list[Any]:
 
 
 class TensorBoardWriter(FileWriter):
+    """Writes each row's numbers as TensorBoard scalars, and arrays as histograms."""
+
     # One file for all of a folder's runs, so that it can be cut back like the others.
     file_name = "tb{}/events.out.tfevents.0.mpirl"
 
     def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        """Yield the events that are whole, each with its framing."""
         return _whole_records(file)
 
     def prepare(self) -> None:
+        """Start the event file, or find the step at which an existing one ends."""
         super().prepare()
         events = read_events(self.path)
         if not events:
             self._append_event(file_version="brain.Event:2")
         self._step = events[-1].step if events else 0
 
-    def write_row(self, row: Row, number: int) -> None:
+    def write_row(self, row: LogRow, number: int) -> None:
+        """Append the row's numbers as one event. Text is left out."""
         self._step = max(number, self._step + 1)  # goes on after an earlier run's steps
         scalars = [
             {"tag": key, "simple_value": float(value)}
@@ -58,12 +71,19 @@ class TensorBoardWriter(FileWriter):
         self._append_event(step=self._step, summary={"value": scalars})
 
     def write_histograms(self, arrays: Mapping[str, Any]) -> None:
+        """Append a histogram of each array, at the step of the last row."""
         for tag, array in arrays.items():
             values = np.ravel(array).astype(float)
             counts, edges = np.histogram(values, bins=30)
-            histogram = {"bucket": counts, "bucket_limit": edges[1:], "num": len(values)}
-            histogram |= {"min": edges[0], "max": edges[-1]}
-            histogram |= {"sum": values.sum(), "sum_squares": values @ values}
+            histogram = {
+                "bucket": counts,
+                "bucket_limit": edges[1:],
+                "num": len(values),
+                "min": edges[0],
+                "max": edges[-1],
+                "sum": values.sum(),
+                "sum_squares": values @ values,
+            }
             self._append_event(
                 step=self._step, summary={"value": [{"tag": tag, "histo": histogram}]}
             )

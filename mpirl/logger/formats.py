@@ -1,4 +1,4 @@
-"""Which formats a rank writes."""
+"""Decides which log formats a rank writes, from an argument or from environment variables."""
 
 import os
 from collections.abc import Iterable
@@ -18,15 +18,21 @@ _FORMATS = ("stdout", *FILE_WRITERS)
 
 
 def require_extra(package: str, purpose: str, extra: str = "") -> None:
-    """Refuse to go on without `package`, which `extra` installs: by default, that of its name."""
+    """Raise a `UsageError` that says how to install the optional `package`, if it is missing.
+
+    `purpose` names what needs it, and `extra` is the extra of mpirl that brings it, if that has
+    another name than the package.
+    """
     if find_spec(package) is None:
         cure = f"pip install '.[{extra}]' in mpirl's source" if extra else f"pip install {package}"
         raise UsageError(f"{purpose} needs the extra mpirl[{extra or package}]: {cure}")
 
 
 def _checked(formats: str | Iterable[str], source: str) -> list[str]:
+    """Return the names of the formats, each once. An error names their `source`."""
     listed = formats.split(",") if isinstance(formats, str) else formats
-    names = list(dict.fromkeys(filter(None, map(str.strip, listed))))
+    stripped = [name.strip() for name in listed]
+    names = list(dict.fromkeys(name for name in stripped if name))
     for name in names:
         if name not in _FORMATS:
             known = ", ".join(_FORMATS)
@@ -41,6 +47,10 @@ def _from_variable(name: str, default: str) -> list[str]:
 
 
 def formats_for(rank: int, format_strs: str | Iterable[str] | None) -> list[str]:
+    """Return the formats that a rank writes: `format_strs` if given, else those of the variables.
+
+    $OPENAI_LOG_FORMAT is for rank 0, and $OPENAI_LOG_FORMAT_MPI for the other ranks.
+    """
     if format_strs is not None:
         return _checked(format_strs, "format_strs")
     # Every rank reads both, so that a bad one fails them all and leaves none waiting.
@@ -50,5 +60,5 @@ def formats_for(rank: int, format_strs: str | Iterable[str] | None) -> list[str]
 
 
 def check_formats() -> None:
-    """Raise the UsageError that the format variables would give `configure`, creating nothing."""
+    """Refuse a bad $OPENAI_LOG_FORMAT or $OPENAI_LOG_FORMAT_MPI now, before any file is made."""
     formats_for(0, None)

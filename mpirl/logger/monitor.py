@@ -13,7 +13,7 @@ from weakref import WeakSet
 from mpirl.errors import UsageError
 from mpirl.files import reporting_full_disk
 from mpirl.logger import csv_text
-from mpirl.logger.values import Value, encode, plain
+from mpirl.logger.values import LogValue, as_log_value, encode_text
 
 _STANDARD_COLUMNS = ("r", "l", "t")  # an episode's return, length and seconds since the start
 
@@ -40,12 +40,12 @@ class MonitorFile:
         self._path = path = Path(path).absolute()
         self._extra_keys = [k for k in dict.fromkeys(extra_keys) if k not in _STANDARD_COLUMNS]
         self._columns = [*_STANDARD_COLUMNS, *self._extra_keys]
-        header = csv_text.format_header(map(csv_text.defused, self._columns))
+        header = csv_text.format_header(map(csv_text.escape_formula, self._columns))
         kept = BytesIO(path.read_bytes()[:keep_bytes] if path.exists() else b"")
         comment = kept.readline()
         records = list(csv_text.whole_records(kept))
         if not records:
-            comment = encode(f"# {json.dumps({'t_start': time.time(), 'env_id': env_id})}\n")
+            comment = encode_text(f"# {json.dumps({'t_start': time.time(), 'env_id': env_id})}\n")
         elif records[0] != header:
             columns = header.decode().strip()
             raise UsageError(f"cannot add episodes to {path}: its columns are not {columns}")
@@ -64,11 +64,13 @@ class MonitorFile:
 
     def write(
         self, episode_return: float, length: int, extras: Mapping[str, Any]
-    ) -> dict[str, Value]:
+    ) -> dict[str, LogValue]:
         """Record an episode. Return `r`, `l`, `t` and those extra keys that `extras` has."""
         seconds = round(time.time() - self._start, 6)
-        episode: dict[str, Value] = {"r": float(episode_return), "l": int(length), "t": seconds}
-        episode |= {k: plain(extras[k]) for k in self._extra_keys if extras.get(k) is not None}
+        episode: dict[str, LogValue] = {"r": float(episode_return), "l": int(length), "t": seconds}
+        episode |= {
+            k: as_log_value(extras[k]) for k in self._extra_keys if extras.get(k) is not None
+        }
         self._append(csv_text.format_row(map(episode.get, self._columns)))
         return episode
 

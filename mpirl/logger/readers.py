@@ -1,4 +1,4 @@
-"""Reading logs back as pandas frames, also while a run is writing them."""
+"""Reads logs back as pandas frames, also while a run is still writing them."""
 
 import codecs
 import io
@@ -17,19 +17,19 @@ if TYPE_CHECKING:
 
 
 def read_csv(fname: str | os.PathLike[str]) -> "DataFrame":
-    """Read a `progress.csv` or a monitor file."""
+    """Return the rows of a `progress.csv` or of a monitor file as a pandas frame."""
     require_extra("pandas", "read_csv")
     import pandas as pd
 
     with Path(fname).open("rb") as file:
         if file.peek(4).removeprefix(codecs.BOM_UTF8).startswith(b"#"):
-            file.readline()
+            file.readline()  # a monitor file's comment
         data = b"".join(csv_text.whole_records(file))
     return pd.read_csv(io.BytesIO(data)) if data else pd.DataFrame()
 
 
 def read_json(fname: str | os.PathLike[str]) -> "DataFrame":
-    """Read a `progress.json`."""
+    """Return the rows of a `progress.json` as a pandas frame."""
     require_extra("pandas", "read_json")
     import pandas as pd
 
@@ -38,7 +38,10 @@ def read_json(fname: str | os.PathLike[str]) -> "DataFrame":
 
 
 def read_tb(path: str | os.PathLike[str]) -> "DataFrame":
-    """Read the scalars of an event file, or of a folder of them. Row 0 holds step 1."""
+    """Return the scalars of a TensorBoard event file, or of a folder of them, as a pandas frame.
+
+    Each step has a row, and row 0 holds step 1.
+    """
     require_extra("pandas", "read_tb")
     require_extra("tensorboard", "read_tb")
     import pandas as pd

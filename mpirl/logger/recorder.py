@@ -1,4 +1,4 @@
-"""One rank's logger: the row being gathered, and the writers that it goes to."""
+"""The `Logger` class, of which each rank has one."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from mpirl.errors import UsageError
 from mpirl.logger.formats import FILE_WRITERS
-from mpirl.logger.values import Value, plain
+from mpirl.logger.values import LogValue, as_log_value
 from mpirl.logger.writers import FileWriter, StdoutWriter, Writer
 from mpirl.mpi import mpi_weighted_mean
 from mpirl.mpi.world import World
@@ -16,11 +16,15 @@ DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
 
 
 def _rank_suffix(rank: int) -> str:
+    """Return what a rank adds to the names of its files. Rank 0 adds nothing."""
     return f"-rank{rank:03d}" if rank else ""
 
 
 class Logger:
-    """With a `world`, `dumpkvs` and `state_dict` are collective."""
+    """Gathers one rank's values into a row, and passes rows and messages to a writer per format.
+
+    With a `world`, rows are averaged over its ranks, and `dumpkvs` and `state_dict` are collective.
+    """
 
     def __init__(
         self, directory: str, formats: list[str], world: World | None, rank: int, suffix: str
@@ -28,12 +32,13 @@ class Logger:
         self.dir = directory
         self.world = world
         self.level = INFO
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, LogValue] = {}
         self.histograms: dict[str, Any] = {}  # arrays, for the formats that can show them
         self._counts: dict[str, float] = {}  # the samples behind each mean; other values weigh 1
         self._dumps = 0
         self._folder = Path(directory).absolute()
-        self._rank, self._suffix = rank, suffix
+        self._rank = rank
+        self._suffix = suffix
         self._files = [
             writer(self._folder, suffix + _rank_suffix(rank))
             for name, writer in FILE_WRITERS.items()
@@ -50,21 +55,25 @@ class Logger:
             raise UsageError(f"cannot write logs to {directory}: {fault.strerror}") from fault
 
     def log(self, *args: object, level: int = INFO) -> None:
+        """Write the arguments as one line of text, unless `level` is below the logger's."""
         if level >= self.level:
             text = " ".join(map(str, args))
             for writer in self._writers:
                 writer.write_text(text)
 
     def logkv(self, key: str, val: Any) -> None:
+        """Set a value of the next row, or with None remove it."""
         key = str(key)
         self._counts.pop(key, None)
         if val is None:
             self.values.pop(key, None)
         else:
-            self.values[key] = plain(val)
+            self.values[key] = as_log_value(val)
 
     def logkv_mean(self, key: str, val: Any, count: float = 1) -> None:
-        value, weight = plain(val), plain(count)
+        """Add `val`, with the weight of `count` samples, to a mean in the next row."""
+        value = as_log_value(val)
+        weight = as_log_value(count)
         if isinstance(value, str):
             raise TypeError(f"the mean of {key!r} needs a single number, not {val!r}")
         if isinstance(weight, str) or not weight >= 0:
@@ -72,8 +81,10 @@ class Logger:
         if weight:
             self._merge(str(key), float(value), weight)
 
-    def _merge(self, key: str, value: Value, count: float) -> None:
-        old, old_count = self.values.get(key), self._counts.get(key, 0)
+    def _merge(self, key: str, value: LogValue, count: float) -> None:
+        """Combine a mean of `count` samples with the mean that `key` holds so far."""
+        old = self.values.get(key)
+        old_count = self._counts.get(key, 0)
         if old_count and isinstance(old, int | float) and not isinstance(value, str):
             total = old_count + count
             if value != old:  # equal samples keep their exact value
@@ -81,7 +92,8 @@ class Logger:
             count = total
         self.values[key], self._counts[key] = value, count
 
-    def dumpkvs(self) -> dict[str, Value]:
+    def dumpkvs(self) -> dict[str, LogValue]:
+        """Write the gathered values as a row, clear them and return the row."""
         row = dict(self.values)
         if self.world is not None:
             weighted = {key: (value, self._counts.get(key, 1)) for key, value in row.items()}
@@ -97,9 +109,12 @@ class Logger:
         return row
 
     def state_dict(self) -> dict[str, Any]:
-        """Sync the files, and return all ranks' state as plain data that is equal on every rank."""
+        """Return what a resume needs: where each file ends, and all ranks' unwritten values.
+
+        The files are synced to disk first. The result is plain data, and equal on every rank.
+        """
         ends = {}
-        for file in self._files_in_care():
+        for file in self._owned_files():
             file.sync()
             ends[file.name] = file.end()
         own = ({"values": dict(self.values), "counts": dict(self._counts)}, ends)
@@ -111,11 +126,12 @@ class Logger:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the row and the files back to `state`, or with `{}` to their start.
+        """Cut the files back to where they were at `state`, and restore the unwritten values.
 
-        Call it on every rank. There may be more or fewer of them than when `state` was taken.
+        With `{}`, the files are emptied. Call it on every rank; there may be more or fewer of them
+        than when `state` was taken.
         """
-        for file in self._files_in_care():
+        for file in self._owned_files():
             file.rewind(state.get("ends", {}).get(file.name, {}))
         for file in self._files:
             file.prepare()
@@ -123,6 +139,7 @@ class Logger:
         self.values.clear()
         self._counts.clear()
         rank, size = (0, 1) if self.world is None else (self.world.rank, self.world.size)
+        # The values that the earlier ranks had not yet written are dealt to the present ones.
         for unwritten in state.get("unwritten", [])[rank::size]:
             for key, value in unwritten["values"].items():
                 if key in unwritten["counts"]:
@@ -130,12 +147,18 @@ class Logger:
                 else:
                     self.logkv(key, value)
 
-    def _files_in_care(self) -> Iterator[FileWriter]:
-        """This rank's files in any format; for rank 0, also those of ranks that are now gone."""
+    def _owned_files(self) -> Iterator[FileWriter]:
+        """Yield the existing files that this rank syncs and cuts back, whatever their format.
+
+        These are its own, and for rank 0 also those of ranks that an earlier launch had and this
+        one lacks.
+        """
         ranks = {self._rank}
         if self.world is not None and self._rank == 0:
-            found = (re.search(r"-rank(\d+)(\.|$)", path.name) for path in self._folder.iterdir())
-            ranks |= {int(match[1]) for match in found if match} - set(range(self.world.size))
+            for path in self._folder.iterdir():
+                match = re.search(r"-rank(\d+)(\.|$)", path.name)
+                if match and int(match[1]) >= self.world.size:
+                    ranks.add(int(match[1]))
         for rank in sorted(ranks):
             for writer in FILE_WRITERS.values():
                 file = writer(self._folder, self._suffix + _rank_suffix(rank))

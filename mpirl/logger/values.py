@@ -1,16 +1,16 @@
-"""What a log can hold: plain numbers and text."""
+"""The types that a log can hold, which are numbers and text, and the conversion to them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-Value = int | float | str
-Row = Mapping[str, Value]
+LogValue = int | float | str
+LogRow = Mapping[str, LogValue]
 
 
-def plain(value: Any) -> Value:
-    """Turn a number of any library into Python's own, and anything else into text."""
+def as_log_value(value: Any) -> LogValue:
+    """Return a single number of any library as a Python number, and anything else as text."""
     if hasattr(value, "item"):
         with suppress(ValueError, RuntimeError):  # numpy's and torch's "not a single element"
             value = value.item()
@@ -22,6 +22,6 @@ def plain(value: Any) -> Value:
     return str(value)
 
 
-def encode(text: str) -> bytes:
-    """Encode as UTF-8, even a file name that the system could not decode."""
+def encode_text(text: str) -> bytes:
+    """Return text as UTF-8. What cannot be encoded, as in a broken file name, is escaped."""
     return text.encode(errors="backslashreplace")

@@ -1,7 +1,7 @@
-"""The stdout, log, json and csv formats.
+"""The writers of the log formats stdout, log, json and csv.
 
-A writer holds no file open. So every write is flushed, nothing needs closing, and two loggers
-that take turns in one folder see each other's rows.
+A writer holds no file open. So every write is flushed, nothing needs closing, and two loggers that
+take turns in one folder see each other's rows.
 """
 
 import json
@@ -16,39 +16,46 @@ from tqdm import tqdm
 
 from mpirl.files import replacing, reporting_full_disk
 from mpirl.logger import csv_text
-from mpirl.logger.values import Row, Value, encode
+from mpirl.logger.values import LogRow, LogValue, encode_text
 
 _WIDEST_VALUE = 30
 
 
-def _table_cell(value: Value) -> str:
+def _table_cell(value: LogValue) -> str:
+    """Return a value as it appears in a table: on one line, and shortened if it is long."""
     text = " ".join(value.splitlines()) if isinstance(value, str) else f"{value:<8.3g}"
     return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 3] + "..."
 
 
-def format_table(row: Row) -> str:
+def format_table(row: LogRow) -> str:
+    """Return a row as a text table with one line for each key, in alphabetical order."""
     cells = {key: _table_cell(row[key]) for key in sorted(row, key=str.lower)}
-    key_width, value_width = max(map(len, cells)), max(map(len, cells.values()))
+    key_width = max(len(key) for key in cells)
+    value_width = max(len(cell) for cell in cells.values())
     lines = [f"| {key:{key_width}} | {cell:{value_width}} |" for key, cell in cells.items()]
     rule = "-" * len(lines[0])
     return "\n".join([rule, *lines, rule])
 
 
 class Writer:
-    """Takes rows and lines of text, and ignores what its format cannot hold."""
+    """The base of all log formats. A writer ignores what its format cannot hold."""
 
-    def write_row(self, row: Row, number: int) -> None:
+    def write_row(self, row: LogRow, number: int) -> None:
+        """Write a row of values, by default as a text table. `number` counts the rows from 1."""
         self.write_text(format_table(row))
 
     def write_text(self, text: str) -> None:
-        """Write `text` and a line end."""
+        """Write a message and a line end."""
 
     def write_histograms(self, arrays: Mapping[str, Any]) -> None:
-        """They belong to the row just written."""
+        """Write the distribution of each named array, as part of the row just written."""
 
 
 class StdoutWriter(Writer):
+    """Prints messages and tables to standard output."""
+
     def write_text(self, text: str) -> None:
+        """Print a message at once, above any progress bar."""
         # Lifts a progress bar out of the way. One write keeps other ranks' lines out of a table.
         with (
             reporting_full_disk("standard output"),
@@ -59,7 +66,7 @@ class StdoutWriter(Writer):
 
 
 class FileWriter(Writer):
-    """Appends to one file, which can be taken back to an earlier end."""
+    """The base of formats that append to one file, which a resume can cut back."""
 
     file_name: ClassVar[str]  # with {} in place of the suffix
 
@@ -75,28 +82,35 @@ class FileWriter(Writer):
             file.truncate(sum(map(len, self.whole_records(file))))
 
     def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        """Yield the file's records, leaving out a last one that was cut short."""
         return (line for line in file if line.endswith(b"\n"))
 
     def append(self, data: bytes) -> None:
+        """Add bytes to the end of the file."""
         with reporting_full_disk(self.path), self.path.open("ab") as file:
             file.write(data)
 
     def sync(self) -> None:
+        """Make sure that all that was written is on disk."""
         with reporting_full_disk(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def end(self) -> dict[str, int]:
+        """Return where the file ends now, in the form that `rewind` takes."""
         return {"bytes": self.path.stat().st_size}
 
     def rewind(self, end: dict[str, int]) -> None:
-        """Go back to what `end()` returned, or with `{}` to an empty file."""
+        """Cut the file back to an earlier result of `end()`, or with `{}` empty it."""
         os.truncate(self.path, min(end.get("bytes", 0), self.path.stat().st_size))
 
 
 class LogWriter(FileWriter):
+    """Writes messages and tables to `log.txt`."""
+
     file_name = "log{}.txt"
 
     def prepare(self) -> None:
+        """Create the file, or end the half-written line that a killed run left in it."""
         # Unlike half a row, half a line of text is still worth reading.
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
@@ -105,28 +119,36 @@ class LogWriter(FileWriter):
             self.append(b"\n")
 
     def write_text(self, text: str) -> None:
-        self.append(encode(text + "\n"))
+        """Append a message and a line end."""
+        self.append(encode_text(text + "\n"))
 
 
 class JsonWriter(FileWriter):
+    """Writes each row as one line of JSON to `progress.json`."""
+
     file_name = "progress{}.json"
 
-    def write_row(self, row: Row, number: int) -> None:
+    def write_row(self, row: LogRow, number: int) -> None:
+        """Append the row. NaN and infinity, which JSON lacks, become null."""
         valid = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in row.items()
         }
-        self.append(encode(json.dumps(valid, sort_keys=True) + "\n"))
+        self.append(encode_text(json.dumps(valid, sort_keys=True) + "\n"))
 
 
 class CsvWriter(FileWriter):
+    """Writes the rows to `progress.csv`, whose header grows when a new key appears."""
+
     file_name = "progress{}.csv"
 
     def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
+        """Yield the whole CSV records, of which one may span several lines."""
         return csv_text.whole_records(file)
 
-    def write_row(self, row: Row, number: int) -> None:
-        cells = {csv_text.defused(key): value for key, value in row.items()}
+    def write_row(self, row: LogRow, number: int) -> None:
+        """Append the row. If it has new keys, first rewrite the file with columns for them."""
+        cells = {csv_text.escape_formula(key): value for key, value in row.items()}
         columns = self._columns()
         if added := sorted(cells.keys() - columns):
             columns += added
@@ -134,12 +156,15 @@ class CsvWriter(FileWriter):
         self.append(csv_text.format_row(map(cells.get, columns)))
 
     def end(self) -> dict[str, int]:
+        """Return the numbers of rows and columns that the file has now."""
         # Not a size: a new column moves every row.
         return {"rows": len(self._rows()), "columns": len(self._columns())}
 
     def rewind(self, end: dict[str, int]) -> None:
-        columns, kept = self._columns(), end.get("columns", 0)
-        padding = b"," * (len(columns) - kept)
+        """Drop the rows and the columns that were added since `end` was taken."""
+        columns = self._columns()
+        kept = end.get("columns", 0)
+        padding = b"," * (len(columns) - kept)  # the empty cells of columns that came later
         rows = self._rows()[: end.get("rows", 0)]
         self._rewrite(columns[:kept], [row.removesuffix(padding) for row in rows])
 

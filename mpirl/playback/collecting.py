@@ -4,7 +4,7 @@ from itertools import count
 
 from mpirl.datasets.episodes import Episodes
 from mpirl.datasets.quota import Allowance, Quota
-from mpirl.datasets.recording import Recorder
+from mpirl.datasets.recording import EpisodeRecorder
 from mpirl.envs.layers import Env
 from mpirl.errors import one_line
 from mpirl.mpi import signals
@@ -20,7 +20,7 @@ class DatasetCollector:
 
     def __init__(self, env: Env, driver: Driver, seed: int, cap: EpisodeCap, world: World) -> None:
         self._finished: list[Episodes] = []
-        self._recorder = Recorder(env, self._finished.append)
+        self._recorder = EpisodeRecorder(env, self._finished.append)
         self._driver, self._seed, self._cap, self._world = driver, seed, cap, world
         self.has_cut = False  # whether this rank cut an episode at the cap
         self.fault: Exception | None = None  # what the environment or the driver raised here

@@ -8,7 +8,7 @@ from mpirl.datasets.episodes import (
     VALUES_AT_ONCE,
     Episodes,
     in_declared_type,
-    joined,
+    join_episodes,
     with_last_observations,
 )
 from mpirl.envs.actions import Actions
@@ -67,4 +67,4 @@ def as_episodes(buffer: ReplayBuffer, layout: ObservationLayout, actions: Action
             truncations=last & ~terminations,
         )
         parts.append(part)
-    return joined(parts)
+    return join_episodes(parts)

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from mpirl.errors import UsageError
-from mpirl.logger.values import Value
+from mpirl.logger.values import LogValue
 from mpirl.results.curves import Curve
 from mpirl.results.estimates import bootstrap_interval, interquartile_mean
 from mpirl.results.groups import RunGroup
@@ -16,7 +16,7 @@ from mpirl.results.keys import EPISODES, SECONDS, STEPS, Direction, known_direct
 from mpirl.results.runs import LoggedRun, progress_key
 from mpirl.results.text import note
 
-SummaryRow = dict[str, Value | None]  # one line of the table, by the names of the CSV's columns
+SummaryRow = dict[str, LogValue | None]  # one line of the table, by the names of the CSV's columns
 SUCCESS_THRESHOLD = 0.9
 _RESAMPLES = 10_000
 # Seeds count as equally long from this fraction on, since logs end with an episode or a rollout.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from mpirl.logger import csv_text
-from mpirl.logger.values import Value
+from mpirl.logger.values import LogValue
 from mpirl.results.comparison import SummaryRow
 from mpirl.results.text import printable
 
@@ -71,7 +71,7 @@ def _cells(row: SummaryRow, escape: Callable[[str], str]) -> dict[str, str]:
     return cells
 
 
-def _number_text(value: Value | None) -> str:
+def _number_text(value: LogValue | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(float(value)) >= 1000 else f"{value:.4g}"
