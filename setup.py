@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernels = Extension(
-    "mpirl.nets.kernels._native",
-    sources=sorted(glob("mpirl/nets/kernels/*.c")),
-    depends=sorted(glob("mpirl/nets/kernels/*.h")),
+    "mpirl.accel._native",
+    sources=sorted(glob("mpirl/accel/csrc/*.c")),
+    depends=sorted(glob("mpirl/accel/csrc/*.h")),
     extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-ffp-contract=fast"],
     libraries=["m"],
     py_limited_api=True,

@@ -9,8 +9,8 @@ from mpirl.errors import UsageError
 if TYPE_CHECKING:
     from mpirl import extend, logger, mpi, optim, testing
     from mpirl.mpi.run_on_ranks import launch
-    from mpirl.nets.dynamics import load_dynamics
-    from mpirl.nets.policy import load_policy
+    from mpirl.nets.models.dynamics import load_dynamics
+    from mpirl.policy.policy import load_policy
     from mpirl.training.session import train
 
 __version__ = "0.1.0"
@@ -29,8 +29,8 @@ __all__ = [
 
 _FUNCTIONS = {
     "launch": "mpi.run_on_ranks",
-    "load_dynamics": "nets.dynamics",
-    "load_policy": "nets.policy",
+    "load_dynamics": "nets.models.dynamics",
+    "load_policy": "policy.policy",
     "train": "training.session",
 }
 

@@ -1,23 +1,73 @@
-"""What your own off-policy algorithm needs. `examples/redq.py` is a whole one."""
+"""Everything that an algorithm may import from mpirl, be it one of ours or your own.
 
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Learner
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.nets.actor_critic import move_towards, target_of
-from mpirl.rollout.exploration import GaussianNoise, sample_policy
-from mpirl.settings import setting
-from mpirl.settings.replay import OffPolicySettings
+`mpirl/algorithms/td3.py` shows the parts at work, and docs/api.md describes each.
+"""
 
-__all__ = [
-    "Batch",
-    "GaussianNoise",
-    "Job",
-    "Kit",
-    "Learner",
+from mpirl.algorithms.curiosity.bonus import CuriositySettings
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import Metrics, captured
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.engine.off_policy.cloning import CloningSettings, with_cloning
+from mpirl.engine.off_policy.learner import Learner
+from mpirl.engine.off_policy.offline import OfflineStage
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch, TakeUpdate
+from mpirl.engine.on_policy.stage import OnPolicyStage
+from mpirl.engine.stage import Stage
+from mpirl.errors import UsageError
+from mpirl.nets.actor_critic import Actor, Critics, GaussianActor, move_towards, target_of
+from mpirl.nets.q_network import QNetwork
+from mpirl.replay.samplers import SampleContents
+from mpirl.rollout.exploration import EpsilonGreedy, GaussianNoise, sample_policy
+from mpirl.settings import STEPPING, Count, NonNegative, Positive, PositiveCount, Share, setting
+from mpirl.settings.conditions import Condition, EnvCondition
+from mpirl.settings.on_policy import OnPolicySettings
+from mpirl.settings.replay import OffPolicySettings, ReplaySettings
+
+__all__ = [  # noqa: RUF022
+    # Settings
     "OffPolicySettings",
-    "OffPolicyStage",
-    "move_towards",
-    "sample_policy",
+    "OnPolicySettings",
+    "ReplaySettings",
+    "CloningSettings",
+    "CuriositySettings",
     "setting",
+    "Count",
+    "PositiveCount",
+    "NonNegative",
+    "Positive",
+    "Share",
+    "Condition",
+    "EnvCondition",
+    "STEPPING",
+    "UsageError",
+    # Stages
+    "Job",
+    "Stage",
+    "OffPolicyStage",
+    "OfflineStage",
+    "OnPolicyStage",
+    "EpsilonGreedy",
+    "GaussianNoise",
+    "sample_policy",
+    # Learners
+    "Learner",
+    "Batch",
+    "SampleContents",
+    "OnPolicyLearner",
+    "Rollout",
+    "RolloutBatch",
+    "TakeUpdate",
+    "Metrics",
+    "captured",
+    "with_cloning",
+    # Networks
+    "Kit",
+    "Actor",
+    "GaussianActor",
+    "QNetwork",
+    "Critics",
     "target_of",
+    "move_towards",
 ]

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from mpirl import logger
+from mpirl.accel import native
+from mpirl.accel.backend import current_backend
+from mpirl.accel.capture import record_call
+from mpirl.accel.mlp_pass import gradients_into
 from mpirl.errors import TrainingError
 from mpirl.mpi import check_synced
 from mpirl.mpi.world import as_world
-from mpirl.nets.arithmetic import current_arithmetic
-from mpirl.nets.kernels import native
-from mpirl.nets.kernels.passes import gradients_into
-from mpirl.nets.kernels.tape import taped
-from mpirl.state import Stateful
+from mpirl.storage.state import Stateful
 
 __all__ = ["MpiOptimizer"]
 
@@ -80,13 +80,13 @@ class MpiOptimizer(Stateful):
         """Step along the gradient that `backward` left. Collective."""
         self._gather([p.grad for p in self._parameters])
         self._bind_parameters()
-        taped(self._step)
+        record_call(self._step)
 
     def minimize(self, loss: Tensor) -> None:
         """Step down `loss`, computing no gradient for other parameters than these. Collective."""
         self._gather(gradients_into(self._gradient_views, loss, self._parameters))
         self._bind_parameters()
-        taped(self._step)
+        record_call(self._step)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([p.numel() for p in self._parameters])
@@ -111,7 +111,7 @@ class MpiOptimizer(Stateful):
     def _step(self) -> None:
         if self._steps % SYNC_CHECK_INTERVAL == 0:
             check_synced(self._flat, self._world, what=f"weights at optimizer step {self._steps}")
-        fast = current_arithmetic().path and self._flat.dtype == torch.float32
+        fast = current_backend().isa and self._flat.dtype == torch.float32
         (self._step_natively if fast else self._step_with_torch)()
 
     @cached_property

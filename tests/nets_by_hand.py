@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from mpirl.algorithms.learner import Batch
+from mpirl.engine.off_policy.batch import Batch
 from mpirl.nets.actor_critic import Actor, Critics
 
 # The second row terminates.
@@ -15,7 +15,7 @@ BATCH = Batch(
     reward=torch.ones(2),
     next_obs=torch.ones(2, 1),
     terminated=torch.tensor([False, True]),
-    streams=[np.random.default_rng(0)],
+    rngs=[np.random.default_rng(0)],
 )
 
 

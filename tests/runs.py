@@ -13,6 +13,7 @@ import torch
 
 import mpirl
 from mpirl.algorithms import find_algorithm
+from mpirl.config.spellings import spellings_of
 from mpirl.datasets.episodes import join_episodes
 from mpirl.datasets.files import save_episodes
 from mpirl.datasets.recording import EpisodeRecorder
@@ -21,7 +22,6 @@ from mpirl.playback.episodes import DrivenEpisode
 from mpirl.rollout.episodes import EpisodeCap
 from mpirl.training.checkpoints import CHECKPOINT_FILE
 from mpirl.training.loop import Loop
-from mpirl.training.spellings import spellings_of
 
 TINY = {
     "env": "toy_envs:PointGoal-v0",
@@ -143,7 +143,7 @@ def last_stage(folder, alg, **settings):
 
 
 def batch_of(stage):
-    return next(stage.trainer._batches(range(1, 2), anneal=False))
+    return next(stage.batches(range(1, 2), anneal=False))
 
 
 def sample_of(replay, size, rng):

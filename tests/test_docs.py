@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from mpirl.config.request import Request
 from mpirl.mpi.launcher import child_environment
-from mpirl.training.request import Request
 
 ROOT = Path(__file__).parents[1]
 RUN_PAGES = "from-baselines", "resuming", "objects", "data", "on-policy", "meta"

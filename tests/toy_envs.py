@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.mpi.world import launcher_rank
+from mpirl.mpi.launcher import launcher_rank
 
 
 class Target(gymnasium.Env):

@@ -8,7 +8,7 @@ import psutil
 from turns import BLOCK, FOLDER, TASK, Turns
 
 import mpirl
-from mpirl.nets.kernels import BUILT, native
+from mpirl.accel import BUILT, native
 
 
 class Entry:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpirl.algorithms.ddpg import HER
+from mpirl.algorithms.her import HER
 
 BLOCK = 10_000  # rows
 
@@ -13,7 +13,7 @@ BLOCK = 10_000  # rows
 class FullFromTheStart(HER):
     def stages(self, job):
         (stage,) = super().stages(job)
-        buffer = stage.workers[0].memory.buffer
+        buffer = stage.workers[0].experience.buffer
         rng = np.random.default_rng(0)
         block = {name: rng.random((BLOCK, width)) for name, width in buffer.widths.items()}
         while len(buffer) < buffer.capacity:

@@ -9,8 +9,8 @@ from typing import Any
 
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 from mpirl.commands.train import help_of
+from mpirl.config.spellings import spellings_of
 from mpirl.settings import default_of
-from mpirl.training.spellings import spellings_of
 
 PAGE = Path(__file__).parents[1] / "settings.md"
 _INTRODUCTION = """\
@@ -83,7 +83,7 @@ def _rows(settings: Any, told: set[tuple[str, str]]) -> Iterator[str]:
         names = ", ".join(f"`{name}`" for name in (setting.name, about["total"]) if name)
         default = _CHOSEN_DEFAULTS.get(setting.name, f"`{_default(setting)}`")
         text = help_of(settings, setting).replace("<", "&lt;")
-        yield f"| {names}{' †' * about['free']} | {default} | {text} |"
+        yield f"| {names}{' †' * about['may_change_on_resume']} | {default} | {text} |"
 
 
 def _default(setting: Field[Any]) -> str:

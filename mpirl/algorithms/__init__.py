@@ -7,7 +7,7 @@ from mpirl.errors import UsageError, one_line
 from mpirl.settings import Settings
 
 ALGORITHMS = {
-    "her": "mpirl.algorithms.ddpg:HER",
+    "her": "mpirl.algorithms.her:HER",
     "ddpg": "mpirl.algorithms.ddpg:DDPG",
     "sac": "mpirl.algorithms.sac:SAC",
     "sac_v": "mpirl.algorithms.sac_v:ValueSAC",
@@ -19,12 +19,12 @@ ALGORITHMS = {
     "maddpg_bd": "mpirl.algorithms.objects.maddpg:MADDPGBD",
     "follow_object": "mpirl.algorithms.objects.follow_object:FollowObject",
     "dqn": "mpirl.algorithms.dqn:DQN",
-    "dqfd": "mpirl.algorithms.dqn:DQfD",
-    "bc": "mpirl.algorithms.offline.bc:BC",
-    "dynamics": "mpirl.algorithms.offline.dynamics:Dynamics",
-    "ppo": "mpirl.algorithms.on_policy.ppo:PPO",
-    "trpo": "mpirl.algorithms.on_policy.trpo:TRPO",
-    "icm": "mpirl.algorithms.on_policy.trpo:CuriousTRPO",
+    "dqfd": "mpirl.algorithms.dqfd:DQfD",
+    "bc": "mpirl.algorithms.bc:BC",
+    "dynamics": "mpirl.algorithms.dynamics:Dynamics",
+    "ppo": "mpirl.algorithms.ppo:PPO",
+    "trpo": "mpirl.algorithms.trpo:TRPO",
+    "icm": "mpirl.algorithms.curiosity.icm:CuriousTRPO",
     "ppo_bd": "mpirl.algorithms.objects.ppo_bd:PPOBD",
     "cem": "mpirl.algorithms.cem:CEM",
     "pearl": "mpirl.algorithms.meta.pearl:PEARL",
@@ -32,6 +32,8 @@ ALGORITHMS = {
     "pearl_hierarchy": "mpirl.algorithms.meta.hierarchy:HierarchicalPEARL",
     "np_rl": "mpirl.algorithms.meta.np_rl:NeuralProcessRL",
 }
+# The files, beside policies, that some algorithms add to a run folder.
+MODEL_FILES = ("curiosity_model.pt", "dynamics_model.pt", "object_model.pt", "pearl_model.pt")
 BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 
 

@@ -8,17 +8,18 @@ import torch
 from annotated_types import Interval
 
 from mpirl import logger
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.stage import Stage
+from mpirl.accel.backend import computing_with
+from mpirl.accel.capture import GraphCapture
+from mpirl.engine.job import Job
+from mpirl.engine.kit import make_normalizer
+from mpirl.engine.stage import Stage, learned
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.nets.actor_critic import Actor
-from mpirl.nets.arithmetic import computing_with
-from mpirl.nets.kernels.tape import Tapes
-from mpirl.nets.policy import Policy
 from mpirl.nets.stochastic import Categorical
+from mpirl.policy.policy import Policy
 from mpirl.rollout.episodes import Episode, EpisodeCap, Scores
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 from mpirl.settings import (
     Condition,
     Count,
@@ -87,13 +88,12 @@ class CEMStage(Stage):
     an episode's randomness follows from its iteration and its place in the population.
     """
 
-    optional = (*Stage.optional, "training_cap")
-    saved = (*Stage.saved, "networks", "variance", "training_cap")
+    saved = (*Stage.saved, learned("networks"), learned("variance"), "training_cap")
     policy: Policy
 
     def __init__(self, job: Job, settings: CEM) -> None:
         super().__init__(job, settings.num_timesteps, settings.epoch_steps)
-        self.settings, normalizer = settings, job.make_normalizer()
+        self.settings, normalizer = settings, make_normalizer(job)
         sizes = [normalizer.size, *[settings.hidden] * settings.layers, job.env.actions.size]
         kind = Categorical if job.is_discrete else Actor
         self.policy = Policy(normalizer, kind(sizes).to(job.device), job.env.actions)
@@ -104,23 +104,24 @@ class CEMStage(Stage):
         # The noise, its scaled form and the population, all in float64.
         size = 3 * self.variance.nbytes * settings.population
         reserve(size, "the population's weights", "lower --population or --hidden")
-        self._env, self._tapes = job.make_training_env("a member's episode"), Tapes()
+        self._env = job.envs.make_for_training("a member's episode")
+        self._member_action = GraphCapture(lambda obs: self._member(normalizer(obs)))
         self.training_cap = EpisodeCap(self._env.env)
         job.notes.append("the budget is rounded up to a whole iteration")
 
     @torch.no_grad()
     def cycle(self, limit: int) -> None:
         job, settings, mean = self.job, self.settings, self.policy.actor.mlp.flat
-        rng = stream(settings.seed, Purpose.POPULATION, self.updates)
+        rng = seeded_rng(settings.seed, SeedDomain.POPULATION, self.updates)
         extra = settings.extra_variance * max(1 - self.updates / settings.extra_iterations, 0)
         noise = rng.standard_normal((settings.population, len(self.variance)))
         population = mean.cpu().numpy() + np.sqrt(self.variance + extra) * noise
         seeds = [episode_seed(rng) for _ in population]
-        with job.timing("env"), computing_with(job.arithmetic.in_float32()):
+        with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
             played = self.training_cap.play_all(
                 len(population), lambda i: self._play(population[i], seeds[i]), job.world
             )
-        with job.timing("learn"):
+        with job.stopwatch.timing("learn"):
             returns = np.array([scores["return"] for scores, _ in played])
             centre, self.variance = refit(population, returns, settings.elites)
             mean.copy_(torch.from_numpy(centre))
@@ -151,11 +152,8 @@ class CEMStage(Stage):
     ) -> tuple[Scores, tuple[np.ndarray, np.ndarray, int]]:
         normalizer = self.policy.normalizer
 
-        def forward(obs: torch.Tensor) -> torch.Tensor:
-            return self._member(normalizer(obs))
-
         def act(obs: np.ndarray) -> np.ndarray:
-            return self._tapes.call(True, forward, self.job.tensor(obs[None])).cpu().numpy()[0]
+            return self._member_action(self.job.tensor(obs[None])).cpu().numpy()[0]
 
         self._member.mlp.flat.copy_(torch.from_numpy(weights))
         episode = Episode(self._env, seed, None, self.training_cap)

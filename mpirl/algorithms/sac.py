@@ -6,51 +6,54 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.cloning import CloningSettings, with_cloning
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
-from mpirl.nets.actor_critic import Critics, GaussianActor, move_towards, target_of
-from mpirl.rollout.exploration import sample_policy
-from mpirl.settings import Condition, NonNegative, Positive, setting
+from mpirl import extend
+from mpirl.extend import Condition, NonNegative, Positive, setting
 
-_LEARNED = Condition("alpha=none, a learned temperature", lambda s: s.alpha is None)
+LEARNED_ALPHA = Condition("alpha=none, a learned temperature", lambda s: s.alpha is None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(CloningSettings):
+class SAC(extend.CloningSettings, extend.OffPolicySettings):
     """Soft actor-critic, with twin critics."""
 
-    alpha: NonNegative | None = setting(None, "A fixed temperature. With `none`, it is learned.")
-    initial_alpha: Positive = setting(
-        1.0, "Where a learned temperature starts.", only_with=_LEARNED
+    # Each setting is a flag. `only_with` names what it needs in order to have an effect.
+    alpha: NonNegative | None = setting(
+        None, "A fixed weight of the entropy bonus, the temperature. With `none`, it is learned."
     )
-    alpha_lr: Positive = setting(1e-3, "The temperature's learning rate.", only_with=_LEARNED)
+    initial_alpha: Positive = setting(
+        1.0, "The first value of the learned temperature.", only_with=LEARNED_ALPHA
+    )
+    alpha_lr: Positive = setting(1e-3, "The temperature's learning rate.", only_with=LEARNED_ALPHA)
     target_entropy: float | None = setting(
         None,
-        "The entropy that it aims for. Unless given: minus the number of actions.",
-        only_with=_LEARNED,
+        "The policy's entropy that the learned temperature aims for. Unless given: minus the "
+        "number of action dimensions.",
+        only_with=LEARNED_ALPHA,
     )
 
-    def stages(self, job: Job) -> list[Stage]:
-        return [OffPolicyStage(job, SACLearner, sample_policy)]
+    def stages(self, job: extend.Job) -> list[extend.Stage]:
+        return [extend.OffPolicyStage(job, SACLearner, extend.sample_policy)]
 
 
 def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
+    """Return the loss that raises alpha while the entropy is below its target (equation 18)."""
     return -log_alpha * (log_prob.detach().mean() + target_entropy)
 
 
 def soft_value(values: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """min Q - alpha log pi, from `values` [critics, B]. Shape [B]."""
+    """Return min Q - alpha log pi, shape [B], from the critics' `values` [critics, B]."""
     return values.amin(dim=0) - alpha * log_prob
 
 
 @torch.no_grad()
 def soft_bootstrap(
-    actor: GaussianActor, batch: Batch, next_value: Tensor, alpha: Tensor, gamma: float
+    actor: extend.GaussianActor,
+    batch: extend.Batch,
+    next_value: Tensor,
+    alpha: Tensor,
+    gamma: float,
 ) -> Tensor:
-    """`batch.bootstrap`, plus the entropy that an n-step return earns in the states between."""
+    """Return r + gamma (1 - terminated) next_value, and with --n_step the entropy on the way."""
     target = batch.bootstrap(next_value, gamma)
     if batch.between_obs is None or batch.between_discount is None:
         return target
@@ -62,22 +65,29 @@ def soft_bootstrap(
 
 @torch.no_grad()
 def sac_target(
-    actor: GaussianActor, critics: Critics, batch: Batch, alpha: Tensor, gamma: float
+    actor: extend.GaussianActor,
+    critics: extend.Critics,
+    batch: extend.Batch,
+    alpha: Tensor,
+    gamma: float,
 ) -> Tensor:
+    """Return the critics' target, shape [B], from the target `critics` (equations 3 and 5)."""
     next_action, log_prob = actor.sample(batch.next_obs, batch.noise())
     next_value = soft_value(critics(batch.next_obs, next_action), log_prob, alpha)
     return soft_bootstrap(actor, batch, next_value, alpha, gamma)
 
 
-class SoftLearner(Learner):
-    """What both forms of SAC have: a Gaussian actor, twin critics and the temperature."""
+class SACLearner(extend.Learner):
+    """A squashed Gaussian actor, two critics with target networks, and the temperature."""
 
-    actor: GaussianActor
-    takes_states_between = True
+    actor: extend.GaussianActor
+    sample_contents = extend.SampleContents(n_step_states=True)  # for `soft_bootstrap`
 
-    def __init__(self, settings: SAC, kit: Kit) -> None:
+    def __init__(self, settings: SAC, kit: extend.Kit) -> None:
         self.settings = settings
-        self.actor, self.critics = kit.gaussian_actor(), kit.critics(2)
+        self.actor = kit.gaussian_actor()
+        self.critics = kit.critics(2)
+        self.target_critics = extend.target_of(self.critics)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critics.parameters(), settings.critic_lr)
         if settings.alpha is None:
@@ -87,39 +97,37 @@ class SoftLearner(Learner):
             given = settings.target_entropy
             self.target_entropy = -kit.action_size if given is None else given
 
+    @extend.captured
+    def update(self, batch: extend.Batch) -> extend.Metrics:
+        """Step the temperature, the critics, the actor and the target critics, in that order."""
+        settings = self.settings
+        action, log_prob = self.actor.sample(batch.obs, batch.noise())
+        alpha = self.update_temperature(log_prob)
+
+        target = sac_target(self.actor, self.target_critics, batch, alpha, settings.gamma)
+        values = self.critics(batch.obs, batch.action)  # [2, B]
+        critic_loss = batch.mean_loss(values - target) / 2  # squared errors, summed over critics
+        self.critic_optimizer.minimize(critic_loss)
+
+        actor_loss = -soft_value(self.critics(batch.obs, action), log_prob, alpha).mean()
+        with_demonstrations = extend.with_cloning(actor_loss, action, batch, self.value, settings)
+        self.actor_optimizer.minimize(with_demonstrations)
+
+        extend.move_towards(self.target_critics, self.critics, settings.tau)
+        return {
+            "loss/critic": critic_loss,
+            "loss/actor": actor_loss,
+            "alpha": alpha,
+            "entropy": -log_prob.detach().mean(),
+        }
+
     def update_temperature(self, log_prob: Tensor) -> Tensor:
-        """Returns alpha. Collective."""
+        """Step the temperature alpha if it is learned, and return it."""
         if self.settings.alpha is not None:
             return log_prob.new_tensor(self.settings.alpha)
         loss = temperature_loss(self.log_alpha, log_prob, self.target_entropy)
         self.alpha_optimizer.minimize(loss)
         return self.log_alpha.detach().exp()
 
-    def branch(self, batch: Batch) -> bool:
-        return True
-
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
-
-
-class SACLearner(SoftLearner):
-    def __init__(self, settings: SAC, kit: Kit) -> None:
-        super().__init__(settings, kit)
-        self.target_critics = target_of(self.critics)
-
-    def update(self, batch: Batch) -> Metrics:
-        action, log_prob = self.actor.sample(batch.obs, batch.noise())
-        alpha = self.update_temperature(log_prob)
-
-        target = sac_target(self.actor, self.target_critics, batch, alpha, self.settings.gamma)
-        q_loss = critic_loss(self.critics(batch.obs, batch.action), target, batch)
-        self.critic_optimizer.minimize(q_loss)
-
-        actor_loss = -soft_value(self.critics(batch.obs, action), log_prob, alpha).mean()
-        self.actor_optimizer.minimize(
-            with_cloning(actor_loss, action, batch, self.value, self.settings)
-        )
-
-        move_towards(self.target_critics, self.critics, self.settings.tau)
-        entropy = -log_prob.detach().mean()
-        return {"loss/critic": q_loss, "loss/actor": actor_loss, "alpha": alpha, "entropy": entropy}

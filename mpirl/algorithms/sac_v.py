@@ -5,14 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.cloning import with_cloning
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Metrics, critic_loss
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.sac import SAC, SoftLearner, soft_bootstrap, soft_value
-from mpirl.algorithms.stage import Stage
-from mpirl.nets.actor_critic import Critics, move_towards, target_of
-from mpirl.rollout.exploration import sample_policy
+from mpirl import extend
+from mpirl.algorithms.sac import SAC, SACLearner, soft_bootstrap, soft_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,40 +15,51 @@ class ValueSAC(SAC):
 
     alpha = 0.2
 
-    def stages(self, job: Job) -> list[Stage]:
-        return [OffPolicyStage(job, ValueSACLearner, sample_policy)]
+    def stages(self, job: extend.Job) -> list[extend.Stage]:
+        return [extend.OffPolicyStage(job, ValueSACLearner, extend.sample_policy)]
 
 
 def sac_v_actor_loss(
-    critics: Critics, obs: Tensor, action: Tensor, log_prob: Tensor, alpha: Tensor
+    critics: extend.Critics, obs: Tensor, action: Tensor, log_prob: Tensor, alpha: Tensor
 ) -> Tensor:
+    """Return the mean of alpha log pi - Q, by the first critic (equation 12)."""
     return (alpha * log_prob - critics.first(obs, action)).mean()
 
 
-class ValueSACLearner(SoftLearner):
-    def __init__(self, settings: ValueSAC, kit: Kit) -> None:
+class ValueSACLearner(SACLearner):
+    """SAC whose critics bootstrap from a target value network, in place of target critics."""
+
+    def __init__(self, settings: ValueSAC, kit: extend.Kit) -> None:
         super().__init__(settings, kit)
+        del self.target_critics
         self.state_value = kit.critics(1, of_actions=False)
-        self.target_value = target_of(self.state_value)
+        self.target_value = extend.target_of(self.state_value)
         self.value_optimizer = kit.optimizer(self.state_value.parameters(), settings.critic_lr)
 
-    def update(self, batch: Batch) -> Metrics:
+    @extend.captured
+    def update(self, batch: extend.Batch) -> extend.Metrics:
+        """Step the temperature, the critics, the value network, the actor and the target."""
+        settings = self.settings
         action, log_prob = self.actor.sample(batch.obs, batch.noise())
         alpha = self.update_temperature(log_prob)
         with torch.no_grad():
             next_value = self.target_value.first(batch.next_obs)
-            q_target = soft_bootstrap(self.actor, batch, next_value, alpha, self.settings.gamma)
+            q_target = soft_bootstrap(self.actor, batch, next_value, alpha, settings.gamma)
             v_target = soft_value(self.critics(batch.obs, action), log_prob, alpha)
 
-        q_loss = critic_loss(self.critics(batch.obs, batch.action), q_target, batch)
-        self.critic_optimizer.minimize(q_loss)
-        v_loss = critic_loss(self.state_value(batch.obs), v_target, batch)
-        self.value_optimizer.minimize(v_loss)
+        critic_loss = batch.mean_loss(self.critics(batch.obs, batch.action) - q_target) / 2
+        self.critic_optimizer.minimize(critic_loss)
+        value_loss = batch.mean((self.state_value(batch.obs) - v_target).square()) / 2
+        self.value_optimizer.minimize(value_loss)
         actor_loss = sac_v_actor_loss(self.critics, batch.obs, action, log_prob, alpha)
-        self.actor_optimizer.minimize(
-            with_cloning(actor_loss, action, batch, self.value, self.settings)
-        )
+        with_demonstrations = extend.with_cloning(actor_loss, action, batch, self.value, settings)
+        self.actor_optimizer.minimize(with_demonstrations)
 
-        move_towards(self.target_value, self.state_value, self.settings.tau)
-        losses = {"loss/critic": q_loss, "loss/value": v_loss, "loss/actor": actor_loss}
-        return losses | {"alpha": alpha, "entropy": -log_prob.detach().mean()}
+        extend.move_towards(self.target_value, self.state_value, settings.tau)
+        return {
+            "loss/critic": critic_loss,
+            "loss/value": value_loss,
+            "loss/actor": actor_loss,
+            "alpha": alpha,
+            "entropy": -log_prob.detach().mean(),
+        }

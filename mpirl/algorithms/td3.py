@@ -1,130 +1,137 @@
-"""Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1)."""
+"""Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1), and offline as TD3+BC (Fujimoto and Gu
+2021).
+"""
 
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.cloning import CloningSettings, with_cloning
-from mpirl.algorithms.ddpg import NOT_ALL_UNIFORM
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics, critic_loss
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.offline.stages import OfflineStage
-from mpirl.algorithms.stage import Stage
-from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
-from mpirl.rollout.exploration import GaussianNoise
-from mpirl.settings import STEPPING, Condition, NonNegative, PositiveCount, Share, setting
+from mpirl import extend
+from mpirl.extend import STEPPING, Condition, NonNegative, PositiveCount, Share, setting
 
-# Offline, the actor imitates the whole batch, by the weight bc_alpha alone.
-_ONLINE_CLONING = dict.fromkeys(
-    ("bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight"), STEPPING
-)
+# Offline, the actor imitates the whole batch, and bc_alpha is the only weight.
+ONLY_ONLINE = dict.fromkeys(("bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight"), STEPPING)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(CloningSettings, only_with=_ONLINE_CLONING):
+class TD3(extend.CloningSettings, extend.OffPolicySettings, only_with=ONLY_ONLINE):
     """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds."""
 
+    # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noise_eps: NonNegative = setting(
-        0.1, "Deviation of the noise on actions.", only_with=(STEPPING, NOT_ALL_UNIFORM)
+        0.1,
+        "Standard deviation of the exploration noise on actions, which lie in [-1, 1].",
+        only_with=(STEPPING, Condition("random_eps below 1", lambda s: s.random_eps < 1)),
     )
-    random_eps: Share = setting(0.0, "Chance of a uniform action.", only_with=STEPPING)
+    random_eps: Share = setting(
+        0.0, "Probability of a uniformly random action in training.", only_with=STEPPING
+    )
     target_noise: NonNegative = setting(
         0.2,
-        "Deviation of the noise on the target's action.",
+        "Standard deviation of the noise that smooths the target policy's action.",
         only_with=Condition("noise_clip above 0", lambda s: s.noise_clip > 0),
     )
     noise_clip: NonNegative = setting(
         0.5,
-        "Clip on that noise.",
+        "Largest size of the noise that smooths the target policy's action.",
         only_with=Condition("target_noise above 0", lambda s: s.target_noise > 0),
     )
-    policy_delay: PositiveCount = setting(2, "Critic updates for each of the actor and targets.")
+    policy_delay: PositiveCount = setting(
+        2, "Updates of the critics for each update of the actor and the target networks."
+    )
     dataset: str | None = setting(
         None,
-        "An episode file to learn from offline, as TD3+BC. Steps then count updates.",
+        "An episode file to learn from offline, as TD3+BC. Budgets in steps then count updates.",
         path=True,
     )
     bc_alpha: NonNegative = setting(
         2.5,
-        "Offline, the weight of Q over its mean size, beside cloning.",
+        "Weight of the normalized Q-value in TD3+BC's actor loss, beside the cloning error.",
         only_with=Condition("dataset", lambda s: s.dataset is not None),
     )
 
-    def stages(self, job: Job) -> list[Stage]:
+    def stages(self, job: extend.Job) -> list[extend.Stage]:
         if self.dataset is not None:
-            return [OfflineStage(job, partial(TD3BCLearner, job=job), self.dataset)]
-        return [OffPolicyStage(job, TD3Learner, GaussianNoise(self.noise_eps, self.random_eps))]
+            return [extend.OfflineStage(job, TD3BCLearner, self.dataset)]
+        exploration = extend.GaussianNoise(self.noise_eps, self.random_eps)
+        return [extend.OffPolicyStage(job, TD3Learner, exploration)]
 
 
 @torch.no_grad()
-def td3_target(actor: Actor, critics: Critics, batch: Batch, settings: TD3) -> Tensor:
-    """The smoothed, clipped double-Q target, shape [B]."""
+def td3_target(
+    actor: extend.Actor, critics: extend.Critics, batch: extend.Batch, settings: TD3
+) -> Tensor:
+    """Return the smoothed, clipped double-Q target of the target networks, shape [B]."""
     noise = (settings.target_noise * batch.noise()).clamp(-settings.noise_clip, settings.noise_clip)
     next_action = (actor(batch.next_obs) + noise).clamp(-1.0, 1.0)
-    return batch.bootstrap(critics(batch.next_obs, next_action).amin(dim=0), settings.gamma)
+    next_value = critics(batch.next_obs, next_action).amin(dim=0)
+    return batch.bootstrap(next_value, settings.gamma)  # r + gamma (1 - terminated) next_value
 
 
-def td3_actor_loss(critics: Critics, obs: Tensor, action: Tensor) -> Tensor:
+def td3_actor_loss(critics: extend.Critics, obs: Tensor, action: Tensor) -> Tensor:
+    """Return minus the first critic's mean value of the actor's actions."""
     return -critics.first(obs, action).mean()
 
 
-def td3_bc_loss(value: Tensor, action: Tensor, batch: Batch, weight: float) -> Tensor:
-    """Fujimoto and Gu 2021, equation 3."""
-    return (action - batch.action).square().mean() - weight * value.mean()
+class TD3Learner(extend.Learner):
+    """An actor and two critics, each with a target network."""
 
-
-class TD3Learner(Learner):
-    def __init__(self, settings: TD3, kit: Kit) -> None:
+    def __init__(self, settings: TD3, kit: extend.Kit) -> None:
         self.settings = settings
-        self.actor, self.critics = kit.actor(), kit.critics(2)
-        self.target_actor, self.target_critics = target_of(self.actor), target_of(self.critics)
+        self.actor = kit.actor()
+        self.critics = kit.critics(2)
+        self.target_actor = extend.target_of(self.actor)
+        self.target_critics = extend.target_of(self.critics)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critics.parameters(), settings.critic_lr)
 
-    def update(self, batch: Batch) -> Metrics:
-        target = td3_target(self.target_actor, self.target_critics, batch, self.settings)
-        losses = {"loss/critic": critic_loss(self.critics(batch.obs, batch.action), target, batch)}
-        self.critic_optimizer.minimize(losses["loss/critic"])
+    @extend.captured
+    def update(self, batch: extend.Batch) -> extend.Metrics:
+        """Step the critics, and at every `policy_delay`-th update the actor and the targets."""
+        settings = self.settings
+        target = td3_target(self.target_actor, self.target_critics, batch, settings)
+        values = self.critics(batch.obs, batch.action)  # [2, B]
+        critic_loss = batch.mean_loss(values - target) / 2  # squared errors, summed over critics
+        self.critic_optimizer.minimize(critic_loss)
+        metrics = {"loss/critic": critic_loss}
 
-        if batch.number % self.settings.policy_delay == 0:
-            losses["loss/actor"] = self.actor_loss(batch)
-            self.actor_optimizer.minimize(losses["loss/actor"])
-            move_towards(self.target_actor, self.actor, self.settings.tau)
-            move_towards(self.target_critics, self.critics, self.settings.tau)
-        return losses
+        if batch.every(settings.policy_delay):
+            actor_loss = self.actor_loss(batch)
+            self.actor_optimizer.minimize(actor_loss)
+            extend.move_towards(self.target_actor, self.actor, settings.tau)
+            extend.move_towards(self.target_critics, self.critics, settings.tau)
+            metrics["loss/actor"] = actor_loss
+        return metrics
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: extend.Batch) -> Tensor:
+        """Return the policy's loss, plus a cloning loss if the batch holds demonstrations."""
         action = self.actor(batch.obs)
         loss = td3_actor_loss(self.critics, batch.obs, action)
-        return with_cloning(loss, action, batch, self.value, self.settings)
-
-    def branch(self, batch: Batch) -> bool | None:
-        """Whether the actor is due. The number is equal on all ranks, so they reduce together."""
-        return batch.number % self.settings.policy_delay == 0
+        return extend.with_cloning(loss, action, batch, self.value, self.settings)
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
 
 
+def td3_bc_loss(value: Tensor, action: Tensor, batch: extend.Batch, weight: float) -> Tensor:
+    """Return the cloning error minus the weighted value (Fujimoto and Gu 2021, equation 3)."""
+    return (action - batch.action).square().mean() - weight * value.mean()
+
+
 class TD3BCLearner(TD3Learner):
-    """TD3+BC. Its critics learn for all goals, and its actor for those that an action served."""
+    """TD3 whose actor also imitates the actions of a dataset."""
 
-    imitates_every_row = True
+    # Under hindsight the critics learn for all goals, and the actor for those an action served.
+    sample_contents = extend.SampleContents(served_goal=True)
 
-    def __init__(self, settings: TD3, kit: Kit, job: Job) -> None:
+    def __init__(self, settings: TD3, kit: extend.Kit) -> None:
         super().__init__(settings, kit)
-        self._mean_of_all = job.mean
+        self.mean_over_ranks = kit.mean_over_ranks
 
-    def actor_loss(self, batch: Batch) -> Tensor:
-        obs = batch.obs if batch.shown_obs is None else batch.shown_obs
+    def actor_loss(self, batch: extend.Batch) -> Tensor:
+        obs = batch.obs if batch.served_obs is None else batch.served_obs
         action = self.actor(obs)
         value = self.value(obs, action)
-        size = self._mean_of_all(np.array([value.abs().mean().item()])).item()
-        return td3_bc_loss(value, action, batch, self.settings.bc_alpha / max(size, 1e-8))
-
-    def branch(self, batch: Batch) -> None:
-        """The loss reads a tensor's value."""
+        mean_size = self.mean_over_ranks(value.abs().mean().item())
+        return td3_bc_loss(value, action, batch, self.settings.bc_alpha / max(mean_size, 1e-8))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.parser import Parser, number, user_path
-from mpirl.commands.trained import ABOUT_RUN, Task, add_task_flags, require_fit
+from mpirl.commands.policy_flags import ABOUT_RUN, Task, add_task_flags, require_fit
 from mpirl.errors import STOPPED_EARLY, UsageError
 from mpirl.files import never, require_writable
 from mpirl.mpi import signals
@@ -79,7 +79,7 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
         return lambda _: env.action_space.sample()
     import torch
 
-    from mpirl.nets.policy import load_policy
+    from mpirl.policy.policy import load_policy
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
     policy = load_policy(asked.run)

@@ -71,7 +71,7 @@ def _note(text: str) -> None:
 
 
 def _given_kwargs(asked: argparse.Namespace) -> dict[str, Any]:
-    from mpirl.training.options import check_value
+    from mpirl.config.options import check_value
 
     kwargs: dict[str, Any] = check_value("env_kwargs", asked.env_kwargs or "{}", dict[str, Any])
     return kwargs
@@ -119,18 +119,20 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
 
 
 def _of_run(folder: Path) -> "Episodes":
+    from mpirl.config.files import read_config
     from mpirl.datasets.episodes import join_episodes
-    from mpirl.nets.policy import load_policy
+    from mpirl.policy.policy import load_policy
     from mpirl.replay.transfer import as_episodes, restored
     from mpirl.training.checkpoints import read_newest_checkpoint
-    from mpirl.training.config_files import read_config
 
     params, policy = read_config(folder), load_policy(folder)
     checkpoint = read_newest_checkpoint(folder, range(params["workers"]))
     last_stage = checkpoint and str(len(checkpoint.learner["stages"]) - 1)
     workers = checkpoint.workers.values() if checkpoint else ()
-    memories = [worker.get(str(last_stage), {}).get("memory") or {} for worker in workers]
-    buffers = [restored(memory["buffer"]) for memory in memories if memory.get("buffer")]
+    states = [worker.get(str(last_stage), {}) for worker in workers]
+    # An on-policy run keeps transitions only if a reward shaper, such as curiosity, does.
+    holders = [state.get(part) or {} for state in states for part in ("experience", "shaper_state")]
+    buffers = [restored(holder["buffer"]) for holder in holders if holder.get("buffer")]
     if not any(buffers):
         raise UsageError(f"{folder} has no checkpoint with transitions in a buffer")
     own = {"obs": policy.layout.size, "action": policy.actions.size}

@@ -58,7 +58,7 @@ def hardware_findings(world: World) -> Iterator[Finding]:
     """Yield what the ranks have of cores, threads, C kernels, bfloat16 and GPUs. Collective."""
     import torch
 
-    from mpirl.training.hardware import choose_threads, has_bfloat16, shared_paths
+    from mpirl.training.hardware import choose_threads, has_bfloat16, shared_isas
 
     cores = world.allgather(world.cores)
     threads = world.allgather(choose_threads(world))
@@ -75,7 +75,7 @@ def hardware_findings(world: World) -> Iterator[Finding]:
         "unset OMP_NUM_THREADS, which leaves cores idle",
         needs_cure=threads != cores,
     )
-    paths = shared_paths(world)
+    paths = shared_isas(world)
     yield _finding(
         "kernels",
         f"every rank has {', '.join(paths)}"

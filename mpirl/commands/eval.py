@@ -9,7 +9,13 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from mpirl.commands.parser import Parser, number
-from mpirl.commands.trained import ABOUT_RUN, Task, add_run_argument, add_task_flags, require_fit
+from mpirl.commands.policy_flags import (
+    ABOUT_RUN,
+    Task,
+    add_run_argument,
+    add_task_flags,
+    require_fit,
+)
 
 _DESCRIPTION = f"""\
 {__doc__}
@@ -43,7 +49,7 @@ def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
     from mpirl.memory import reserve_test_episodes
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
-    from mpirl.nets.policy import load_policy
+    from mpirl.policy.policy import load_policy
     from mpirl.rollout.episodes import EpisodeCap
     from mpirl.rollout.evaluation import Tester
 

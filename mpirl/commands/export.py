@@ -1,7 +1,7 @@
 """Write a policy as a file that runs without mpirl."""
 
 from mpirl.commands.parser import Parser, user_path
-from mpirl.commands.trained import ABOUT_RUN, add_run_argument
+from mpirl.commands.policy_flags import ABOUT_RUN, add_run_argument
 from mpirl.files import always, if_made_by_mpirl
 
 _DESCRIPTION = f"""\
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
     import numpy as np
 
     from mpirl.exporting.formats import export
-    from mpirl.nets.policy import load_policy
+    from mpirl.policy.policy import load_policy
 
     policy, run = load_policy(asked.run), asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")

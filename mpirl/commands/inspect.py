@@ -66,7 +66,7 @@ def _dataset(path: Path) -> Facts:
 
 
 def _policy(path: Path) -> Facts:
-    from mpirl.nets.policy import load_policy
+    from mpirl.policy.policy import load_policy
 
     policy = load_policy(path)
     weights = sum(part.numel() for part in policy.actor.parameters())
@@ -75,13 +75,13 @@ def _policy(path: Path) -> Facts:
         "observations": _observations(policy.layout),
         "actions": policy.actions,
         "inputs": json.dumps(policy.normalizer.describe()),
-        "remembers": policy.recall.kind if policy.recall else "nothing",
+        "remembers": policy.policy_state.kind if policy.policy_state else "nothing",
     }
 
 
 def _run(folder: Path) -> Facts:
+    from mpirl.config.files import read_config
     from mpirl.training.checkpoints import read_newest_checkpoint
-    from mpirl.training.config_files import read_config
 
     params = read_config(folder)
     if "format_version" not in params:

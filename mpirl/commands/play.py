@@ -1,7 +1,13 @@
 """Watch or record a policy, or drive an environment by hand."""
 
 from mpirl.commands.parser import Parser, number, user_path
-from mpirl.commands.trained import ABOUT_RUN, Task, add_run_argument, add_task_flags, require_fit
+from mpirl.commands.policy_flags import (
+    ABOUT_RUN,
+    Task,
+    add_run_argument,
+    add_task_flags,
+    require_fit,
+)
 from mpirl.errors import UsageError
 
 _DESCRIPTION = f"""\
@@ -30,7 +36,7 @@ def main(arguments: list[str]) -> int:
         check_video(asked.video)
     policy = None
     if not (asked.random or asked.keyboard):
-        from mpirl.nets.policy import load_policy
+        from mpirl.policy.policy import load_policy
 
         policy = load_policy(asked.run)
     task = Task.of(asked)

@@ -114,11 +114,11 @@ def sbatch_options(args: argparse.Namespace) -> list[str]:
 
 def _check_run(flags: list[str], ranks: int) -> Path:
     """Check the training flags now, and not after hours in the queue. Return the run's folder."""
+    from mpirl.config.files import PARAMS
+    from mpirl.config.request import Request
     from mpirl.envs.boundary import time_limit  # here, so that help need not load torch
     from mpirl.envs.making import make_env
-    from mpirl.training.config_files import PARAMS
     from mpirl.training.folder import require_no_sweep, require_usable
-    from mpirl.training.request import Request
     from mpirl.training.save_path import SavePath
 
     sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does

@@ -153,8 +153,8 @@ def _read_options(
     file: Path | None, args: argparse.Namespace, flags: list[str]
 ) -> tuple[Path, dict[str, Any]]:
     """Return the sweep's folder and options. Flags override `file`, or else the stored plan."""
+    from mpirl.config.files import PARAMS, read_config
     from mpirl.sweeps.plan import axes_from_flags, merge_options, read_plan_file
-    from mpirl.training.config_files import PARAMS, read_config
     from mpirl.training.folder import SWEEP_PLAN
 
     from_flags = parse_flags(flags)

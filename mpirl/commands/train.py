@@ -86,7 +86,7 @@ def help_of(algorithm: Any, setting: Field[Any]) -> str:
 
 
 def _entries(algorithm: Any, *, with_defaults: bool) -> Iterator[tuple[str, str]]:
-    from mpirl.training.spellings import spellings_of
+    from mpirl.config.spellings import spellings_of
 
     for setting in fields(algorithm):
         text = help_of(algorithm, setting)

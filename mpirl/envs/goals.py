@@ -114,11 +114,16 @@ class _GoalFunction:
 class GoalTask:
     """Rewards and endings for rows of flat goals and of `info_fields`."""
 
-    # For observations that hold values which depend on the goal: from such observations and new
-    # goals, it computes all that comes before their two goals.
-    for_new_goal: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    def __init__(
+        self,
+        env: FlatEnv,
+        for_new_goal: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        """`for_new_goal` is for observations that hold values which depend on the goal.
 
-    def __init__(self, env: FlatEnv) -> None:
+        From such observations and new goals, it computes all that comes before their two goals.
+        """
+        self.for_new_goal = for_new_goal
         self.layout = layout = env.layout
         self._leaf, self.goal_size = layout.leaves[-1], layout.goal_size
         self._reward_wrappers = reward_wrappers(env.env)

@@ -16,7 +16,7 @@ from mpirl.errors import TrainingError, UsageError
 from mpirl.exporting.parts import ExportPart, export_parts
 from mpirl.files import SIGNATURE, Replaceable, require_writable, writing
 from mpirl.logger.formats import require_extra
-from mpirl.nets.policy import Policy
+from mpirl.policy.policy import Policy
 
 OPSET = 18
 # The largest difference allowed between export and policy, as a fraction of the values' size.

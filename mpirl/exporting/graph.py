@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mpirl.envs.actions import ActionChoice, ActionScale
 from mpirl.envs.spaces import Leaf
-from mpirl.nets.policy import Policy
-from mpirl.nets.recall import Transition
+from mpirl.nets.policy_state import Transition
+from mpirl.policy.policy import Policy
 
 
 class _ContinuousToEnv(nn.Module):
@@ -55,8 +55,8 @@ class _PolicyCopy(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        parts = policy.normalizer, policy.actor, policy.recall
-        self.normalizer, self.actor, self.recall = copy.deepcopy(parts)
+        parts = policy.normalizer, policy.actor, policy.policy_state
+        self.normalizer, self.actor, self.policy_state = copy.deepcopy(parts)
         self.leaves = policy.layout.leaves
         actions = policy.actions
         self.to_env = (
@@ -80,16 +80,16 @@ class PolicyGraph(_PolicyCopy):
 
     def forward(self, *arrays: Tensor) -> Tensor:
         obs = self.flat(arrays[: len(self.leaves)])
-        if self.recall is None:
+        if self.policy_state is None:
             return self.to_env(self.actor(self.normalizer(obs)))
-        return self.to_env(self.actor(self.recall.inputs(arrays[-1], obs, self.normalizer)))
+        return self.to_env(self.actor(self.policy_state.inputs(arrays[-1], obs, self.normalizer)))
 
 
 class EncoderGraph(_PolicyCopy):
     """Computes a policy's next memory from the arguments of `Policy.observe` and the memory."""
 
     def forward(self, *arrays: Tensor) -> Tensor:
-        assert self.recall is not None and isinstance(self.to_env, _ContinuousToEnv)
+        assert self.policy_state is not None and isinstance(self.to_env, _ContinuousToEnv)
         count = len(self.leaves)
         obs = self.flat(arrays[:count])
         action = self.to_env.inverse(arrays[count])
@@ -97,7 +97,7 @@ class EncoderGraph(_PolicyCopy):
         next_obs = self.flat(arrays[count + 2 : -2])
         done, memory = arrays[-2:]
         step = Transition(obs, action, reward, next_obs, done[:, None].float())
-        return self.recall.after(memory, step, self.normalizer)
+        return self.policy_state.after(memory, step, self.normalizer)
 
 
 def _encode(leaf: Leaf, array: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 from mpirl.envs.actions import ActionChoice
 from mpirl.exporting.graph import EncoderGraph, PolicyGraph
 from mpirl.exporting.probes import random_observations, random_transitions
-from mpirl.nets.policy import Policy
+from mpirl.policy.policy import Policy
 
 Arrays = list[np.ndarray]
 REMEMBERED_STEPS = 3  # random transitions that make up an example of a memory
@@ -60,17 +60,17 @@ class ActorPart(ExportPart):
         self.graph = PolicyGraph(policy)
         self.output = "next_action" if "action" in self.observation_names else "action"
         self.inputs = list(self.observation_names)
-        if policy.recall is not None:
+        if policy.policy_state is not None:
             self.inputs.append(self.unique_name("memory"))
 
     def example_inputs(self, count: int, rng: np.random.Generator) -> Arrays:
-        if self.policy.recall is None:
+        if self.policy.policy_state is None:
             return random_observations(self.policy, count, rng)
         memories = EncoderPart(self.policy).random_memories(count, rng)
         return [*random_observations(self.policy, count, rng), memories]
 
     def expected(self, arrays: Arrays) -> np.ndarray:
-        if self.policy.recall is not None:
+        if self.policy.policy_state is not None:
             self.policy.memory = torch.from_numpy(arrays[-1])
         return self.policy(self.policy.layout.nest(arrays[: len(self.observation_names)]))
 
@@ -129,6 +129,6 @@ class EncoderPart(ExportPart):
 
 def export_parts(policy: Policy) -> list[ExportPart]:
     """Return the parts that the export of a policy consists of, the actor first."""
-    if policy.recall is None:
+    if policy.policy_state is None:
         return [ActorPart(policy)]
     return [ActorPart(policy), EncoderPart(policy)]

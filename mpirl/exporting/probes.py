@@ -3,7 +3,7 @@
 import numpy as np
 
 from mpirl.envs.spaces import Leaf
-from mpirl.nets.policy import Policy
+from mpirl.policy.policy import Policy
 
 
 def random_observations(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:

@@ -12,7 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 from mpirl.logger.formats import formats_for
 from mpirl.logger.recorder import DEBUG, ERROR, INFO, WARN, Logger
 from mpirl.logger.values import LogValue
-from mpirl.mpi.world import as_world, launcher_rank
+from mpirl.mpi.launcher import launcher_rank
+from mpirl.mpi.world import as_world
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from mpirl.nets.arithmetic import current_arithmetic
-from mpirl.nets.kernels.squash import Squash
+from mpirl.accel.backend import current_backend
+from mpirl.accel.squash import Squash
 from mpirl.nets.mlp import MLP
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -53,7 +53,7 @@ class GaussianActor(Actor):
 
 def squashed(head: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """`tanh_gaussian` of a network's output [1, B, means and log deviations]."""
-    if current_arithmetic().path and not noise.requires_grad:
+    if current_backend().isa and not noise.requires_grad:
         return Squash.apply(head, noise, LOG_STD_RANGE)
     mean, log_std = head.squeeze(0).chunk(2, dim=-1)
     return tanh_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.accel.backend import current_backend
+from mpirl.accel.mlp_pass import run_mlp
 from mpirl.memory import reserve
-from mpirl.nets.arithmetic import current_arithmetic
-from mpirl.nets.kernels.passes import run_mlp
 
 # Training holds a network's weights, their gradient, Adam's two moments, a target and a snapshot.
 _COPIES_IN_TRAINING = 6
@@ -61,15 +61,15 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
         """[B, inputs] to [members, B, outputs]; `members` runs only the first so many."""
-        arithmetic, flat = current_arithmetic(), self.flat
+        backend, flat = current_backend(), self.flat
         if len(self.sizes) == 2:
             ((weight, bias),) = self.layers(members)
             return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
-        if arithmetic.path and x.ndim == 2 and x.numel():
-            return run_mlp(arithmetic.path, self.sizes, members or flat.shape[0], flat, x)
+        if backend.isa and x.ndim == 2 and x.numel():
+            return run_mlp(backend.isa, self.sizes, members or flat.shape[0], flat, x)
         (weight, bias), *middle, (last_weight, last_bias) = self.layers(members)
         x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight).relu_()
-        dtype = torch.bfloat16 if arithmetic.bfloat16 else torch.float32
+        dtype = torch.bfloat16 if backend.bfloat16 else torch.float32
         for weight, bias in middle:
             x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.to(dtype)).relu_()
         return torch.baddbmm(last_bias, x.float(), last_weight)

@@ -12,7 +12,7 @@ from mpirl.mpi.world import World
 from mpirl.playback.episodes import DrivenEpisode, Driver
 from mpirl.rollout.episodes import EpisodeCap
 from mpirl.rollout.evaluation import trial_length
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 
 class DatasetCollector:
@@ -72,7 +72,7 @@ class DatasetCollector:
             if steps_left <= 0 or earlier + place >= allowance.episodes:
                 return
             number = trial * length + place
-            action_seed = episode_seed(stream(self._seed, Purpose.WORKER, number))
+            action_seed = episode_seed(seeded_rng(self._seed, SeedDomain.WORKER, number))
             self._recorder.action_space.seed(action_seed)
             episode = DrivenEpisode(self._recorder, self._seed, number, self._cap, self._driver)
             for _ in range(int(min(steps_left, allowance.episode_steps))):

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpirl.envs.layers import Env
 from mpirl.envs.stepping import FlatEnv, Options, Step
-from mpirl.nets.policy import Policy
+from mpirl.policy.policy import Policy
 from mpirl.rollout.episodes import Episode, EpisodeCap
 from mpirl.rollout.evaluation import begin_episode
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpirl.state import State, capture
+from mpirl.storage.state import State, to_stored
 
 Rows = dict[str, np.ndarray]  # column name -> [rows, width]
 _OPEN = np.iinfo(np.int64).max  # the end of the episode in progress
@@ -85,8 +85,8 @@ class ReplayBuffer:
     def state_dict(self) -> State:
         return {
             "widths": self.widths,
-            "table": capture(self._table[: self.added]),
-            "episodes": capture(self._episodes[: self.added]),
+            "table": to_stored(self._table[: self.added]),
+            "episodes": to_stored(self._episodes[: self.added]),
             "episode_start": self._episode_start,
             "added": self.added,
         }

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.state import State, capture
+from mpirl.storage.state import State, to_stored
 
 _IMAGES = "obs", "next_obs"
 
@@ -63,8 +63,8 @@ class FrameBuffer(ReplayBuffer):
     def state_dict(self) -> State:
         return super().state_dict() | {
             "depth": self.depth,
-            "frames": capture(self._frames[: self._frames_added]),
-            "first_frame": capture(self._first_frame[: self.added]),
+            "frames": to_stored(self._frames[: self._frames_added]),
+            "first_frame": to_stored(self._first_frame[: self.added]),
             "frames_added": self._frames_added,
             "first_whole": self._first_whole,
         }

@@ -6,13 +6,12 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 
 
-def look_ahead(
-    buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int, *, states: bool = False
-) -> Rows:
+def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int) -> Rows:
     """The columns of the next k <= n steps, cut where the episode ends or is not yet stored.
 
-    `far_reward` [B, n] holds their rewards and then zeros, and `far_steps` holds k. With `states`,
-    `between_obs` [B, n - 1, size] begins with the k - 1 observations from `next_obs` on.
+    `n_step_rewards` [B, n] holds their rewards and then zeros, and `n_step_count` holds k.
+    On request, `between_obs` [B, n - 1, size] begins with the k - 1 observations from
+    `next_obs` on.
     """
     numbers = rows["number"]
     ahead, end = numbers + np.arange(n), buffer.episode_range(numbers[:, 0])[1][:, None]
@@ -22,12 +21,12 @@ def look_ahead(
     steps = counts.sum(axis=1, keepdims=True)
     last = sampler.following(buffer.take((numbers + steps - 1).ravel()), rows)
     columns = {
-        "far_reward": reward * counts,
-        "far_steps": steps.astype(np.float32),
-        "far_obs": last["next_obs"],
-        "far_terminated": last["terminated"],
+        "n_step_rewards": reward * counts,
+        "n_step_count": steps.astype(np.float32),
+        "n_step_obs": last["next_obs"],
+        "n_step_terminated": last["terminated"],
     }
-    if states:
+    if sampler.contents.n_step_states:
         columns["between_obs"] = later["obs"].reshape(len(numbers), n, -1)[:, 1:]
     return columns
 

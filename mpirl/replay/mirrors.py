@@ -15,7 +15,7 @@ from mpirl.replay.buffer import Rows
 from mpirl.settings.replay import Mirror
 
 # The columns of a sample that hold observations.
-_OBSERVATIONS = ("obs", "next_obs", "third_obs", "far_obs", "between_obs", "shown_obs")
+_OBSERVATIONS = ("obs", "next_obs", "third_obs", "n_step_obs", "between_obs", "served_obs")
 # For one place of an observation: its low, its high, and whether it is either 0 or 1.
 _BIT = np.array([[0.0], [1], [1]])
 _UNBOUNDED = np.array([[-np.inf], [np.inf], [0]])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpirl.replay.buffer import ReplayBuffer
-from mpirl.state import State, capture
+from mpirl.storage.state import State, to_stored
 
 FAN_OUT = 32  # few levels, each handled for a whole batch in one numpy call
 LAST_RESORT = 1e-30  # the priority of a row that is drawn only while there is no other
@@ -104,7 +104,7 @@ class Priorities:
 
     def state_dict(self) -> State:
         return {
-            "leaves": capture(self._tree.leaves[: self._demos + self._known.stop]),
+            "leaves": to_stored(self._tree.leaves[: self._demos + self._known.stop]),
             "highest": self._highest,
             "demo_part": self._demo_part,
             "known": [self._known.start, self._known.stop],

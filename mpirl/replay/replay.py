@@ -12,7 +12,8 @@ from mpirl.replay.lookahead import look_ahead, third_state
 from mpirl.replay.mirrors import Reflection, reflect
 from mpirl.replay.priorities import Priorities
 from mpirl.replay.samplers import UniformSampler
-from mpirl.state import Stateful
+from mpirl.replay.transfer import merge_buffer, restored
+from mpirl.storage.state import Declaration, State, Stateful
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread most evenly over [0, 1)
 
@@ -39,10 +40,24 @@ class Replay(Stateful):
     n_step: int = 1
     demos: ReplayBuffer | None = None  # read by all workers of a rank, and never changed
     priorities: Priorities | None = None
-    states_between: bool = False  # whether an n-step sample holds the states that it passes
+    saves_buffer: bool = True  # false for one that each launch fills from a dataset
 
-    def saved_names(self) -> tuple[str, ...]:
-        return ("buffer", "sampler", "priorities") if self.priorities else ("buffer", "sampler")
+    def declared_state(self) -> Declaration:
+        declared = ("buffer", "sampler") if self.saves_buffer else ("sampler",)
+        return (*declared, "priorities") if self.priorities else declared
+
+    def inherit(self, old_replays: Sequence[State]) -> str | None:
+        """Add the transitions of another run's replays. Return a line on any that are not kept."""
+        offered = 0
+        for old in old_replays:
+            if old.get("buffer", {}).get("widths") != self.buffer.widths:
+                return "not kept, since their columns changed: the buffers"
+            other = restored(old["buffer"])
+            merge_buffer(self.buffer, other)
+            offered += len(other)
+        if offered > len(self.buffer):
+            return "not kept, since buffer_size is too small: the oldest transitions"
+        return None
 
     def add(self, step: Step) -> None:
         self.buffer.add(**self.sampler.columns(step))
@@ -79,7 +94,7 @@ class Replay(Stateful):
         if self.demos:
             batches["demo"] = is_demo[..., None].astype(np.float32)
         if self.priorities:
-            batches["chance"] = chance.reshape(1, size, 1)
+            batches["probability"] = chance.reshape(1, size, 1)
         return batches
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
@@ -97,8 +112,8 @@ class Replay(Stateful):
 
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
         if self.n_step > 1:
-            rows |= look_ahead(buffer, self.sampler, rows, self.n_step, states=self.states_between)
-        if self.sampler.three_states:
+            rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
+        if self.sampler.contents.successor:
             rows["third_obs"] = third_state(buffer, self.sampler, rows)
         return reflect(rows, self.reflections, rng)
 

@@ -1,6 +1,7 @@
 """A sampler decides what is stored of a step, which transitions are drawn, and how they read."""
 
 from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.settings.replay import Strategy
-from mpirl.state import Stateful
+from mpirl.storage.state import Stateful
 
 MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
 MOVING_SECOND_LOOK = 1024  # candidates, where a smaller number held none that moves
@@ -29,20 +30,42 @@ def off_the_last(buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Gener
     return numbers
 
 
+@dataclass(frozen=True)
+class SampleContents:
+    """What each sample from a replay is to hold beyond its own transition."""
+
+    # With n-step returns, the observations that the steps pass: a batch's `between_obs`.
+    n_step_states: bool = False
+    # Under hindsight, the observation with a goal that the action really served: `served_obs`.
+    served_goal: bool = False
+    # The observation after `next_obs`, as the column `third_obs`. Episodes' last steps have none,
+    # and are not drawn.
+    successor: bool = False
+    # Numbers in a step's `info`, each as a column of its own.
+    info_keys: tuple[str, ...] = ()
+
+
+_ONE_TRANSITION = SampleContents()
+
+
 class UniformSampler(Stateful):
     """Draws every stored transition with the same chance, and reads it as it was stored."""
 
-    kept_info: tuple[str, ...] = ()  # numbers in `info` that get a column each
-    three_states = False  # whether a sample goes on to the state after the next
-    adds_shown_obs = False  # whether a relabelled sample also holds a goal that its action served
+    def __init__(self, contents: SampleContents = _ONE_TRANSITION) -> None:
+        self.contents = contents
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
         """The columns that its buffer needs."""
         vectors = {"obs": obs_size, "next_obs": obs_size, "action": action_size}
-        return {**vectors, "reward": 1, "terminated": 1, **dict.fromkeys(self.kept_info, 1)}
+        return {
+            **vectors,
+            "reward": 1,
+            "terminated": 1,
+            **dict.fromkeys(self.contents.info_keys, 1),
+        }
 
     def columns(self, step: Step) -> dict[str, Any]:
-        return step._asdict() | {name: step.info[name] for name in self.kept_info}
+        return step._asdict() | {name: step.info[name] for name in self.contents.info_keys}
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
         """The columns of many steps of a dataset."""
@@ -52,7 +75,7 @@ class UniformSampler(Stateful):
         return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
 
     def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
-        if self.three_states:
+        if self.contents.successor:
             numbers = off_the_last(buffer, numbers, rng)
         return buffer.take(numbers) | {"number": numbers[:, None]}
 
@@ -85,12 +108,14 @@ class HindsightSampler(UniformSampler):
         task: GoalTask,
         strategy: Strategy,
         k: float,
+        contents: SampleContents = _ONE_TRANSITION,
         *,
         moving_share: float = 0.0,
         other_goal_share: float = 0.0,
         frontier_share: float = 0.0,
         goal_noise: float = 0.0,
     ) -> None:
+        super().__init__(contents)
         self.task, self.strategy, self.share = task, strategy, k / (k + 1)
         self.moving_share, self.other_goal_share = moving_share, other_goal_share
         self.frontier_share, self.goal_noise = frontier_share, goal_noise
@@ -153,8 +178,8 @@ class HindsightSampler(UniformSampler):
         """`sources`, if given, are the transitions whose outcomes may become the goals."""
         rows, layout = super().read(buffer, numbers, rng), self.task.layout
         rows["relabelled"] = rng.random((len(numbers), 1)) < self.share
-        if self.adds_shown_obs:
-            rows["shown_obs"] = rows["obs"].copy()
+        if self.contents.served_goal:
+            rows["served_obs"] = rows["obs"].copy()
         chosen = np.flatnonzero(rows["relabelled"])
         if len(chosen) == 0:
             return rows
@@ -165,9 +190,9 @@ class HindsightSampler(UniformSampler):
             start, end = buffer.episode_range(numbers)  # `off_the_last` may have changed episode
             sources = sources[chosen].clip(start, end - 1)
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
-        if self.adds_shown_obs:
+        if self.contents.served_goal:
             ahead = sources >= numbers
-            self.task.set_goals(rows["shown_obs"], chosen[ahead], goal[ahead])
+            self.task.set_goals(rows["served_obs"], chosen[ahead], goal[ahead])
         if self.goal_noise:
             goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:

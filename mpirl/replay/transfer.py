@@ -16,7 +16,7 @@ from mpirl.envs.spaces import ObservationLayout
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.frames import FrameBuffer
 from mpirl.replay.samplers import UniformSampler
-from mpirl.state import State
+from mpirl.storage.state import State
 
 
 def fill(buffer: ReplayBuffer, sampler: UniformSampler, episodes: Episodes, steps: range) -> None:
@@ -45,7 +45,7 @@ def _in_chunks(buffer: ReplayBuffer, most: int) -> Iterator[tuple[Rows, np.ndarr
         yield buffer.take(numbers), buffer.episode_range(numbers)[1] == numbers + 1
 
 
-def absorb(buffer: ReplayBuffer, other: ReplayBuffer) -> None:
+def merge_buffer(buffer: ReplayBuffer, other: ReplayBuffer) -> None:
     buffer.end_episode()
     for rows, last in _in_chunks(other, buffer.capacity):
         buffer.extend(rows, last)

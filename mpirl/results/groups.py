@@ -21,7 +21,7 @@ _NOT_COMPARED = {
         setting.name
         for setting in fields(OffPolicySettings)
         if setting.metadata["total"]  # the totals stand in for counts per worker
-        or (setting.metadata["free"] and setting.name not in _FREE_BUT_COMPARED)
+        or (setting.metadata["may_change_on_resume"] and setting.name not in _FREE_BUT_COMPARED)
     ),
 }
 # Each of these decides the defaults of other settings, which a label need not repeat.

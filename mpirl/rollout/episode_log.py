@@ -8,14 +8,21 @@ import numpy as np
 from mpirl import logger
 from mpirl.envs.stepping import Step
 from mpirl.logger.monitor import MonitorFile
-from mpirl.state import State, Stateful
+from mpirl.storage.state import State, Stateful
 
 
 class EpisodeLog(Stateful):
     """The return, length and success of one worker's training episodes."""
 
-    optional = ("reports_success", "_silent_episodes")
-    saved = ("episodes", "length", "episode_return", "_monitor_bytes", "_action_sums", *optional)
+    saved = (
+        "episodes",
+        "length",
+        "episode_return",
+        "_monitor_bytes",
+        "_action_sums",
+        "reports_success",
+        "_silent_episodes",
+    )
     _monitor: MonitorFile | None = None
 
     def __init__(

@@ -7,8 +7,8 @@ from mpirl.envs.layers import Env, declared_time_limit
 from mpirl.envs.process_state import restore_callers_state
 from mpirl.envs.stepping import Options, Step
 from mpirl.mpi.world import World
-from mpirl.nets.policy import Policy
-from mpirl.state import Stateful
+from mpirl.policy.policy import Policy
+from mpirl.storage.state import Stateful
 
 Scores = dict[str, float]
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from mpirl.envs.layers import Env
 from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.envs.tasks.family import Family, is_family
 from mpirl.mpi.world import World
-from mpirl.nets.policy import Policy
+from mpirl.policy.policy import Policy
 from mpirl.rollout.episodes import Episode, EpisodeCap, Scores
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 # Gets consecutive steps of an episode, and returns further scores that are means over those steps.
 StepScorer = Callable[[list[Step]], Scores]
@@ -20,7 +20,7 @@ VALUES_SCORED_AT_ONCE = 2**20  # of observations; bounds the memory that a long 
 
 def trial_length(driver: object) -> int:
     """Return the number of episodes of one task over which a policy adapts. The last one counts."""
-    return driver.recall.episodes if isinstance(driver, Policy) and driver.recall else 1
+    return driver.policy_state.episodes if isinstance(driver, Policy) and driver.policy_state else 1
 
 
 def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tuple[int, Options]:
@@ -30,11 +30,11 @@ def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tu
     if policy is not None:
         if episode_in_trial == 0:
             policy.reset()
-        adapts = policy.recall is not None and policy.recall.adapts
+        adapts = policy.policy_state is not None and policy.policy_state.adapts
         if (adapts or policy.task is not None) and is_family(env):
             tasks = Family(env).test if adapts else [policy.task]
             options = {"task": tasks[trial % len(tasks)]}
-    return episode_seed(stream(seed, Purpose.TEST, number)), options
+    return episode_seed(seeded_rng(seed, SeedDomain.TEST, number)), options
 
 
 def mean_scores(scored: Sequence[Scores]) -> Scores:

@@ -1,9 +1,9 @@
-"""A worker: an environment, a memory and a random stream."""
+"""A worker: one environment, one random generator, and one place for the steps that it takes."""
 
 from array import array
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,60 +12,76 @@ from mpirl.envs.boundary import Boundary
 from mpirl.envs.process_state import restore_callers_state
 from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.rollout.episode_log import EpisodeLog
-from mpirl.rollout.streams import episode_seed
-from mpirl.state import State, Stateful, capture
+from mpirl.rollout.seeding import episode_seed
+from mpirl.storage.state import Declaration, State, Stateful, to_stored
 
-MAX_REPLAYED_STEPS = 100_000
+MAX_REPLAYED_STEPS = 100_000  # of an episode in progress; a longer one is not rebuilt on resume
 
 
-class Memory(Protocol):
-    def add(self, step: Step) -> None: ...
+class Experience(Protocol):
+    """Where a worker puts its steps: a replay buffer, or the store of a rollout."""
 
-    def end_episode(self) -> None: ...
+    def add(self, step: Step) -> None:
+        """Keep one more step."""
+
+    def end_episode(self) -> None:
+        """Note that the next step begins a new episode."""
 
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Memory)
+E = TypeVar("E", bound=Experience)
 
 
-class Student(Stateful, Generic[T]):
-    """A worker that takes no steps."""
+class WorkerState(Stateful, Generic[T]):
+    """A worker without an environment, as in training from a dataset."""
 
-    saved: ClassVar[tuple[str, ...]] = ("rng", "memory")
-
-    def __init__(self, index: int, memory: T, rng: np.random.Generator) -> None:
-        self.index, self.memory, self.rng = index, memory, rng
-
-    def start(self, folder: Path) -> bool:
-        """Whether it goes on exactly as it was saved."""
-        return True
-
-
-class Worker(Student[M]):
-    """Simulators cannot be pickled, so an episode in progress is saved as its seed and actions."""
-
-    saved = (*Student.saved, "log", "_episode_seed")
+    saved: ClassVar[Declaration] = ("rng", "experience", "shaper_state")
 
     def __init__(
         self,
         index: int,
-        env: FlatEnv,
-        memory: M,
+        experience: T,
         rng: np.random.Generator,
-        log: EpisodeLog,
+        shaper_state: dict[str, Any] | None = None,
+    ) -> None:
+        """`shaper_state` is what reward shapers keep for this worker, to be saved with it."""
+        self.index, self.experience, self.rng = index, experience, rng
+        self.shaper_state = shaper_state or {}
+
+    def start(self, folder: Path) -> bool:
+        """Get ready to work, and tell whether it goes on exactly as it was saved."""
+        return True
+
+
+class Worker(WorkerState[E]):
+    """A worker that steps in its own environment.
+
+    Simulators cannot be pickled, so an episode in progress is saved as its seed and actions.
+    """
+
+    saved = (*WorkerState.saved, "log", "_episode_seed")
+
+    def __init__(
+        self,
+        index: int,
+        experience: E,
+        rng: np.random.Generator,
+        shaper_state: dict[str, Any] | None = None,
         *,
+        env: FlatEnv,
+        log: EpisodeLog,
+        choose_options: Callable[["Worker[E]"], Options] = lambda _: None,
         shares_simulator: bool = False,
     ) -> None:
         """With `shares_simulator`, tests and other stages use the worker's simulator too."""
-        super().__init__(index, memory, rng)
-        self.env, self.log = env, log
+        super().__init__(index, experience, rng, shaper_state)
+        self.env, self.log, self._choose_options = env, log, choose_options
         self._shares_simulator = shares_simulator
         self._resets_seen = 0  # the process's count of resets after this worker's last
         self._has_warned = False
         self._episode_seed: int | None = None
         self._actions = array("f")
-        self.options: Options = None  # of the episode in progress
-        self.choose_options: Callable[[Worker[M]], Options] = lambda _: None
+        self.options: Options = None  # of the reset that began the episode in progress
 
     def start(self, folder: Path) -> bool:
         """Begin the first episode, or rebuild a saved one. False if that had to be given up."""
@@ -94,7 +110,7 @@ class Worker(Student[M]):
     def step(self, action: np.ndarray) -> None:
         action = action.astype(np.float32)
         step = self.env.step(action)
-        self.memory.add(step)
+        self.experience.add(step)
         self.log.add(step)
         if self.log.length <= MAX_REPLAYED_STEPS:
             self._actions.frombytes(action.tobytes())
@@ -103,8 +119,8 @@ class Worker(Student[M]):
 
     def state_dict(self) -> State:
         return super().state_dict() | {
-            "actions": capture(np.array(self._actions, dtype=np.float32)),
-            "obs": capture(self.env.obs),
+            "actions": to_stored(np.array(self._actions, dtype=np.float32)),
+            "obs": to_stored(self.env.obs),
             "steps": self.env.steps,
             "options": self.options,
         }
@@ -113,11 +129,11 @@ class Worker(Student[M]):
         super().load_state_dict(state)
         self._actions = array("f", state["actions"].numpy().tobytes())
         self.env.obs, self.env.steps = state["obs"].numpy().copy(), state["steps"]
-        self.options = state.get("options")
+        self.options = state["options"]
 
     def _begin_episode(self) -> None:
-        self.memory.end_episode()
-        self.options = self.choose_options(self)
+        self.experience.end_episode()
+        self.options = self._choose_options(self)
         self._episode_seed = episode_seed(self.rng)
         del self._actions[:]
         self.log.begin_episode()

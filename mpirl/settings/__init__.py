@@ -34,10 +34,10 @@ _PLAYABLE = _POLICY, _ENVIRONMENT
 
 @dataclass(frozen=True)
 class RunOf:
-    """A setting names a run of `alg`, whose values of the settings `lends` become the defaults."""
+    """Marks a setting that names a run of `alg`, from which this run `inherits` some defaults."""
 
     alg: str
-    lends: tuple[str, ...]
+    inherits: tuple[str, ...]
 
 
 def setting(
@@ -45,22 +45,28 @@ def setting(
     help: str,
     *,
     total: str | None = None,
-    free: bool = False,
+    may_change_on_resume: bool = False,
     path: bool = False,
     only_with: Conditions = (),
-    dealt: bool = False,
+    split_over_workers: bool = False,
     run_of: RunOf | None = None,
 ) -> T:
     """Declare a field of a settings dataclass.
 
     `total` makes it count per worker and names the flag for the sum over workers. Its default is
-    that sum. `free` marks a setting that does not alter the experiment, so a resume may change it.
-    A `path` is made absolute, since a resume may start in another directory. A `dealt` count
-    is for the whole job. If the user gives it, it must be a multiple of the workers. `only_with`
-    names what it needs in order to have an effect; without that, a user who gives it is refused.
+    that sum. `may_change_on_resume` marks a setting that does not alter the experiment. A `path`
+    is made absolute, since a resume may start in another directory. A count that is
+    `split_over_workers` is for the whole job, and must be a multiple of the workers if the user
+    gives it. `only_with` names what it needs in order to have an effect; without that, a user who
+    gives it is refused.
     """
-    metadata: dict[str, Any] = {"help": help, "total": total, "free": free, "path": path}
-    metadata |= {"only_with": only_with, "dealt": dealt, "run_of": run_of}
+    metadata: dict[str, Any] = {
+        "help": help,
+        "total": total,
+        "may_change_on_resume": may_change_on_resume,
+        "path": path,
+    }
+    metadata |= {"only_with": only_with, "split_over_workers": split_over_workers, "run_of": run_of}
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return field(default=default, metadata=metadata)
@@ -93,7 +99,7 @@ class Settings:
         1, "Environments, each with a buffer and a random stream. One per rank unless given."
     )
     num_timesteps: Count = setting(
-        1_000_000, "Environment steps to take.", total="total_timesteps", free=True
+        1_000_000, "Environment steps to take.", total="total_timesteps", may_change_on_resume=True
     )
     epoch_steps: PositiveCount = setting(
         5000, "Steps between evaluations and log rows.", total="total_epoch_steps"
@@ -118,70 +124,96 @@ class Settings:
         None, "A named recipe, or `none`. Unless given: the one made for the environment."
     )
     config: str | None = setting(
-        None, "A TOML file of settings, or a params.json.", free=True, path=True
+        None, "A TOML file of settings, or a params.json.", may_change_on_resume=True, path=True
     )
     log_path: str | None = setting(
         None,
         "The run folder. Unless given: $OPENAI_LOGDIR, or a new temporary one.",
-        free=True,
+        may_change_on_resume=True,
         path=True,
     )
-    resume: bool = setting(False, "Continue the run in log_path, or start it.", free=True)
+    resume: bool = setting(
+        False, "Continue the run in log_path, or start it.", may_change_on_resume=True
+    )
     init_from: str | None = setting(
         None,
         "A run to fork: take its settings and whatever of its state fits.",
-        free=True,
+        may_change_on_resume=True,
         path=True,
     )
     load_path: str | None = setting(
-        None, "A policy file that the actor starts from.", free=True, path=True, only_with=_POLICY
+        None,
+        "A policy file that the actor starts from.",
+        may_change_on_resume=True,
+        path=True,
+        only_with=_POLICY,
     )
     save_path: str | None = setting(
-        None, "A file that gets the final policy too.", free=True, path=True, only_with=_POLICY
+        None,
+        "A file that gets the final policy too.",
+        may_change_on_resume=True,
+        path=True,
+        only_with=_POLICY,
     )
     policy_save_interval: Count = setting(
         0,
         "Keep policy_<epoch>.pt every so many epochs; 0 keeps none.",
-        free=True,
+        may_change_on_resume=True,
         only_with=_POLICY,
     )
-    save_plot: bool = setting(True, "Draw progress.png when the run ends.", free=True)
+    save_plot: bool = setting(
+        True, "Draw progress.png when the run ends.", may_change_on_resume=True
+    )
     save_video_interval: Count = setting(
         0,
         "Record the policy in videos/ every so many steps of a worker; 0 never.",
-        free=True,
+        may_change_on_resume=True,
         only_with=_PLAYABLE,
     )
     save_video_length: Annotated[int, Interval(ge=1, le=100_000)] = setting(
         200,
         "Steps in each of those videos.",
-        free=True,
+        may_change_on_resume=True,
         only_with=Condition("save_video_interval", lambda s: s.save_video_interval > 0),
     )
     play: bool = setting(
-        False, "After training, show the policy and print returns.", free=True, only_with=_PLAYABLE
+        False,
+        "After training, show the policy and print returns.",
+        may_change_on_resume=True,
+        only_with=_PLAYABLE,
     )
     play_episodes: PositiveCount = setting(
-        10, "Episodes that --play shows.", free=True, only_with=Condition("play", lambda s: s.play)
+        10,
+        "Episodes that --play shows.",
+        may_change_on_resume=True,
+        only_with=Condition("play", lambda s: s.play),
     )
 
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "Of hidden layers in updates. auto: bf16 if every rank has it.", free=True
+        "auto",
+        "Of hidden layers in updates. auto: bf16 if every rank has it.",
+        may_change_on_resume=True,
     )
     kernels: Literal["auto", "avx512", "avx2", "torch"] = setting(
-        "auto", "What computes the networks. auto: the fastest that every rank has.", free=True
+        "auto",
+        "What computes the networks. auto: the fastest that every rank has.",
+        may_change_on_resume=True,
     )
     device: Literal["cpu", "cuda"] = setting(
-        "cpu", "Where the networks live. cuda: a GPU per local rank.", free=True
+        "cpu", "Where the networks live. cuda: a GPU per local rank.", may_change_on_resume=True
     )
     checkpoint_seconds: NonNegative = setting(
-        300.0, "Time between checkpoints; 0 saves only when the run stops or ends.", free=True
+        300.0,
+        "Time between checkpoints; 0 saves only when the run stops or ends.",
+        may_change_on_resume=True,
     )
     stall_seconds: NonNegative = setting(
-        600.0, "End the job when no rank advances for this long; 0 never does.", free=True
+        600.0,
+        "End the job when no rank advances for this long; 0 never does.",
+        may_change_on_resume=True,
     )
     max_seconds: Positive | None = setting(
-        None, "Checkpoint and exit with status 75 after this long.", free=True
+        None, "Checkpoint and exit with status 75 after this long.", may_change_on_resume=True
     )
 
     def __init_subclass__(

@@ -13,13 +13,13 @@ from typing import Annotated, Any, get_type_hints
 
 from annotated_types import Ge, Interval
 
+from mpirl.config.files import read_config
+from mpirl.config.options import check_value, literal
 from mpirl.errors import UsageError
 from mpirl.files import writing
 from mpirl.results.keys import Direction, known_direction
 from mpirl.results.runs import LoggedRun, shared_scores
-from mpirl.training.config_files import read_config
 from mpirl.training.folder import SWEEP_PLAN
-from mpirl.training.options import check_value, literal
 
 MAX_POINTS = 1000  # Slurm's default limit on an array
 SweepOptions = dict[str, Any]  # by flag name; "grid" and "search" hold the values of each setting

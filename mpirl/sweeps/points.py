@@ -10,15 +10,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from mpirl.config.files import PARAMS, read_config
+from mpirl.config.request import Request
 from mpirl.envs.boundary import time_limit
 from mpirl.envs.making import make_env
 from mpirl.errors import UsageError
 from mpirl.settings import Settings
 from mpirl.sweeps.plan import SweepOptions, SweepPlan
 from mpirl.training.checkpoints import read_newest_checkpoint
-from mpirl.training.config_files import PARAMS, read_config
 from mpirl.training.folder import require_usable
-from mpirl.training.request import Request
 
 _LONGEST_NAME = 100
 

@@ -5,10 +5,10 @@ from dataclasses import fields
 import torch
 from tqdm import tqdm
 
+from mpirl.config.files import totals
 from mpirl.envs.making import env_name
 from mpirl.settings.conditions import unmet_condition
 from mpirl.training.checkpoints import KEPT
-from mpirl.training.config_files import totals
 from mpirl.training.loop import Loop
 
 
@@ -24,13 +24,13 @@ def banner(loop: Loop) -> str:
         _bytes(stage.state_dict()) + stage.worker_bytes * settings.workers for stage in loop.stages
     )
     disk = tqdm.format_sizeof((KEPT + 1) * checkpoint, "B")  # while a third one is being written
-    arithmetic = f"{job.arithmetic.precision}, kernels {job.arithmetic.kernels}"
+    backend = f"{job.backend.precision}, kernels {job.backend.kernels}"
     whole_job = totals(settings)
     algorithm = f"{settings.alg} on {env_name(settings.env)}"
     layout = f"ranks {world.size}, workers {settings.workers}, threads {torch.get_num_threads()}"
     lines = [
         f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
-        f"  {layout}, {job.device.type}, {arithmetic}, MPI: {world.library}",
+        f"  {layout}, {job.device.type}, {backend}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
         f"  {'':20}{'per worker':>12}{'total':>12}",
     ]

@@ -11,10 +11,13 @@ from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.faults import shared
 from mpirl.mpi.watchdog import extended_timeout
 from mpirl.mpi.world import World
-from mpirl.nets.stored import DamagedFileError, FileFormat
-from mpirl.state import State
+from mpirl.storage.file_format import DamagedFileError, FileFormat
+from mpirl.storage.migrations import checkpoint_from_format_1
+from mpirl.storage.state import State
 
-CHECKPOINT_FILE = FileFormat("mpirl checkpoint file", version=1)
+CHECKPOINT_FILE = FileFormat(
+    "mpirl checkpoint file", version=2, upgrades={1: checkpoint_from_format_1}
+)
 KEPT = 2
 _LEARNER = "learner.pt"
 

@@ -12,7 +12,7 @@ from mpirl.playback.episodes import DrivenEpisode
 from mpirl.playback.rendering import check_drawing, frame_rate, make_drawing_env, take_frame
 from mpirl.playback.video import check_video, recording
 from mpirl.rollout.episodes import EpisodeCap
-from mpirl.rollout.streams import FIRST_INSTANCE, constructor_seed
+from mpirl.rollout.seeding import FIRST_INSTANCE, constructor_seed
 from mpirl.training.loop import Loop
 
 
@@ -28,13 +28,13 @@ class Clips:
         check_video(self._folder / "clip.mp4")
         with extended_timeout():
             drawing = make_drawing_env(env_name(settings.env), self._make_env)
-            self._env = loop.job.cleanup.enter_context(drawing)
+            self._env = loop.job.envs.factory.cleanup.enter_context(drawing)
             check_drawing(self._env)
         self._interval = settings.save_video_interval * settings.workers
         self._due: int | None = None
 
     def _make_env(self, **more_kwargs: Any) -> Env:
-        settings, is_live = self._loop.settings, self._loop.job.live_normalizers
+        settings, is_live = self._loop.settings, self._loop.job.envs.factory.live_normalizers
         kwargs = settings.env_kwargs | settings.eval_env_kwargs | more_kwargs
         seed = constructor_seed(settings.seed, FIRST_INSTANCE)
         return make_env(settings.env, kwargs, seed, live_normalizers=is_live)
@@ -45,13 +45,13 @@ class Clips:
             self._due = -(-steps // self._interval) * self._interval
         if steps >= self._due and not signals.received():
             self._due = (steps // self._interval + 1) * self._interval
-            with self._loop.job.timing("save"):
+            with self._loop.job.stopwatch.timing("save"):
                 self._record(steps)
 
     def _record(self, steps: int) -> None:
         loop, env = self._loop, self._env
         assert loop.policy is not None
-        seed, cap = loop.settings.seed, EpisodeCap(env, loop.job.tester.cap.steps)
+        seed, cap = loop.settings.seed, EpisodeCap(env, loop.job.envs.tester.cap.steps)
         episodes = (DrivenEpisode(env, seed, n, cap, loop.policy) for n in count())
         episode = next(episodes)
         with recording(self._folder / f"step-{steps:09d}.mp4", frame_rate(env)) as add:

@@ -11,20 +11,20 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mpirl.algorithms import MODEL_FILES
+from mpirl.config.files import PARAMS, plain, read_config
 from mpirl.errors import UsageError
 from mpirl.files import LOCK_FILE
-from mpirl.nets.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
+from mpirl.policy.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
 from mpirl.rollout.episodes import Scores
 from mpirl.settings import Settings
-from mpirl.state import Stateful
-from mpirl.training.config_files import PARAMS, plain, read_config
+from mpirl.storage.state import Stateful
 from mpirl.training.lock import locked
 
 SWEEP_PLAN = "sweep.json"  # the file that marks a sweep's folder
 _RESULTS = re.compile(
     r"log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv"
-    r"|policy_(best|latest|\d+)\.pt|(object|dynamics|curiosity|pearl)_model\.pt"
-    r"|progress\.png|videos"
+    r"|policy_(best|latest|\d+)\.pt|progress\.png|videos|" + "|".join(map(re.escape, MODEL_FILES))
 )
 _BOOKKEEPING = (PARAMS, LOCK_FILE, "checkpoints", "heartbeats")
 
@@ -81,7 +81,11 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def experiment_settings(settings: Settings) -> list[str]:
     """Return the names of the settings that define the experiment, which a resume cannot change."""
-    return [setting.name for setting in fields(settings) if not setting.metadata.get("free")]
+    return [
+        setting.name
+        for setting in fields(settings)
+        if not setting.metadata.get("may_change_on_resume")
+    ]
 
 
 def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, Any]]:

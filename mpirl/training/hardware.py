@@ -4,11 +4,11 @@ import os
 
 import torch
 
+from mpirl import accel
+from mpirl.accel.backend import ComputeBackend
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import shared
 from mpirl.mpi.world import World
-from mpirl.nets import kernels
-from mpirl.nets.arithmetic import Arithmetic
 
 
 def choose_threads(world: World) -> int:
@@ -42,21 +42,21 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def shared_paths(world: World) -> tuple[str, ...]:
+def shared_isas(world: World) -> tuple[str, ...]:
     """The kernels' instruction sets that every rank has. Collective."""
-    return min(world.allgather(kernels.usable_paths()), key=len)  # each list extends the shorter
+    return min(world.allgather(accel.usable_isas()), key=len)  # each list extends the shorter
 
 
-def choose_arithmetic(
+def choose_backend(
     wanted: str, precision: str, device: torch.device, world: World
-) -> Arithmetic:
+) -> ComputeBackend:
     """The fastest that every rank has, within the settings kernels and precision. Collective."""
-    paths = shared_paths(world) if device.type == "cpu" else ()
+    paths = shared_isas(world) if device.type == "cpu" else ()
     everywhere = all(world.allgather(has_bfloat16(device)))
     bfloat16 = precision == "bf16" or (precision == "auto" and everywhere)
-    offers = [Arithmetic(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)]
-    offers = [offer for offer in offers if offer.path in paths]
-    for offer in [*offers, Arithmetic("torch", bfloat16)]:
+    offers = [ComputeBackend(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)]
+    offers = [offer for offer in offers if offer.isa in paths]
+    for offer in [*offers, ComputeBackend("torch", bfloat16)]:
         if wanted in ("auto", offer.kernels) and precision in ("auto", offer.precision):
             return offer
     raise shared(

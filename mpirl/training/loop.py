@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from mpirl import logger
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.job import Job
+from mpirl.engine.stage import Stage
 from mpirl.mpi import check_synced, signals
-from mpirl.nets.policy import Policy
-from mpirl.state import State, Stateful
+from mpirl.policy.policy import Policy
+from mpirl.storage.state import State, Stateful
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import PolicyFiles
 from mpirl.training.progress import progress_bar
@@ -91,7 +91,7 @@ class Loop(Stateful):
             self._end_epoch()
         with progress_bar(stage, self.world) as show_progress:
             while stage.done < stage.budget:
-                reason, checkpoint_due = self._wishes()
+                reason, checkpoint_due = self._agree_on_stop()
                 if reason is not None:
                     return reason
                 if checkpoint_due:
@@ -109,8 +109,7 @@ class Loop(Stateful):
             self.stage.write_files(self.folder)
 
     def _start_workers(self) -> None:
-        workers = [w for stage in (self.stage, *self.stage.companions) for w in stage.workers]
-        mine = [worker.index for worker in workers if not worker.start(self.folder)]
+        mine = self.stage.start(self.folder)
         restarted = [index for indices in self.world.allgather(mine) for index in indices]
         if restarted and self.world.rank == 0:
             logger.warn(
@@ -118,7 +117,7 @@ class Loop(Stateful):
                 "could not be rebuilt, so they begin new ones"
             )
 
-    def _wishes(self) -> tuple[str | None, bool]:
+    def _agree_on_stop(self) -> tuple[str | None, bool]:
         """Clocks and signals differ by rank, so any rank's wish becomes that of all. Collective."""
         settings, now = self.settings, time.monotonic()
         stop = {
@@ -127,7 +126,7 @@ class Loop(Stateful):
             BY_CALLBACK: self._callback_stops,
         }
         checkpoint = now - self._saved_at >= (settings.checkpoint_seconds or np.inf)
-        with self.job.timing("wait"):
+        with self.job.stopwatch.timing("wait"):
             wishes = np.array([checkpoint, *stop.values()], dtype=np.int8)
             checkpoint, *stops = self.world.allreduce(wishes, "max")
         return next(
@@ -136,10 +135,10 @@ class Loop(Stateful):
 
     def _end_epoch(self) -> None:
         stage, job = self.stage, self.job
-        with job.timing("test"):
+        with job.stopwatch.timing("test"):
             check_synced(stage.state_dict(), self.world, what="networks, targets and statistics")
             scores = stage.evaluate()
-        with job.timing("save"):
+        with job.stopwatch.timing("save"):
             self.policies.add(self.policy, self.epoch, scores if stage is self.stages[-1] else {})
             self._write_files()
         self._read_clock()
@@ -153,12 +152,12 @@ class Loop(Stateful):
                 "total/updates": self.updates,
                 "total/seconds": self.seconds,
                 "total/steps_per_second": new_steps / new_seconds,
-                **{f"time/{activity}": job.seconds.pop(activity, 0.0) for activity in TIMED},
+                **{f"time/{activity}": job.stopwatch.take_seconds(activity) for activity in TIMED},
                 **({"stage": self.stage_number + 1} if self.stages[1:] else {}),
                 **{stage.job.prefix + key: value for key, value in own.items()},
             }
         )
-        logger.logkvs({new: logger.getkvs().get(key) for new, key in stage.aliases.items()})
+        logger.logkvs({new: logger.getkvs().get(key) for new, key in stage.log_aliases.items()})
         self.row = self.world.broadcast_object(logger.dumpkvs())
         absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
         if (
@@ -178,7 +177,7 @@ class Loop(Stateful):
         self.seconds += self.world.broadcast_object(self._clock - before)
 
     def _save(self) -> None:
-        with self.job.timing("save"):
+        with self.job.stopwatch.timing("save"):
             self._read_clock()
             learner = {
                 "loop": self.state_dict(),
@@ -201,7 +200,7 @@ class Loop(Stateful):
             stage.load_state_dict(checkpoint.learner["stages"][number])
             for worker in stage.workers:
                 worker.load_state_dict(checkpoint.workers[worker.index][str(number)])
-        then, now = {"kernels": "torch"} | checkpoint.learner["exact_on"], self._conditions()
+        then, now = checkpoint.learner["exact_on"], self._conditions()
         if changes := [f"{key} {then[key]} to {now[key]}" for key in then if then[key] != now[key]]:
             self.job.notes.append(
                 f"changed: {', '.join(changes)}; rounding will differ from an unbroken run"
@@ -212,8 +211,8 @@ class Loop(Stateful):
         return {
             "ranks": self.world.size,
             "threads": torch.get_num_threads(),
-            "precision": "bfloat16" if self.job.arithmetic.bfloat16 else "float32",
-            "kernels": self.job.arithmetic.kernels,
+            "precision": "bfloat16" if self.job.backend.bfloat16 else "float32",
+            "kernels": self.job.backend.kernels,
             "device": self.job.device.type,
             "instructions": torch.backends.cpu.get_cpu_capability(),
         }

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import gymnasium
 
-from mpirl.algorithms.job import Job
+from mpirl.engine.job import Job
 from mpirl.errors import UsageError
 from mpirl.mpi import signals
-from mpirl.nets.policy import Policy
 from mpirl.playback.rendering import has_display
+from mpirl.policy.policy import Policy
 
 
 def play(job: Job, policy: Policy) -> None:
-    settings, tester = job.settings, job.tester
+    settings, tester = job.settings, job.envs.tester
     if has_display() and "human" in tester.env.env.metadata.get("render_modes", ()):
         kwargs = settings.env_kwargs | settings.eval_env_kwargs | {"render_mode": "human"}
-        tester = replace(tester, env=job.make_env(kwargs, "a played episode"))
+        tester = replace(tester, env=job.envs.factory.make(kwargs, "a played episode"))
     else:
         print("playing without a window: there is no display, or the environment cannot draw")
     for number in range(settings.play_episodes):

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.stage import Stage
 from mpirl.mpi.world import World
 
 _LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun")

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from mpirl.config.files import PARAMS, plain
 from mpirl.errors import UsageError
 from mpirl.files import require_writable
-from mpirl.nets.policy import LATEST_POLICY, POLICY_FILE, Policy
+from mpirl.policy.policy import LATEST_POLICY, POLICY_FILE, Policy
 from mpirl.settings import Settings
-from mpirl.training.config_files import PARAMS, plain
 from mpirl.training.folder import belongs_to_run, experiment_settings
 
 _MADE_BY = "made_by"  # the entry of the policy file that holds the record

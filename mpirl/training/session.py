@@ -12,7 +12,11 @@ from typing import Any, cast
 import torch
 
 from mpirl import logger
-from mpirl.algorithms.job import Job
+from mpirl.config.files import has_live_normalizers, plain, write_params
+from mpirl.config.request import Request
+from mpirl.engine.environments import EnvFactory, Environments
+from mpirl.engine.job import Job
+from mpirl.engine.stopwatch import Stopwatch
 from mpirl.envs.boundary import Boundary, time_limit
 from mpirl.envs.making import make_env
 from mpirl.envs.process_state import float32_for_mpirl
@@ -24,17 +28,15 @@ from mpirl.mpi.faults import abort_on_error, shared, together
 from mpirl.mpi.primitives import require_same
 from mpirl.mpi.watchdog import Watchdog, extended_timeout
 from mpirl.mpi.world import World, get_world
-from mpirl.nets.policy import Policy
-from mpirl.rollout.streams import FIRST_INSTANCE, constructor_seed
+from mpirl.policy.policy import Policy
+from mpirl.rollout.seeding import FIRST_INSTANCE, constructor_seed
 from mpirl.settings import Settings
 from mpirl.training.banner import banner
-from mpirl.training.config_files import has_live_normalizers, plain, write_params
 from mpirl.training.folder import claimed, require_usable, set_results_aside
-from mpirl.training.hardware import choose_arithmetic, choose_device, choose_threads, gpu_memory
+from mpirl.training.hardware import choose_backend, choose_device, choose_threads, gpu_memory
+from mpirl.training.initial_state import load_first_state
 from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
-from mpirl.training.origins import load_first_state
 from mpirl.training.playing import play
-from mpirl.training.request import Request
 from mpirl.training.save_path import SavePath
 
 
@@ -110,22 +112,17 @@ def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) 
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
-    arithmetic = choose_arithmetic(settings.kernels, settings.precision, device, world)
-    if arithmetic.path and torch.get_num_threads() > 1:
+    backend = choose_backend(settings.kernels, settings.precision, device, world)
+    if backend.isa and torch.get_num_threads() > 1:
         request.notes.append(
             "the kernels use one core per rank: start more ranks to use the others"
         )
     with together(world):
-        job = Job(
-            settings,
-            world,
-            env,
-            device,
-            arithmetic,
-            cleanup,
-            request.notes,
-            live_normalizers=is_live,
+        hosted = world.share(settings.workers)
+        envs = Environments.of(
+            EnvFactory(settings, env, len(hosted), cleanup, request.notes, is_live)
         )
+        job = Job(settings, world, device, backend, envs, Stopwatch(world), request.notes)
         request.require_effects(settings, job)
     return job
 

@@ -52,7 +52,7 @@ def test_the_hierarchy_adapts(tmp_path):
 def test_a_neural_process_lets_sac_adapt_within_an_episode(tmp_path):
     brief = {"total_survey_steps": 32_000, "process_updates": 9000, "total_timesteps": 20_000}
     assert_scores(train(tmp_path, "np_rl", meta_batch=32, **brief), 0.1)
-    blind, informed = reward_errors(mpirl.load_policy(tmp_path / "policy_latest.pt").recall)
+    blind, informed = reward_errors(mpirl.load_policy(tmp_path / "policy_latest.pt").policy_state)
     assert informed < blind / 4
 
 

@@ -218,7 +218,7 @@ def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, exports, t
     memory = {}
     if exports:
         export.main([str(file)])
-        if live.recall:
+        if live.policy_state:
             memory["memory"] = remembered(file, [live, loaded]).repeat(50, axis=0)
     assert np.ptp(live(batch)) > 0.01
     np.testing.assert_array_equal(loaded(starts[0]), live(starts[0]))

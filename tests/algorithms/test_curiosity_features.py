@@ -4,7 +4,7 @@ import pytest
 from runs import rows, tiny
 
 import mpirl
-from mpirl.rewards.curiosity import stored_encoding
+from mpirl.algorithms.curiosity.models import stored_encoding
 
 BRIEF = {"total_test_rollouts": 0}
 

@@ -8,9 +8,9 @@ from runs import TINY, as_vector, assert_same_run, rows, saved, score, tiny
 
 import mpirl
 from mpirl.algorithms import ddpg
+from mpirl.algorithms.objects import locomotion_rewards as locomotion
+from mpirl.algorithms.objects.object_model import load_object_models, locomotion_reward
 from mpirl.envs.making import make_env
-from mpirl.rewards import locomotion
-from mpirl.rewards.object_model import load_object_models, locomotion_reward
 
 
 def with_model(folder, model, **settings):

@@ -6,10 +6,10 @@ import torch
 from runs import batch_of, last_stage, rows, saved, score, tiny
 
 import mpirl
-from mpirl.algorithms.objects.paths import PathLesson
+from mpirl.algorithms.objects.paths import PathObjective
 from mpirl.envs.making import make_env
 from mpirl.mpi.world import World
-from mpirl.nets.trajectories import TrajectoryModel
+from mpirl.nets.models.trajectories import TrajectoryModel
 from mpirl.rollout.evaluation import Tester as EpisodePlayer
 
 
@@ -20,8 +20,8 @@ def test_the_trajectory_model_fits_straight_paths():
     model = TrajectoryModel(3, [32, 32], 10, rng=rng)
     model.moments.add(paths.reshape(-1, 3), World(None))
     job = SimpleNamespace(tensor=torch.from_numpy)
-    moving = SimpleNamespace(streams=[rng], settings=SimpleNamespace(batch_size=128), job=job)
-    lesson = PathLesson(model, SimpleNamespace(paths=paths), moving, None)
+    moving = SimpleNamespace(rngs=[rng], settings=SimpleNamespace(batch_size=128), job=job)
+    objective = PathObjective(model, SimpleNamespace(paths=paths), moving, None)
     optimizer, held_out = torch.optim.Adam(model.parameters(), 5e-3), torch.from_numpy(paths[-90:])
 
     def error():
@@ -31,7 +31,7 @@ def test_the_trajectory_model_fits_straight_paths():
     assert error() > 0.05
     for _ in range(800):
         optimizer.zero_grad()
-        lesson.loss().backward()
+        objective.loss().backward()
         optimizer.step()
     assert error() < 0.01
 
@@ -75,11 +75,11 @@ def test_an_episode_keeps_its_imagined_goal_and_is_paid_for_it(tmp_path):
 
 def test_the_fixed_form_has_a_critic_for_each_goal_and_relabels_both_alike(tmp_path):
     stage = last_stage(tmp_path, "follow_object", subgoals="fixed", total_buffer_size=200)
-    memory, layout = stage.workers[0].memory, stage.job.env.layout
+    memory, layout = stage.workers[0].experience, stage.job.env.layout
     episode = memory.buffer.take(np.arange(20))["obs"][:, layout.desired]
     assert len(np.unique(episode[:, :2], axis=0)) == 1
     assert (np.diff(episode[:, 2:], axis=0).any(axis=1).nonzero()[0] + 1).tolist() == [5, 10, 15]
-    goals = memory.minibatches(1, 1000, stage.streams[0])["obs"][0][:, layout.desired]
+    goals = memory.minibatches(1, 1000, stage.rngs[0])["obs"][0][:, layout.desired]
     assert (goals[:, :2] == goals[:, 2:]).all(axis=1).mean() == pytest.approx(0.8, abs=0.05)
     assert batch_of(stage).reward.shape == (2, 24)
 
@@ -90,8 +90,8 @@ def test_each_objects_critic_is_paid_for_its_own_goal(tmp_path):
     stage = last_stage(tmp_path, "follow_object", env=env, critic_per_object=True, **short)
     obs, layout = torch.zeros(3, stage.job.env.layout.size), stage.job.env.layout
     obs[:, layout.achieved] = torch.eye(6)[[0, 3, 5]] * torch.tensor([[1], [1], [0.04]])
-    assert stage.trainer.rewards(obs, obs, torch.zeros(3)).tolist() == [[-1, 0, 0], [0, -1, 0]]
-    assert len(stage.trainer.learner.critic.mlp.flat) == 2
+    assert stage.shapers[0](obs, obs, torch.zeros(3)).tolist() == [[-1, 0, 0], [0, -1, 0]]
+    assert len(stage.learner.critic.mlp.flat) == 2
 
 
 @pytest.mark.parametrize(

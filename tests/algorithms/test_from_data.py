@@ -10,17 +10,18 @@ from runs import DATA, record, rows, saved, tiny
 from toy_envs import Drift
 
 import mpirl
-from mpirl.algorithms import cloning, dqn, td3
-from mpirl.algorithms.ddpg import HER, DDPGLearner
-from mpirl.algorithms.offline import bc, dynamics
+from mpirl.algorithms import bc, dqfd, dqn, dynamics, td3
+from mpirl.algorithms.ddpg import DDPGLearner
+from mpirl.algorithms.her import HER
 from mpirl.commands import compare
 from mpirl.datasets.files import load_episodes, save_episodes
+from mpirl.engine.off_policy import cloning
+from mpirl.engine.rewards import TRANSFORMS
 from mpirl.envs.stepping import FlatEnv
 from mpirl.nets.actor_critic import Actor
-from mpirl.nets.dynamics import DynamicsForm, DynamicsModel
+from mpirl.nets.models.dynamics import DynamicsForm, DynamicsModel
 from mpirl.nets.q_network import QNetwork
 from mpirl.nets.stochastic import Categorical
-from mpirl.rewards.shaping import TRANSFORMS
 
 SHOWN = replace(
     BATCH,
@@ -106,9 +107,9 @@ def test_dueling_huber_weights_and_transforms():
 
 def test_the_dqfd_loss_has_three_terms_and_a_margin_on_demonstrations_alone():
     values, action = torch.tensor([[1, 2, 0.5]] * 2), torch.eye(3)[:2]
-    assert dqn.margin_loss(values, action, 0.8).tolist() == pytest.approx([1.8, 0])
-    learner = object.__new__(dqn.DQfDLearner)
-    learner.settings, learner.actor = dqn.DQfD(gamma=0.5), q_network(1, 2, 0.5)
+    assert dqfd.margin_loss(values, action, 0.8).tolist() == pytest.approx([1.8, 0])
+    learner = object.__new__(dqfd.DQfDLearner)
+    learner.settings, learner.actor = dqfd.DQfD(gamma=0.5), q_network(1, 2, 0.5)
     learner.target = learner.actor
     batch = replace(BATCH, action=action[[0, 0]], demo=torch.tensor([1.0, 0]))
     ahead = replace(batch, reward=torch.full((2,), 3.0), discount=torch.full((2,), 0.5))
@@ -148,7 +149,7 @@ def test_offline_training_takes_no_steps_and_needs_no_environment(alg, tmp_path)
     torch.testing.assert_close(
         named.policy.snapshot()["weights"], alone.policy.snapshot()["weights"]
     )
-    assert "buffer" not in (saved(named.path, "worker-2.pt")["0"]["memory"] or {})
+    assert "buffer" not in (saved(named.path, "worker-2.pt")["0"]["experience"] or {})
 
 
 @pytest.mark.parametrize("mode", ["keep", "remove", "scale"])

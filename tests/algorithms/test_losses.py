@@ -7,8 +7,9 @@ import pytest
 import torch
 from nets_by_hand import BATCH, actor, critics
 
-from mpirl.algorithms import ddpg, sac, sac_v, td3
-from mpirl.algorithms.learner import Batch, critic_loss
+from mpirl.algorithms import ddpg, her, sac, sac_v, td3
+from mpirl.engine.learner import UpdateFacts
+from mpirl.engine.off_policy.batch import Batch
 from mpirl.nets.actor_critic import GaussianActor
 
 ALPHA = torch.tensor(0.2)
@@ -40,9 +41,9 @@ def test_the_ddpg_target_bootstraps_unless_terminated():
 )
 @pytest.mark.parametrize("unit", [1, 3])
 def test_the_her_target_stays_within_possible_returns(settings, sparse, next_value, expected, unit):
-    batch = replace(BATCH, reward=-unit * torch.ones(2), reward_unit=unit, sparse=sparse)
+    batch = replace(BATCH, reward=-unit * torch.ones(2), facts=UpdateFacts(1, unit, sparse))
     target = ddpg.ddpg_target(
-        actor(0), critics(float(next_value * unit)), batch, ddpg.HER(**settings)
+        actor(0), critics(float(next_value * unit)), batch, her.HER(**settings)
     )
     assert target[0].item() == pytest.approx(expected * unit)
 
@@ -50,13 +51,12 @@ def test_the_her_target_stays_within_possible_returns(settings, sparse, next_val
 def test_the_ddpg_losses():
     critic = critics(1.0, slope=2)  # 2 and 0 on the batch
     assert ddpg.ddpg_critic_loss(critic, BATCH, torch.tensor([3.0, 3])).item() == pytest.approx(5)
-    assert ddpg.ddpg_actor_loss(
-        critic, BATCH.obs, actor(0.5)(BATCH.obs), 0.4
-    ).item() == pytest.approx(-1.9)
+    action = actor(0.5)(BATCH.obs)
+    assert ddpg.ddpg_actor_loss(critic, BATCH.obs, action, 0.4).item() == pytest.approx(-1.9)
 
 
-def test_twin_critics_sum_half_their_mean_squared_errors():
-    assert critic_loss(torch.tensor([[1.0, 2], [3, 6]]), torch.tensor([1.0, 4]), BATCH).item() == 3
+def test_twin_critics_sum_their_mean_squared_errors():
+    assert BATCH.mean_loss(torch.tensor([[1.0, 2], [3, 6]]) - torch.tensor([1.0, 4])).item() == 6
 
 
 def test_the_td3_target_and_actor_loss():
@@ -72,7 +72,7 @@ def test_td3_clips_its_noise_and_then_the_action():
         torch.zeros(200),
         torch.zeros(200, 1),
         torch.zeros(200).bool(),
-        streams=BATCH.streams,
+        rngs=BATCH.rngs,
     )
     settings = td3.TD3(gamma=1, target_noise=10)
     next_actions = td3.td3_target(actor(0.8), critics(0.0, 0.0, slope=1), many, settings)

@@ -8,16 +8,16 @@ from runs import TASKS, as_vector, batch_of, last_stage, record, rows, saved, ti
 from toy_envs import PointTasks
 
 import mpirl
-from mpirl.algorithms.meta.hierarchy import HierarchicalPEARL, HierarchyMemory
+from mpirl.algorithms.meta.hierarchy import HierarchicalPEARL, HierarchyReplay
 from mpirl.algorithms.meta.pearl import PEARL, kl_penalty, with_z
 from mpirl.algorithms.meta.process import process_loss
+from mpirl.algorithms.meta.task_buffers import TaskBuffers
 from mpirl.commands import eval as evaluate
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
-from mpirl.nets import task_belief
-from mpirl.nets.neural_process import NeuralProcess, row_of
-from mpirl.nets.recall import Transition
-from mpirl.replay.tasks import TaskBuffers
+from mpirl.nets.models import task_belief
+from mpirl.nets.models.neural_process import NeuralProcess, row_of
+from mpirl.nets.policy_state import Transition
 from mpirl.rollout.evaluation import begin_episode
 
 POINT = "mpirl/PointGoal-v0"
@@ -44,7 +44,10 @@ def test_a_dataset_for_each_task_fills_its_buffer_and_is_never_overwritten(tmp_p
     for task in (3, 5):
         record(data / f"{task}.npz", POINT, 2, task=task)
     stage = last_stage(tmp_path / "run", "pearl", env=POINT, task_data=data, total_buffer_size=80)
-    stored, goals = stage.workers[0].memory.buffers.stored, make_env(POINT, {}).unwrapped.parameters
+    stored, goals = (
+        stage.workers[0].experience.buffers.stored,
+        make_env(POINT, {}).unwrapped.parameters,
+    )
     assert {task: len(buffer) for task, buffer in stored.items()} == {3: 40, 5: 40}
     for task, buffer in stored.items():
         kept = buffer.take(np.arange(40))
@@ -73,7 +76,7 @@ def test_the_kl_weight_does_not_depend_on_the_ranks(comm, mpi_ranks):
 
 def test_a_meta_batch_pairs_each_tasks_rows_with_its_own_context(tmp_path):
     stage = last_stage(tmp_path, "pearl")
-    drawn = stage.workers[0].memory.minibatches(10, 24, stage.streams[0])
+    drawn = stage.workers[0].experience.minibatches(10, 24, stage.rngs[0])
     goals, contexts = (
         drawn[name][..., 4:].reshape(10, 4, -1, 2) for name in ("obs", "context_obs")
     )
@@ -89,7 +92,7 @@ def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
     assert set(batch.extras["context"][..., -1].ravel().tolist()) <= {0, -1}
 
     def seeded():
-        return replace(batch, streams=[np.random.default_rng(0)])
+        return replace(batch, rngs=[np.random.default_rng(0)])
 
     mean, variance = learner.belief.infer(batch.extras["context"])
     z = mean + variance.sqrt() * seeded().noise(mean)
@@ -115,7 +118,7 @@ def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
 def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_path):
     stage = last_stage(tmp_path, "pearl", prior_steps=20, posterior_steps=40, total_buffer_size=900)
     worker = stage.workers[0]
-    memory, believed = worker.memory, np.full(2, 9, np.float32)
+    memory, believed = worker.experience, np.full(2, 9, np.float32)
     worker.choose_options = lambda w: {"task": memory.begin_episode(infer, w.rng)}
     worker.log.open(tmp_path / "more.monitor.csv")
 
@@ -178,7 +181,7 @@ def test_fine_tuning_gathers_first_and_then_leaves_z_and_the_encoder(pearl, tmp_
 
 def test_scripted_levels_match_the_oracle_and_a_goal_becomes_one_row():
     settings = HierarchicalPEARL(gamma=0.9, buffer_size=100, start_steps=20)
-    memory, env = HierarchyMemory(settings, [0], 1, (2, 2)), FlatEnv(make_env(POINT, {}), "a test")
+    memory, env = HierarchyReplay(settings, [0], 1, (2, 2)), FlatEnv(make_env(POINT, {}), "a test")
     env.reset(0, {"task": memory.begin_episode(None, np.random.default_rng(0))})
     goal, oracle, rewards = env.env.unwrapped.parameter, env.obs, []
     for _ in range(20):
@@ -200,7 +203,7 @@ def test_scripted_levels_match_the_oracle_and_a_goal_becomes_one_row():
 
 def test_a_goal_is_discounted_by_its_steps_and_relabelled_half_the_time(tmp_path):
     stage = last_stage(tmp_path, "pearl_hierarchy", goal_range=2)
-    drawn = stage.workers[0].memory.minibatches(1, 2000, stage.streams[0])
+    drawn = stage.workers[0].experience.minibatches(1, 2000, stage.rngs[0])
     made = np.isclose(drawn["action"], (drawn["next_obs"] - drawn["obs"]) / 2).all(axis=-1)
     assert made.mean() == pytest.approx(0.5, abs=0.05)
     extras = stage.learner.prepare({name: torch.from_numpy(x) for name, x in drawn.items()})
@@ -232,15 +235,15 @@ def test_the_process_loss():
 
 def test_sac_sees_the_frozen_posterior_which_each_episode_starts_anew(tmp_path):
     stage = last_stage(tmp_path, "np_rl", total_buffer_size=200)
-    kept = stage.workers[0].memory.buffer.take(np.arange(40))
+    kept = stage.workers[0].experience.buffer.take(np.arange(40))
     latent, next_latent = kept["obs"][:, 6:], kept["next_obs"][:, 6:]
     assert latent.shape == (40, 2 * 2) and (latent[0] == latent[20]).all()
     np.testing.assert_array_equal(next_latent[:19], latent[1:20])
     assert (next_latent[19] != latent[20]).all() and (next_latent != latent).any(axis=1).all()
     tiny(tmp_path / "pretrained", "np_rl", total_timesteps=0)
-    recall = mpirl.load_policy(tmp_path / "pretrained").recall
+    policy_state = mpirl.load_policy(tmp_path / "pretrained").policy_state
     np.testing.assert_array_equal(
-        *(as_vector(r.state_dict()) for r in (recall, stage.policy.recall))
+        *(as_vector(r.state_dict()) for r in (policy_state, stage.policy.policy_state))
     )
 
 
@@ -275,7 +278,7 @@ def test_a_fork_leaves_the_process_frozen_or_drops_its_latents(tmp_path):
     source = tiny(tmp_path / "source", "np_rl")
     for name, changes in (("same", {}), ("other", {"aggregation": "sum"})):
         fork = mpirl.train(init_from=source.path, log_path=tmp_path / name, **changes)
-        ours, theirs = (as_vector(run.policy.recall.state_dict()) for run in (fork, source))
+        ours, theirs = (as_vector(run.policy.policy_state.state_dict()) for run in (fork, source))
         assert np.array_equal(ours, theirs) == (not changes)
         assert ("the process changes" in (fork.path / "log.txt").read_text()) == bool(changes)
 

@@ -57,7 +57,7 @@ def object_samples(folder, alg, **settings):
     with patch.object(Loop, "run", autospec=True, side_effect=Loop.run) as run:
         tiny(folder, alg, total_timesteps=0, **PUSH | settings)
     worker = run.call_args.args[0].stages[0].workers[0]
-    drawn = sample_of(worker.memory, 200, worker.rng)
+    drawn = sample_of(worker.experience, 200, worker.rng)
     assert drawn["relabelled"].any()
     return np.concatenate([drawn["obs"], drawn["next_obs"]])
 
@@ -106,10 +106,10 @@ def test_the_offset_in_a_fetch_view_follows_the_new_goal(name):
 
 def values_by_mode(stage):
     """For each critic, its values with the mode's input at -1 and at 1."""
-    learner, place = stage.trainer.learner, stage.job.env.layout.own_size - 1
-    joint = learner.partner.joined(batch_of(stage))
+    learner, place = stage.learner, stage.job.env.layout.own_size - 1
+    joint = learner.object_agent.joined(batch_of(stage))
     shown = [joint.obs.index_fill(1, torch.tensor(place), mode) for mode in (-1, 1)]
-    return [[side.values(obs, joint.action) for obs in shown] for side in learner.sides]
+    return [[side.values(obs, joint.action) for obs in shown] for side in learner.critic_groups]
 
 
 @pytest.mark.parametrize(
@@ -132,8 +132,8 @@ def test_critics_that_were_stored_without_the_mode_keep_their_values_and_go_on(t
     longer = last_stage(tmp_path, "maddpg_r", resume=True, total_timesteps=192, **PUSH | MODE)
     assert not any(torch.equal(*values) for values in values_by_mode(longer))
 
-    joint = longer.trainer.learner.partner.joined(batch_of(longer))
-    for old, new in zip(blind.trainer.learner.sides, longer.trainer.learner.sides, strict=True):
+    joint = longer.learner.object_agent.joined(batch_of(longer))
+    for old, new in zip(blind.learner.critic_groups, longer.learner.critic_groups, strict=True):
         new.load_state_dict(old.state_dict())
         torch.testing.assert_close(*(side.values(joint.obs, joint.action) for side in (old, new)))
 

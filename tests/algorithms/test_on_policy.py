@@ -21,19 +21,19 @@ from torch.distributions import Categorical as TorchCategorical
 from torch.distributions import Independent, Normal, kl_divergence
 
 import mpirl
-from mpirl.algorithms import cem
-from mpirl.algorithms.on_policy import curious, ppo, trpo
-from mpirl.algorithms.on_policy.stage import Rollout
+from mpirl.algorithms import cem, ppo, trpo
+from mpirl.algorithms.curiosity import bonus as curious
+from mpirl.algorithms.curiosity import models as curiosity
+from mpirl.algorithms.curiosity.novelty import Gate
+from mpirl.algorithms.objects.object_model import load_object_models
 from mpirl.commands import convert
 from mpirl.datasets.files import load_episodes
+from mpirl.engine.on_policy.learner import Rollout, RolloutBatch
+from mpirl.engine.on_policy.store import advantages
 from mpirl.logger.events import read_events
 from mpirl.mpi.world import World, get_world
 from mpirl.nets.stochastic import Categorical, Gaussian
 from mpirl.optim import MpiOptimizer
-from mpirl.rewards import curiosity
-from mpirl.rewards.novelty import Gate
-from mpirl.rewards.object_model import load_object_models
-from mpirl.rollout.store import advantages
 
 
 def learner(folder):
@@ -74,11 +74,14 @@ def test_a_distribution_agrees_with_torchs_and_with_its_samples(kind):
     assert surprise.item() == pytest.approx(actor.entropy(head)[0].item(), abs=0.03)
 
 
+COLUMNS = "obs", "action", "log_prob", "value", "advantage", "target"
+
+
 @given(st.integers(1, 4), st.integers(1, 9), st.integers(1, 9))
 def test_minibatches_hold_every_step_once_and_as_many_of_each_worker(workers, steps, count):
     tags = torch.arange(workers * steps).view(workers, steps)
-    streams = [np.random.default_rng(i) for i in range(workers)]
-    batches = Rollout(*[tags] * 6).minibatches(min(count, steps), streams)
+    rngs = [np.random.default_rng(i) for i in range(workers)]
+    batches = Rollout(dict.fromkeys(COLUMNS, tags), rngs).minibatches(min(count, steps))
     assert (
         torch.cat([batch.obs for batch in batches]).sort().values.tolist() == tags.ravel().tolist()
     )
@@ -89,7 +92,7 @@ def test_minibatches_hold_every_step_once_and_as_many_of_each_worker(workers, st
 
 def test_the_ppo_losses():
     zero, advantage = torch.zeros(4), torch.tensor([1.0, -1, 1, -1])
-    batch = Rollout(zero, zero, zero, zero, advantage, target=torch.ones(4))
+    batch = RolloutBatch(zero, zero, zero, zero, advantage, target=torch.ones(4))
     log_ratio = torch.tensor([1.5, 1.5, 0.5, 1.1]).log()
     losses = ppo.ppo_losses(log_ratio, torch.tensor([1, -1, 0, 0.1]), batch, 0.2)
     assert losses["loss/policy_loss"].item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 1.1) / 4)
@@ -307,7 +310,7 @@ def test_the_gate_pays_the_mean_of_what_it_accepted():
 def test_the_gate_rejects_states_that_are_far_from_the_objects(tmp_path):
     mpirl.train("ppo_bd", log_path=tmp_path, rnd_gate=True, total_timesteps=0, save_plot=False)
     (model,) = load_object_models(tmp_path)
-    views = saved(tmp_path, "worker-0.pt")["0"]["memory"]["buffer"]["table"][:, :6]
+    views = saved(tmp_path, "worker-0.pt")["0"]["shaper_state"]["buffer"]["table"][:, :6]
     seen, shifted = (model.novelty(model.normalizer(views) + by) > 2e-4 for by in (0, 5))
     assert seen.float().mean() < 0.2 and shifted.float().mean() > 0.9
 

@@ -11,7 +11,7 @@ from runs import batch_of, last_stage
 from toy_envs import PointTasks
 
 from mpirl.algorithms.meta import process
-from mpirl.algorithms.meta.visits import TaskMemory
+from mpirl.algorithms.meta.task_replay import TaskReplay
 from mpirl.envs.tasks.family import Family
 
 # The toy family has 6 training tasks, so two of 4 workers have two, and the others one.
@@ -51,12 +51,12 @@ def test_the_neural_process_takes_the_weights(tmp_path):
 @pytest.mark.parametrize(("posterior_steps", "episodes"), [(0, 0), (1, 3), (20, 3), (40, 4)])
 def test_the_episodes_of_the_posterior_steps_infer_z(alg, posterior_steps, episodes, tmp_path):
     """Six episodes of 20 steps begin, in visits that each start with one from the prior."""
-    begin, inferred = TaskMemory.begin_episode, []
+    begin, inferred = TaskReplay.begin_episode, []
 
     def watched(memory, infer, rng):
         return begin(memory, lambda context: inferred.append(context) or infer(context), rng)
 
     brief = {"total_timesteps": 110, "total_start_steps": 0, "total_updates_per_step": 0}
-    with patch.object(TaskMemory, "begin_episode", watched):
+    with patch.object(TaskReplay, "begin_episode", watched):
         last_stage(tmp_path, alg, posterior_steps=posterior_steps, total_test_rollouts=0, **brief)
     assert len(inferred) == episodes

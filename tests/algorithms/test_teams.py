@@ -10,7 +10,7 @@ from toy_envs import PointGoal
 import mpirl
 from mpirl.algorithms.ddpg import ddpg_actor_loss
 from mpirl.envs.making import make_env
-from mpirl.state import capture
+from mpirl.storage.state import to_stored
 
 FAMILY = "maddpg", "maddpg_r", "maddpg_rae", "maddpg_bd"
 # The team's inputs are s and z, and its action is a_r and a_o.
@@ -44,13 +44,13 @@ def inputs_of(side, obs_size, action_size):
     ],
 )
 def test_each_critic_depends_on_exactly_its_inputs(alg, settings, inputs, tmp_path):
-    sides = last_stage(tmp_path, alg, **settings).trainer.learner.sides
+    sides = last_stage(tmp_path, alg, **settings).learner.critic_groups
     assert [inputs_of(side, 12 if sides[1:] else 6, 4) for side in sides] == inputs
 
 
 def test_two_robots_share_a_critic_and_each_actor_sees_its_own_view(tmp_path):
-    learner = last_stage(tmp_path, "maddpg", env="mpirl/PointPushTwo-v0").trainer.learner
-    (side,) = learner.sides
+    learner = last_stage(tmp_path, "maddpg", env="mpirl/PointPushTwo-v0").learner
+    (side,) = learner.critic_groups
     assert inputs_of(side, 16, 4) == [[*range(16)], [*range(4)]]
     obs = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
     seen = torch.autograd.functional.jacobian(lambda x: learner.actor(x).sum(dim=0), obs)
@@ -62,8 +62,8 @@ def test_two_robots_share_a_critic_and_each_actor_sees_its_own_view(tmp_path):
 @pytest.mark.parametrize("alg", FAMILY)
 def test_stored_object_actions_count_only_in_actuated_transitions(alg, tmp_path):
     stage, batch = stage_and_batch(tmp_path, alg)
-    learner = stage.trainer.learner
-    before = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, capture(learner))
+    learner = stage.learner
+    before = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, to_stored(learner))
 
     def losses(changed):
         action = batch.action.clone()
@@ -81,15 +81,18 @@ def test_stored_object_actions_count_only_in_actuated_transitions(alg, tmp_path)
 def test_the_objects_action_and_the_critics_loss_follow_the_table(alg, tmp_path):
     with torch.enable_grad():
         stage, batch = stage_and_batch(tmp_path, alg)
-    learner, normalizer = stage.trainer.learner, stage.trainer.normalizer
-    partner, drawn = learner.partner, stage.workers[0].memory.minibatches(1, 24, stage.streams[0])
+    learner, normalizer = stage.learner, stage.normalizer
+    partner, drawn = (
+        learner.object_agent,
+        stage.workers[0].experience.minibatches(1, 24, stage.rngs[0]),
+    )
     drawn = {name: torch.from_numpy(column) for name, column in drawn.items()}
     extras = {name: column[0] for name, column in partner.prepare(drawn).items()}
     batch = replace(batch, extras=extras | {"actuated": batch.extras["actuated"]})
     states = [drawn[name][0] for name in ("obs", "next_obs", "third_obs") if name in drawn]
     passive = [torch.zeros(24, 2)] * 2
     if alg == "maddpg_bd":
-        (model,) = stage.trainer.rewards.by_view
+        (model,) = stage.shapers[0].by_view
         z = [*map(model.normalizer, states)]
         passive, chosen = [*map(model.infer, z[:2], z[1:])], [*map(model.actor, z[:2])]
     else:
@@ -108,7 +111,7 @@ def test_the_objects_action_and_the_critics_loss_follow_the_table(alg, tmp_path)
     ):
         np.testing.assert_allclose(got[::2, 2:], if_passive[::2], atol=1e-6)
         np.testing.assert_allclose(got[1::2, 2:], if_actuated[1::2], atol=1e-6)
-    side, floor = learner.sides[0], -100 if alg == "maddpg_bd" else -50
+    side, floor = learner.critic_groups[0], -100 if alg == "maddpg_bd" else -50
     next_value = side.values(joint.next_obs, following, side.target_critic)
     target = (batch.reward + 0.98 * next_value).clamp(floor, 0)
     expected = (side.values(joint.obs, joint.action) - target).square().mean().item()
@@ -127,7 +130,7 @@ def test_an_actor_is_charged_for_its_own_action_alone():
 def test_episodes_are_actuated_at_the_rate_and_the_policy_is_the_robots(rate, tmp_path):
     long = {"total_timesteps": 2000, "total_start_steps": 2000, "total_buffer_size": 2000}
     stage = last_stage(tmp_path, "maddpg", ai_object_rate=rate, total_epoch_steps=2000, **long)
-    flags = stage.workers[0].memory.buffer.take(np.arange(2000))["actuated"].reshape(100, 20)
+    flags = stage.workers[0].experience.buffer.take(np.arange(2000))["actuated"].reshape(100, 20)
     assert (flags == flags[:, :1]).all()
     assert flags.mean() == pytest.approx(rate, abs=0.15 * (0 < rate < 1))
     assert mpirl.load_policy(tmp_path)(PointGoal().reset()[0]).shape == (2,)
@@ -135,10 +138,10 @@ def test_episodes_are_actuated_at_the_rate_and_the_policy_is_the_robots(rate, tm
 
 def test_three_states_follow_each_other_within_an_episode(tmp_path):
     stage = last_stage(tmp_path, "maddpg_rae")
-    memory = stage.workers[0].memory
+    memory = stage.workers[0].experience
     stored = memory.buffer.take(np.arange(memory.buffer.oldest, memory.buffer.added))
     steps = {(*a[:2], *b[:2]) for a, b in zip(stored["obs"], stored["next_obs"], strict=True)}
-    drawn = memory.minibatches(1, 500, stage.streams[0])
+    drawn = memory.minibatches(1, 500, stage.rngs[0])
     pairs = zip(drawn["next_obs"][0], drawn["third_obs"][0], strict=True)
     assert {(*a[:2], *b[:2]) for a, b in pairs} <= steps
     np.testing.assert_array_equal(drawn["third_obs"][..., 4:], drawn["obs"][..., 4:])
@@ -185,5 +188,5 @@ def test_episodes_too_short_for_three_states_get_one_line(refusal):
 @pytest.mark.parametrize(("components", "signs"), [([0], [-1, 1, -1]), ([1, 0], [-1, 1, 1, -1])])
 def test_a_presets_mirror_follows_the_objects_components(components, signs, tmp_path):
     task = {"env": "mpirl/PointPush-v0", "env_kwargs": {"obj_action_type": components}}
-    across_x = last_stage(tmp_path, "maddpg", **task).workers[0].memory.reflections[0]
+    across_x = last_stage(tmp_path, "maddpg", **task).workers[0].experience.reflections[0]
     assert across_x.of_action(np.ones(len(signs))).tolist() == signs

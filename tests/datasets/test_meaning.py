@@ -19,10 +19,10 @@ from minari.data_collector import EpisodeBuffer
 from runs import record, tiny
 
 import mpirl
-from mpirl.algorithms.offline.examples import Examples
 from mpirl.commands import collect, convert
 from mpirl.datasets import files, minari_io
 from mpirl.datasets.files import load_episodes
+from mpirl.engine.supervised_data import SupervisedDataset
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
@@ -165,13 +165,13 @@ def test_without_timeouts_the_environments_limit_ends_episodes():
 @pytest.mark.parametrize(("alg", "steps"), [("bc", 6), ("dynamics", 5)])
 def test_a_model_never_learns_an_outcome_that_was_not_recorded(alg, steps, tmp_path, monkeypatch):
     convert.main([write_arrays("rows.npz", **D4RL, timeouts=ROWS == 2), "data.npz"])
-    used, spread_over = set(), Examples.spread_over
+    used, spread_over = set(), SupervisedDataset.spread_over
 
     def watched(self, rows):
         used.update(self.training_steps, self.held_out_steps)
         return spread_over(self, rows)
 
-    monkeypatch.setattr(Examples, "spread_over", watched)
+    monkeypatch.setattr(SupervisedDataset, "spread_over", watched)
     tiny(tmp_path / "run", alg, env="none", dataset="data.npz", total_test_rollouts=0)
     assert len(used) == steps and (3 in used) == (alg == "bc")
 

@@ -333,7 +333,7 @@ class Fined(PointGoal):
 )
 def test_hindsight_learns_from_one_reward_function(make, rewards, tmp_path):
     stage = last_stage(tmp_path, "her", env=lambda: wrappers.TimeLimit(make(), 12))
-    drawn = stage.workers[0].memory.minibatches(1, 500, np.random.default_rng(0))
+    drawn = stage.workers[0].experience.minibatches(1, 500, np.random.default_rng(0))
     assert set(drawn["reward"].ravel()) == rewards
 
 
@@ -374,7 +374,7 @@ def test_one_simulator_trains_as_separate_ones_do(alg, env, tmp_path):
 
 def test_a_shared_simulator_that_never_repeats_gives_no_false_transition(tmp_path):
     stage = last_stage(tmp_path, "td3", env=UnseededClient, total_buffer_size=500)
-    stored = stage.workers[0].memory.buffer.take(np.arange(144))
+    stored = stage.workers[0].experience.buffer.take(np.arange(144))
     np.testing.assert_allclose(stored["next_obs"] - stored["obs"], stored["action"], atol=1e-4)
 
 

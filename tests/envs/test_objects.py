@@ -7,11 +7,11 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from runs import score
 
+from mpirl.config.request import Request
 from mpirl.datasets.experts import expert_for
 from mpirl.envs.making import make_env
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
-from mpirl.training.request import Request
 
 OWN = sorted(name for name in gymnasium.registry if name.startswith("mpirl/"))
 STOCK = {

@@ -11,8 +11,9 @@ from pathlib import Path
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi import check_synced
 from mpirl.mpi.faults import abort_on_error, run_main, together
+from mpirl.mpi.launcher import launcher_rank
 from mpirl.mpi.watchdog import Watchdog
-from mpirl.mpi.world import get_world, launcher_rank
+from mpirl.mpi.world import get_world
 
 STALL_SECONDS = 1
 folder, fault, culprits = Path(sys.argv[1]), sys.argv[2], [int(rank) for rank in sys.argv[3:]]

@@ -4,7 +4,8 @@ import time
 import numpy as np
 import pytest
 
-from mpirl.mpi.world import World, as_world, get_world, launcher_rank
+from mpirl.mpi.launcher import launcher_rank
+from mpirl.mpi.world import World, as_world, get_world
 
 
 @pytest.mark.mpi(ranks=3)

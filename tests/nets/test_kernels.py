@@ -14,17 +14,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mpirl import optim
+from mpirl import accel, optim
+from mpirl.accel import mlp_pass, squash
+from mpirl.accel.backend import TORCH, ComputeBackend, computing_with
 from mpirl.errors import UsageError
-from mpirl.nets import kernels
 from mpirl.nets.actor_critic import GaussianActor
-from mpirl.nets.arithmetic import PLAIN, Arithmetic, computing_with
-from mpirl.nets.kernels import passes, squash
 from mpirl.nets.mlp import MLP
 from mpirl.optim import MpiOptimizer
 
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-ALL = [Arithmetic("avx2"), Arithmetic("avx512"), Arithmetic("avx512", bfloat16=True)]
+ALL = [ComputeBackend("avx2"), ComputeBackend("avx512"), ComputeBackend("avx512", bfloat16=True)]
 AVX2 = ALL[0]
 
 pytestmark = pytest.mark.skipif(
@@ -37,30 +36,30 @@ def rebuilt(tmp_path_factory):
     """A build that has every path: it emulates AVX-512 unless this CPU has it all."""
     file = tmp_path_factory.mktemp("kernels") / "_native.so"
     command = ["gcc", "-shared", "-fPIC", "-O1", f"-I{sysconfig.get_path('include')}"]
-    if len(kernels.usable_paths()) < len(ALL):
+    if len(accel.usable_isas()) < len(ALL):
         command += ["-include", Path(__file__).with_name("emulated_avx512.h"), "-Wno-psabi"]
     if SANITIZED:
         command += ["-fsanitize=address"]
-    sources = Path(kernels.__file__).parent.glob("*.c")
+    sources = Path(accel.__file__).parent.glob("csrc/*.c")
     subprocess.run([*command, *sources, "-lm", "-o", file], check=True, env={"PATH": os.defpath})
     return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_native", file))
 
 
-@pytest.fixture(scope="module", params=ALL, ids=lambda arithmetic: arithmetic.path)
-def arithmetic(request):
+@pytest.fixture(scope="module", params=ALL, ids=lambda backend: backend.isa)
+def backend(request):
     with pytest.MonkeyPatch.context() as patch:
-        if SANITIZED or request.param.path not in kernels.usable_paths():
-            for module in (passes, squash, optim):
+        if SANITIZED or request.param.isa not in accel.usable_isas():
+            for module in (mlp_pass, squash, optim):
                 patch.setattr(module, "native", request.getfixturevalue("rebuilt"))
         yield request.param
 
 
 def test_the_kernels_were_built():
-    assert kernels.usable_paths()[0] == "avx2"
+    assert accel.usable_isas()[0] == "avx2"
 
 
-def outputs_and_gradients(mlp, x, d_y, members, arithmetic):
-    with computing_with(arithmetic):
+def outputs_and_gradients(mlp, x, d_y, members, backend):
+    with computing_with(backend):
         y = mlp(x, members)
     return y, *torch.autograd.grad(y, [mlp.flat, x], d_y)
 
@@ -102,7 +101,7 @@ widths = st.integers(1, 70) | st.sampled_from([127, 128, 129, 192, 257])
 @example(sizes=[23, 256, 256, 1], rows=300, members=2, idle=0, seed=0)
 @example(sizes=[17, 256, 256, 12], rows=1, members=1, idle=0, seed=0)
 @example(sizes=[1, 1, 1, 1], rows=1, members=1, idle=1, seed=0)
-def test_both_passes_equal_the_torch_form(arithmetic, sizes, rows, members, idle, seed):
+def test_both_passes_equal_the_torch_form(backend, sizes, rows, members, idle, seed):
     """On a grid of small integers no sum rounds, so no ReLU can flip, and the bits must agree."""
     rng = np.random.default_rng(seed)
 
@@ -114,39 +113,39 @@ def test_both_passes_equal_the_torch_form(arithmetic, sizes, rows, members, idle
     mlp.flat.data = integers(mlp.flat.shape, min(1, 12 / max(sizes)))
     x = integers((rows, sizes[0]), 0.9).requires_grad_()
     d_y = integers((members, rows, sizes[-1]), 0.9)
-    if arithmetic.bfloat16:
+    if backend.bfloat16:
         expected = in_bfloat16(mlp, x, d_y, members)
     else:
-        expected = outputs_and_gradients(mlp, x, d_y, members, PLAIN)
-    assert_close(outputs_and_gradients(mlp, x, d_y, members, arithmetic), expected, atol=0, rtol=0)
+        expected = outputs_and_gradients(mlp, x, d_y, members, TORCH)
+    assert_close(outputs_and_gradients(mlp, x, d_y, members, backend), expected, atol=0, rtol=0)
 
 
-def test_real_weights_agree_to_their_precision(arithmetic):
+def test_real_weights_agree_to_their_precision(backend):
     mlp = MLP([23, 256, 256, 3], 2, np.random.default_rng(0))
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(100, 23, generator=generator, requires_grad=True)
     d_y = torch.randn(2, 100, 3, generator=generator)
-    found, expected = (outputs_and_gradients(mlp, x, d_y, 2, way) for way in (arithmetic, PLAIN))
+    found, expected = (outputs_and_gradients(mlp, x, d_y, 2, way) for way in (backend, TORCH))
     for mine, exact in zip(found, expected, strict=True):
         error = (mine - exact).norm() / exact.norm()
-        assert (1e-4 < error < 0.1) if arithmetic.bfloat16 else (error < 1e-5)
+        assert (1e-4 < error < 0.1) if backend.bfloat16 else (error < 1e-5)
 
 
-def test_a_nan_is_not_skipped(arithmetic):
+def test_a_nan_is_not_skipped(backend):
     mlp, x = MLP([3, 40, 40, 1], 1, np.random.default_rng(0)), torch.ones(6, 3)
     x[2, 1] = torch.nan
-    with computing_with(arithmetic):
+    with computing_with(backend):
         assert mlp(x).flatten().isnan().tolist() == [row == 2 for row in range(6)]
 
 
-def train(arithmetic, loss_of):
+def train(backend, loss_of):
     rng = np.random.default_rng(0)
     actor, critics = MLP([5, 33, 2], 1, rng), MLP([2, 19, 1], 3, rng)
     optimizers = [
         MpiOptimizer(net.parameters(), 0.01, weight_decay=0.1) for net in (actor, critics)
     ]
     x = torch.from_numpy(rng.normal(size=(5, 9)).astype(np.float32)).T
-    with computing_with(arithmetic):
+    with computing_with(backend):
         for optimizer in optimizers * 4:
             optimizer.minimize(loss_of(actor, critics, x))
     return actor.flat, critics.flat
@@ -162,23 +161,23 @@ def train(arithmetic, loss_of):
     ],
     ids=["plain", "one member", "networks used twice", "a penalty on the weights"],
 )
-def test_training_equals_that_with_torch(arithmetic, loss_of):
-    assert_close(train(arithmetic, loss_of), train(PLAIN, loss_of), atol=1e-5, rtol=0)
+def test_training_equals_that_with_torch(backend, loss_of):
+    assert_close(train(backend, loss_of), train(TORCH, loss_of), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("scale", [1, 30], ids=["ordinary", "saturated and clamped"])
 @pytest.mark.parametrize("actions", [1, 6])
-def test_the_squashed_sample_equals_the_torch_form(arithmetic, scale, actions):
+def test_the_squashed_sample_equals_the_torch_form(backend, scale, actions):
     actor = GaussianActor([4, 16, actions], np.random.default_rng(0))
     generator = torch.Generator().manual_seed(0)
     obs, noise, d_action = (torch.randn(50, n, generator=generator) for n in (4, actions, actions))
 
-    def sample(arithmetic):
-        with computing_with(arithmetic):
+    def sample(backend):
+        with computing_with(backend):
             outputs = actor.sample(scale * obs, noise)
         return *outputs, *torch.autograd.grad(outputs, actor.mlp.flat, [d_action, obs[:, 0]])
 
-    for found, expected in zip(sample(arithmetic), sample(PLAIN), strict=True):
+    for found, expected in zip(sample(backend), sample(TORCH), strict=True):
         assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
+from mpirl.accel.backend import ComputeBackend, computing_with
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.mpi.world import get_world
 from mpirl.nets.actor_critic import Critics, move_towards, tanh_gaussian, target_of
-from mpirl.nets.arithmetic import Arithmetic, computing_with
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalizer import InputRules, Normalizer, RunningMoments
 
@@ -35,7 +35,7 @@ def test_each_member_is_a_relu_network_of_its_own(sizes, members, rows):
 def test_bfloat16_is_close_to_float32_and_ends_with_its_block():
     mlp, x = MLP([5, 64, 64, 2], 2, np.random.default_rng(0)), torch.linspace(-2, 2, 80).view(16, 5)
     exact = mlp(x)
-    with computing_with(Arithmetic(bfloat16=True)):
+    with computing_with(ComputeBackend(bfloat16=True)):
         rounded = mlp(x)
     assert rounded.dtype == torch.float32
     assert 0 < (rounded - exact).abs().max() < 0.01

@@ -11,7 +11,7 @@ from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.replay import Replay
-from mpirl.replay.transfer import absorb, restored
+from mpirl.replay.transfer import merge_buffer, restored
 
 EPISODES = st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, max_size=5)
 
@@ -130,7 +130,7 @@ def test_absorbing_keeps_the_newest_rows_and_their_episodes_apart(episodes, step
     source = filled(lambda: toy_envs.Counter(episodes), steps, old)
     target = Replay(ReplayBuffer(new, source.buffer.widths), source.sampler)
     for _ in range(2):
-        absorb(target.buffer, restored(source.buffer.state_dict()))
+        merge_buffer(target.buffer, restored(source.buffer.state_dict()))
     twice = np.tile(stored(source)["obs"], (2, 1))
     np.testing.assert_array_equal(stored(target)["obs"], twice[-new:])
     obs = sample_of(target, 200, np.random.default_rng(0))["obs"]
@@ -187,6 +187,6 @@ def test_the_frontier_leads_up_to_the_outcome_nearest_to_the_desired_goal(offset
 
 def test_a_frontier_goal_is_of_the_same_episode_in_samples_of_three_states():
     replay = filled(lambda: toy_envs.Counter([(1, False), (4, False)]), 50, 50, frontier_share=0.3)
-    replay.sampler.three_states = True
+    replay.sampler.needs_successor = True
     episode, t, goal_episode, goal_t = sample_of(replay, 500, np.random.default_rng(0))["obs"].T
     assert (goal_episode == episode).all() and (goal_t > t).all()

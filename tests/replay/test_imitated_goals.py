@@ -32,7 +32,7 @@ def test_demonstrations_get_only_goals_that_they_served(alg, options, tmp_path):
 
 def test_offline_the_actor_imitates_for_served_goals_and_the_critics_learn_all(tmp_path):
     stage = stage_with(tmp_path, "td3", "dataset")
-    batch, learner, inputs = batch_of(stage), stage.trainer.learner, []
+    batch, learner, inputs = batch_of(stage), stage.learner, []
     learner.actor.register_forward_pre_hook(lambda _, args: inputs.extend(args))
     learner.actor_loss(batch)
     (obs,) = inputs

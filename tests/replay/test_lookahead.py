@@ -66,7 +66,7 @@ def test_later_steps_are_paid_for_the_same_new_goal(episodes, n):
     replay = Replay(ReplayBuffer(25, sampler.widths(4, env.actions.size)), sampler, n_step=n)
     play(env, [replay], 40)
     rows = sample_of(replay, 100, np.random.default_rng(1))
-    columns = (rows[name] for name in ("obs", "far_obs", "far_reward", "far_steps"))
+    columns = (rows[name] for name in ("obs", "n_step_obs", "n_step_rewards", "n_step_count"))
     for (episode, t, *goal), far, rewards, (steps,) in zip(*columns, strict=True):
         assert 1 <= steps <= n and list(far) == [episode, t + steps, *goal]
         assert list(rewards) == [-float(i < steps and t + i + 1 != goal[1]) for i in range(n)]

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from runs import last_stage, sample_of, tiny
 
 import mpirl
+from mpirl.config.files import find_preset
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.replay.mirrors import fitting, reflect
-from mpirl.training.config_files import find_preset
 
 
 def preset_mirrors(name):
@@ -120,9 +120,9 @@ def test_a_mirror_may_swap_classes_flip_a_bit_and_negate_a_number():
 def test_swapped_discrete_actions_lead_where_the_mirrored_observations_do(tmp_path):
     mirror = {"vectors": [0], "goal": [0], "swapped_actions": [[0, 1]]}
     worker = last_stage(tmp_path, "dqn", mirrors=[mirror], exploration_final_eps=1).workers[0]
-    rows = sample_of(worker.memory, 400, worker.rng)
+    rows = sample_of(worker.experience, 400, worker.rng)
     motion = rows["action"] @ np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])
     expected = (rows["obs"][:, :2] + 0.2 * motion).clip(-1, 1)
     np.testing.assert_allclose(rows["next_obs"][:, :2], expected, atol=1e-6)
-    stored = worker.memory.buffer.take(rows["number"][:, 0])
+    stored = worker.experience.buffer.take(rows["number"][:, 0])
     assert 0.1 < (stored["action"] != rows["action"]).any(axis=1).mean() < 0.5

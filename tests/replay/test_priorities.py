@@ -6,7 +6,7 @@ from replays import PAPER, buffer_of
 from runs import last_stage, sample_of, tiny
 
 import mpirl
-from mpirl.algorithms.trainer import Trainer
+from mpirl.engine.off_policy.batch_sampler import BatchSampler
 from mpirl.replay.priorities import Priorities, PriorityRule, SumTree
 
 
@@ -27,9 +27,9 @@ def test_one_mass_covers_both_stores():
     priorities, rng = Priorities(buffer_of(5, 1), 1, PAPER), np.random.default_rng(0)
     priorities.draw(2, rng)
     priorities.update(np.array([0.5, -0.5]))
-    chance = np.unique(priorities.draw(10, rng)[2])
-    assert chance / 2 == pytest.approx([0.3921, 0.6079], abs=1e-4)
-    assert (chance.min() / chance) ** 0.6 == pytest.approx([1, 0.7686], abs=1e-4)
+    probability = np.unique(priorities.draw(10, rng)[2])
+    assert probability / 2 == pytest.approx([0.3921, 0.6079], abs=1e-4)
+    assert (probability.min() / probability) ** 0.6 == pytest.approx([1, 0.7686], abs=1e-4)
 
 
 def test_rows_are_drawn_as_often_as_their_priority_says_and_new_ones_the_most():
@@ -46,19 +46,19 @@ def test_rows_are_drawn_as_often_as_their_priority_says_and_new_ones_the_most():
 
 def test_weights_are_normalized_by_the_largest_on_any_rank_and_beta_rises(tmp_path):
     def weights():
-        seen, original = [], Trainer._weights
+        seen, original = [], BatchSampler._weights
 
-        def noting(self, chance, updates):
-            seen.append((chance.numpy(), original(self, chance, updates)))
+        def noting(self, probability, updates):
+            seen.append((probability.numpy(), original(self, probability, updates)))
             return seen[-1][1]
 
-        Trainer._weights = noting
+        BatchSampler._weights = noting
         tiny(tmp_path, "td3", prioritized_replay=True, prioritized_replay_beta_iters=20)
-        return [(chance, weight.numpy()) for chance, weight in seen]
+        return [(probability, weight.numpy()) for probability, weight in seen]
 
     for number, parts in enumerate(zip(*mpirl.launch(weights, 2), strict=True), start=1):
-        chance, weight = (np.hstack(column) for column in zip(*parts, strict=True))
-        expected = chance ** -(0.4 + 0.6 * min(number / 20, 1))
+        probability, weight = (np.hstack(column) for column in zip(*parts, strict=True))
+        expected = probability ** -(0.4 + 0.6 * min(number / 20, 1))
         np.testing.assert_allclose(weight, expected / expected.max(), rtol=1e-5)
     assert weight.min() < 0.99
 
@@ -85,7 +85,7 @@ def test_a_row_that_needs_a_successor_is_drawn_once_it_has_one():
 
 def test_an_error_sets_the_priority_of_its_own_row_in_samples_of_three_states(tmp_path):
     worker = last_stage(tmp_path, "maddpg_rae", prioritized_replay=True).workers[0]
-    memory = worker.memory
+    memory = worker.experience
     numbers = sample_of(memory, 2000, worker.rng)["number"][:, 0]
     memory.priorities.update(numbers.astype(float))
     leaves = memory.priorities.state_dict()["leaves"].numpy()

@@ -56,7 +56,7 @@ def test_stored_priorities_with_the_whole_mass_of_demonstrations_are_divided():
 def test_a_run_divides_the_mass_of_demonstrations_among_its_workers(tmp_path):
     options = {"workers": 4, "prioritized_replay": True, "prioritized_replay_alpha": 0}
     worker = last_stage(tmp_path / "run", "her", demo_file=DATA, **options).workers[0]
-    share = sample_of(worker.memory, 1000, worker.rng)["demo"].mean()
+    share = sample_of(worker.experience, 1000, worker.rng)["demo"].mean()
     assert share == pytest.approx(120 / (120 + 96), abs=0.002)
 
 

@@ -15,9 +15,9 @@ from runs import DATA, record, tiny
 from mpirl import UsageError
 from mpirl.algorithms.sac import SAC
 from mpirl.commands.train import describe_settings, parse_flags
+from mpirl.config.files import RECORD_KEYS, read_config
+from mpirl.config.request import Request
 from mpirl.settings import Condition
-from mpirl.training.config_files import RECORD_KEYS, read_config
-from mpirl.training.request import Request
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WRITTEN_IN = "/tmp/stored-runs"

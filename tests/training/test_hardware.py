@@ -7,10 +7,10 @@ import torch
 from runs import tiny, tiny_command, weights
 
 import mpirl
+from mpirl import accel
+from mpirl.accel.backend import ComputeBackend
 from mpirl.mpi.launcher import child_environment
 from mpirl.mpi.world import World, get_world
-from mpirl.nets import kernels
-from mpirl.nets.arithmetic import Arithmetic
 from mpirl.training import hardware
 
 CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ PATHS = ("avx2", "avx512", "avx512_bf16")
 
 
 def pretend(patch, count):
-    patch.setattr(kernels, "usable_paths", lambda: PATHS[:count])
+    patch.setattr(accel, "usable_paths", lambda: PATHS[:count])
     patch.setattr(hardware, "has_bfloat16", lambda device: count == 3)
 
 
@@ -36,7 +36,7 @@ def pretend(patch, count):
 )
 def test_the_fastest_arithmetic_that_the_settings_allow(count, asked, chosen, monkeypatch):
     pretend(monkeypatch, count)
-    assert hardware.choose_arithmetic(*asked, CPU, World(None)) == Arithmetic(*chosen)
+    assert hardware.choose_backend(*asked, CPU, World(None)) == ComputeBackend(*chosen)
 
 
 def test_instructions_that_are_missing_are_refused(monkeypatch, tmp_path):
@@ -48,11 +48,11 @@ def test_instructions_that_are_missing_are_refused(monkeypatch, tmp_path):
 @pytest.mark.mpi(ranks=[2])
 def test_ranks_on_unequal_cpus_agree(comm, mpi_ranks, monkeypatch):
     pretend(monkeypatch, 3 if comm.rank == 0 else 1)
-    assert hardware.choose_arithmetic("auto", "auto", CPU, get_world()) == Arithmetic("avx2")
+    assert hardware.choose_backend("auto", "auto", CPU, get_world()) == ComputeBackend("avx2")
 
 
 def test_without_the_extension_torch_trains_to_the_same_weights(tmp_path, capsys):
-    hide = "import sys; sys.modules['mpirl.nets.kernels._native'] = None"
+    hide = "import sys; sys.modules['mpirl.accel._native'] = None"
     run = "import runpy; runpy.run_module('mpirl.run', run_name='__main__')"
     flags = tiny_command(tmp_path / "torch", alg="sac")[2:]
     command = [sys.executable, "-c", f"{hide}; {run}", *flags]

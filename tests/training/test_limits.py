@@ -14,13 +14,13 @@ from runs import DATA, TINY, params, tiny
 
 import mpirl
 from mpirl.commands import eval as eval_command
+from mpirl.config.files import read_config
+from mpirl.config.nesting import MAX_NESTING
 from mpirl.errors import UsageError
 from mpirl.logger import monitor
 from mpirl.memory import TooLargeError, counting_memory, node_memory, reserve
 from mpirl.mpi.world import World
 from mpirl.nets.mlp import MLP
-from mpirl.training.config_files import read_config
-from mpirl.training.nesting import MAX_NESTING
 
 MB = 10**6
 WEIGHTS = "weights of a network"

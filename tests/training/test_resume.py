@@ -96,7 +96,9 @@ def test_a_damaged_checkpoint_falls_back_aloud_and_rewinds_the_folder(
     file = checkpoints(stopped)[-1] / "worker-1.pt"
     data = bytearray(file.read_bytes())
     data[
-        data.index(saved(stopped, file.name)["0"]["memory"]["buffer"]["table"].numpy().tobytes())
+        data.index(
+            saved(stopped, file.name)["0"]["experience"]["buffer"]["table"].numpy().tobytes()
+        )
     ] ^= 1
     file.unlink()
     if damage != "gone":
@@ -163,7 +165,7 @@ def test_an_episode_that_cannot_be_rebuilt_begins_anew_aloud(cause, tmp_path, ca
     tiny(tmp_path, "td3", total_timesteps=48, **env)
     resume(tmp_path, total_timesteps=60)
     assert "this resume is not exact" in capsys.readouterr().out
-    starts = saved(tmp_path, "worker-0.pt")["0"]["memory"]["buffer"]["episodes"][:, 0]
+    starts = saved(tmp_path, "worker-0.pt")["0"]["experience"]["buffer"]["episodes"][:, 0]
     assert starts.tolist() == [0] * 48 + [48] * 12
 
 
@@ -217,7 +219,7 @@ def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):
     assert rows(tmp_path / "elastic") == rows_on_any_layout(tmp_path / "whole")
     for index in range(4):
         ours, theirs = (
-            saved(tmp_path / run, f"worker-{index}.pt")["0"]["memory"]["buffer"]["table"]
+            saved(tmp_path / run, f"worker-{index}.pt")["0"]["experience"]["buffer"]["table"]
             for run in ("elastic", "whole")
         )
         assert len(ours) == 120
@@ -228,7 +230,7 @@ def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):
 def test_a_fork_keeps_what_fits_and_says_what_does_not(whole, tmp_path, capsys):
     def fork(name, **changes):
         run = mpirl.train(init_from=whole, log_path=tmp_path / name, total_timesteps=0, **changes)
-        buffer = saved(run.path, "worker-0.pt")["0"]["memory"]["buffer"]
+        buffer = saved(run.path, "worker-0.pt")["0"]["experience"]["buffer"]
         return run.path, len(buffer["table"]), capsys.readouterr().out
 
     before = files(whole)

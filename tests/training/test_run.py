@@ -130,7 +130,9 @@ def test_a_run_uses_its_share_of_the_cores_unless_told_fewer(asked, tmp_path, mo
 
 def test_noise_repeat_holds_each_workers_draws(tmp_path):
     tiny(tmp_path, "ddpg", workers=2, noise_repeat=4, random_eps=1, total_buffer_size=144)
-    first, second = (saved(tmp_path, f"worker-{i}.pt")["0"]["memory"]["buffer"] for i in range(2))
+    first, second = (
+        saved(tmp_path, f"worker-{i}.pt")["0"]["experience"]["buffer"] for i in range(2)
+    )
     actions = torch.stack([buffer["table"][:, 12:14] for buffer in (first, second)])
     blocks = actions.view(-1, 4, 2)
     assert (blocks == blocks[:, :1]).all()

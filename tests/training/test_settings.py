@@ -9,8 +9,8 @@ import mpirl
 from mpirl import UsageError
 from mpirl.algorithms import ALGORITHMS
 from mpirl.commands.train import parse_flags
-from mpirl.training.config_files import PRESETS, read_config, totals
-from mpirl.training.request import Request
+from mpirl.config.files import PRESETS, read_config, totals
+from mpirl.config.request import Request
 
 
 def resolve(flags="", ranks=1, time_limit=50, **options):

@@ -1,6 +1,5 @@
 """From a meta-trained PEARL agent: infer z on one task, and go on there with soft actor-critic."""
 
-from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Kit
 from mpirl.algorithms.meta.pearl import PEARL_MODEL, PEARL_MODEL_FILE, context_rows
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, family_of
-from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.sac import SAC, SACLearner
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Fork, Stage
 from mpirl.envs.stepping import Options
 from mpirl.errors import UsageError
 from mpirl.mpi import faults
 from mpirl.nets.actor_critic import Critics, GaussianActor
-from mpirl.nets.conditioned import ConditionedActor, ConditionedMLP
-from mpirl.nets.policy import Policy
-from mpirl.nets.task_belief import TaskBelief, posterior
-from mpirl.rollout.exploration import Streams, sample_policy
+from mpirl.nets.models.conditioned import ConditionedActor, ConditionedMLP
+from mpirl.nets.models.task_belief import TaskBelief, posterior
+from mpirl.policy.policy import Policy
+from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, RunOf, setting
-from mpirl.state import State
+from mpirl.storage.state import Inherited
 
 _LENT = (
     *("env", "env_kwargs", "eval_env_kwargs", "hidden", "layers", "gamma", "reward_scale"),
@@ -68,9 +67,9 @@ class ConditionedKit(Kit):
     """Its actor and critics have the weights of a PEARL model, and hold their z."""
 
     def __init__(self, kit: Kit, meta: Policy, critics: dict[str, Any]) -> None:
-        assert isinstance(meta.recall, TaskBelief)
-        vars(self).update(vars(kit))
-        self._latent_size, self._weights = meta.recall.latent_size, critics
+        assert isinstance(meta.policy_state, TaskBelief)
+        super().__init__(kit.job)
+        self._latent_size, self._weights = meta.policy_state.latent_size, critics
         self._meta, self._wide = (
             meta,
             kit.resized(kit.obs_size + self._latent_size, kit.action_size),
@@ -95,7 +94,7 @@ class ConditionedKit(Kit):
 class FinetuneStage(OffPolicyStage):
     """All workers share the task, and z is the posterior mean given all of their steps."""
 
-    saved = (*OffPolicyStage.saved, "evidence", "meta")
+    saved = (*OffPolicyStage.saved, Inherited("evidence"), "meta")
 
     def __init__(self, job: Job, path: Path, task: int) -> None:
         self._file = PEARL_MODEL_FILE.read(path)
@@ -106,18 +105,18 @@ class FinetuneStage(OffPolicyStage):
             return SACLearner(settings, ConditionedKit(kit, meta, self._file["critics"]))
 
         super().__init__(job, make_learner, sample_policy)
-        if self.trainer.normalizer.describe() != meta.normalizer.describe():
+        if self.normalizer.describe() != meta.normalizer.describe():
             raise UsageError(f"meta_run has the inputs {meta.normalizer.describe()}: keep to them")
-        self.trainer.normalizer.load_state_dict(meta.normalizer.state_dict())
-        assert isinstance(meta.recall, TaskBelief)
-        self._belief, self._meta_normalizer = meta.recall, meta.normalizer
+        self.normalizer.load_state_dict(meta.normalizer.state_dict())
+        assert isinstance(meta.policy_state, TaskBelief)
+        self._belief, self._meta_normalizer = meta.policy_state, meta.normalizer
         self.policy.task, self.evidence = task, np.zeros(2 * self._belief.latent_size)
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"task": self.policy.task}
 
-    def act(self, streams: Streams) -> np.ndarray:
-        return self.explore(self.current_obs(), streams)
+    def act(self, rngs: Rngs) -> np.ndarray:
+        return self.explore(self.current_obs(), rngs)
 
     def cycle(self, limit: int) -> None:
         settings: Any = self.settings
@@ -126,15 +125,12 @@ class FinetuneStage(OffPolicyStage):
         if gathers or not settings.freeze_z:
             self._infer(self.done - before)
 
-    def adopt(
-        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
-    ) -> list[str]:
-        if "evidence" not in shared or {"task", "meta_run", "env", "env_kwargs"} & set(changed):
+    def warm_start(self, fork: Fork) -> list[str]:
+        if "evidence" not in fork.state or fork.changes("task", "meta_run", "env", "env_kwargs"):
             raise faults.shared(
                 UsageError("z holds for one task of one run: start from --meta_run, not init_from")
             )
-        self.evidence = np.asarray(shared["evidence"])
-        return super().adopt(shared, inherited, changed)
+        return super().warm_start(fork)
 
     def write_files(self, folder: Path) -> None:
         content = {name: self._file[name] for name in ("policy", "critics")}
@@ -145,12 +141,12 @@ class FinetuneStage(OffPolicyStage):
         """Collective."""
         summed = np.zeros_like(self.evidence)
         for worker in self.workers:
-            drawn = worker.memory.latest(new_steps, worker.rng)
+            drawn = worker.experience.latest(new_steps, worker.rng)
             rows = {name: self.job.tensor(column) for name, column in drawn.items()}
             context = context_rows(rows, self._meta_normalizer, self._belief.with_next)
             summed += self._belief.evidence(context).double().sum(dim=0).cpu().numpy()
         self.evidence = self.evidence + self.job.world.allreduce(summed)
         z = posterior(torch.from_numpy(self.evidence))[0]
-        for part in vars(self.trainer.learner).values():
+        for part in vars(self.learner).values():
             if isinstance(part, nn.Module):
                 part.get_buffer("mlp.z").copy_(z)

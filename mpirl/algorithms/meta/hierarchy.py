@@ -11,23 +11,26 @@ import numpy as np
 from torch import Tensor
 
 from mpirl import logger
-from mpirl.algorithms.batch_memory import reserve_batches
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
 from mpirl.algorithms.meta.pearl import PEARL, BeliefStage, PEARLLearner
-from mpirl.algorithms.meta.visits import TaskMemory
+from mpirl.algorithms.meta.task_replay import TaskReplay
 from mpirl.algorithms.sac import SAC, SACLearner
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import Metrics, captured
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.engine.off_policy.learner import Learner
+from mpirl.engine.stage import Stage
 from mpirl.envs.stepping import Step
 from mpirl.memory import reserve
-from mpirl.nets.recall import Recall
-from mpirl.nets.task_belief import GoalSetter, goal_inputs
+from mpirl.nets.models.task_belief import GoalSetter, goal_inputs
+from mpirl.nets.policy_state import PolicyState
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
-from mpirl.replay.transfer import absorb, restored
-from mpirl.rollout.exploration import Streams
+from mpirl.replay.transfer import merge_buffer, restored
+from mpirl.rollout.exploration import Rngs
 from mpirl.settings import BatchSize, Positive, PositiveCount, Share, setting
-from mpirl.state import State
+from mpirl.storage.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +51,12 @@ class HierarchicalPEARL(PEARL, without=("task_data",)):
         return [HierarchyStage(job, self)]
 
 
-class HierarchyMemory(TaskMemory):
+class HierarchyReplay(TaskReplay):
     """A task's buffer has a row for each goal, and its contexts keep single steps. One more buffer
     holds the steps of all tasks with their target state, which stays put while a goal stands.
     """
 
-    saved = (*TaskMemory.saved, "low", "goal", "start", "gain", "taken")
+    saved = (*TaskReplay.saved, "low", "goal", "start", "gain", "taken")
 
     def __init__(
         self, settings: HierarchicalPEARL, tasks: list[int], weight: float, sizes: tuple[int, int]
@@ -83,11 +86,11 @@ class HierarchyMemory(TaskMemory):
             self.buffers[self.task].add(**whole._asdict(), steps=self.taken)
             self.gain, self.taken = 0.0, 0
 
-    def absorb(self, state: State) -> bool:
+    def merge(self, state: State) -> bool:
         fits = state.get("low", {}).get("widths") == self.low.widths
         if fits:
-            absorb(self.low, restored(state["low"]))
-        return super().absorb(state) and fits
+            merge_buffer(self.low, restored(state["low"]))
+        return super().merge(state) and fits
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
         settings, rows = self.settings, super().minibatches(count, size, rng)
@@ -110,7 +113,7 @@ class HierarchyLearner(Learner):
         self.actor = self.low.actor
 
     @property
-    def belief(self) -> Recall:
+    def belief(self) -> PolicyState:
         return self.high.belief
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -124,20 +127,18 @@ class HierarchyLearner(Learner):
             "discount": settings.gamma ** (rows["steps"].squeeze(-1) - 1),
         }
 
+    @captured
     def update(self, batch: Batch) -> Metrics:
         extras = batch.extras
         low: Any = {name.removeprefix("low_"): extras[name] for name in extras if "low_" in name}
-        lower = self.low.update(Batch(**low, streams=batch.streams))
+        lower = self.low.update(Batch(**low, rngs=batch.rngs))
         upper = self.high.update(replace(batch, discount=extras["discount"]))
         return upper | {f"low/{name}": value for name, value in lower.items()}
 
     def goal_inputs(self, obs: Tensor, target: Tensor) -> Tensor:
         return goal_inputs(obs, target, self._normalizer, self.settings.goal_range)
 
-    def branch(self, batch: Batch) -> bool:
-        return True
-
-    def recall(self) -> Recall:
+    def policy_state(self) -> PolicyState:
         settings = self.settings
         return GoalSetter(
             self.high.belief, self.high.actor, settings.goal_steps, settings.goal_range
@@ -151,24 +152,24 @@ class HierarchyStage(BeliefStage):
         reserve(size, "the lower level's buffers", "lower --buffer_size", workers=settings.workers)
         reserve_batches(job, settings.low_batch_size, self.learner.low, "--low_batch_size")
 
-    def make_memory(self, index: int) -> HierarchyMemory:
+    def make_experience(self, index: int) -> HierarchyReplay:
         env, settings = self.job.env, self.settings
         assert isinstance(settings, HierarchicalPEARL)
         tasks = self.family.share(index, settings.workers)
         weight = self.family.weight(index, settings.workers)
-        return HierarchyMemory(settings, tasks, weight, (env.layout.size, env.actions.size))
+        return HierarchyReplay(settings, tasks, weight, (env.layout.size, env.actions.size))
 
-    def act(self, streams: Streams) -> np.ndarray:
+    def act(self, rngs: Rngs) -> np.ndarray:
         """Every worker draws a goal, so that its stream does not depend on the others'."""
         obs = self.current_obs()
-        goals = self.exploration(self.learner.high.actor, self.believing(obs), streams)
+        goals = self.exploration(self.learner.high.actor, self.believing(obs), rngs)
         for worker, goal in zip(self.workers, goals, strict=True):
-            memory: Any = worker.memory
+            memory: Any = worker.experience
             if memory.taken == 0:
                 memory.start, memory.goal = worker.env.obs, goal
-        return super().act(streams)
+        return super().act(rngs)
 
-    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
-        memories: list[Any] = [worker.memory for worker in self.workers]
+    def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
+        memories: list[Any] = [worker.experience for worker in self.workers]
         targets = self.job.tensor(np.stack([memory.target for memory in memories]))
-        return self.exploration(self.learner.actor, self.learner.goal_inputs(obs, targets), streams)
+        return self.exploration(self.learner.actor, self.learner.goal_inputs(obs, targets), rngs)

@@ -1,27 +1,25 @@
 """Soft actor-critic that sees the posterior of a pre-trained, frozen neural process."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from annotated_types import Interval
 
-from mpirl.algorithms.batch_memory import reserve_batches
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Kit
 from mpirl.algorithms.meta.process import FIRST_RATE, TARGETS, TESTED_TASKS, ProcessStage
-from mpirl.algorithms.meta.surveys import SurveyStage
+from mpirl.algorithms.meta.random_collection import RandomCollectionStage
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, Many, TaskSettings, family_of
-from mpirl.algorithms.off_policy import OffPolicyStage
 from mpirl.algorithms.sac import SAC, SACLearner
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Fork, Stage
 from mpirl.envs.stepping import Options
-from mpirl.nets.neural_process import Aggregation, NeuralProcess
+from mpirl.nets.models.neural_process import Aggregation, NeuralProcess
 from mpirl.rollout.exploration import sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Positive, PositiveCount, Width, setting
-from mpirl.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +42,7 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
 
     def stages(self, job: Job) -> list[Stage]:
         family, env = family_of(job), job.env
-        kit, hidden = Kit(job, self, env.layout.size), [self.process_hidden] * 2
+        kit, hidden = Kit(job), [self.process_hidden] * 2
         form = self.latent_size, self.aggregation, self.latent_samples
         process = NeuralProcess(kit.obs_size, kit.action_size, hidden, *form, kit.rng).to(
             job.device
@@ -53,10 +51,11 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
         tested_each = math.ceil(min(len(family.test), TESTED_TASKS) / len(job.hosted))
         rows = max(self.tasks_each, tested_each) * (self.context_size + TARGETS)
         reserve_batches(job, rows, process.encoder, "--meta_batch or --context_size")
-        survey = SurveyStage(job.for_stage("survey", self, env), family, process)
+        survey = RandomCollectionStage(job.for_stage("survey", self, env), family, process)
         optimizer = kit.optimizer(process.parameters(), FIRST_RATE)
         fitting = ProcessStage(survey, process, optimizer, self.process_updates)
-        return [survey, fitting, ManyTaskStage(job.remembering(process), family.training, fitting)]
+        augmented = replace(job, envs=job.envs.augmented(process))
+        return [survey, fitting, ManyTaskStage(augmented, family.training, fitting)]
 
 
 class ManyTaskStage(OffPolicyStage):
@@ -66,10 +65,11 @@ class ManyTaskStage(OffPolicyStage):
         super().__init__(job, SACLearner, sample_policy)
         self._tasks, self._fitting = tasks, fitting
 
-    def adopt_memories(self, inherited: Callable[[int], Iterable[State]]) -> list[str]:
-        if self._fitting.done < self._fitting.budget:
-            return ["not kept, since the process changes: the buffers"]
-        return super().adopt_memories(inherited)
+    def why_not_inherit_buffers(self, fork: Fork) -> str | None:
+        is_refitted = self._fitting.done < self._fitting.budget
+        return super().why_not_inherit_buffers(fork) or (
+            "the process changes" if is_refitted else None
+        )
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"task": self._tasks[worker.rng.integers(len(self._tasks))]}

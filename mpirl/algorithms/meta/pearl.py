@@ -2,7 +2,7 @@
 infers from some of its transitions.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,28 +12,30 @@ import torch
 from annotated_types import Interval
 from torch import Tensor
 
-from mpirl.algorithms.batch_memory import reserve_batches
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
+from mpirl.algorithms.meta.task_replay import TaskReplay
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskData, TaskSettings, family_of
-from mpirl.algorithms.meta.visits import TaskMemory
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import Metrics, captured
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.engine.off_policy.learner import Learner
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Stage
 from mpirl.envs.stepping import Options
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.nets.actor_critic import GaussianActor, move_towards, squashed, target_of
+from mpirl.nets.models.task_belief import TaskBelief, context_of, kl_from_prior
 from mpirl.nets.normalizer import Normalizer
-from mpirl.nets.recall import Recall, Transition
-from mpirl.nets.stored import FileFormat
-from mpirl.nets.task_belief import TaskBelief, context_of, kl_from_prior
+from mpirl.nets.policy_state import PolicyState, Transition
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
-from mpirl.rollout.exploration import Streams, sample_policy
+from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
 from mpirl.settings.replay import PRIORITIES, OffPolicySettings
-from mpirl.state import State
+from mpirl.storage.file_format import FileFormat
 
 PEARL_MODEL, PEARL_MODEL_FILE = "pearl_model.pt", FileFormat("mpirl PEARL model", version=1)
 _NOT_FOR_PEARL = (*NOT_FOR_TASKS, *PRIORITIES, "n_step", "normalize_rewards")
@@ -119,6 +121,7 @@ class PEARLLearner(Learner):
         task_weight = row_weight.unflatten(1, (context.shape[1], -1))[..., 0].contiguous()
         return {"context": context, "row_weight": row_weight, "task_weight": task_weight}
 
+    @captured
     def update(self, batch: Batch) -> Metrics:
         settings = self.settings
         batch = replace(batch, weight=batch.extras["row_weight"])
@@ -151,10 +154,7 @@ class PEARLLearner(Learner):
         penalty = 2 * self.settings.policy_l2 * head.square().mean(dim=-1)
         return value_loss, batch.mean(penalty - soft_value), log_prob
 
-    def branch(self, batch: Batch) -> bool:
-        return True
-
-    def recall(self) -> Recall:
+    def policy_state(self) -> PolicyState:
         return self.belief
 
 
@@ -162,7 +162,8 @@ class BeliefStage(OffPolicyStage):
     """Each worker has its own tasks, so contexts and z never travel."""
 
     saved = (*OffPolicyStage.saved, "data")
-    workers: list[Worker[TaskMemory]]
+    workers: list[Worker[TaskReplay]]
+    learner: Any
 
     def __init__(self, job: Job, make_learner: Callable[[Any, Kit], Learner]) -> None:
         settings: Any = job.settings
@@ -177,51 +178,39 @@ class BeliefStage(OffPolicyStage):
         size = len(self.family.share(0, workers)) * settings.prior_steps * self.row_bytes
         reserve(size, "the tasks' contexts", "lower --prior_steps", workers=workers)
         super().__init__(job, make_learner, sample_policy)
-        learner: Any = self.trainer.learner
-        self.learner = learner
         rows = settings.tasks_each * settings.context_size
-        reserve_batches(job, rows, learner.belief, "--meta_batch or --context_size")
+        reserve_batches(job, rows, self.learner.belief, "--meta_batch or --context_size")
 
-    def make_memory(self, index: int) -> TaskMemory:
+    def make_experience(self, index: int) -> TaskReplay:
         env, tasks = self.job.env, self.family.share(index, self.settings.workers)
         sizes = env.layout.size, env.actions.size
         weight = self.family.weight(index, self.settings.workers)
-        return TaskMemory(self.settings, tasks, weight, self.data.buffers(tasks), sizes)
+        return TaskReplay(self.settings, tasks, weight, self.data.buffers(tasks), sizes)
 
-    def episode_options(self, worker: Worker[TaskMemory]) -> Options:
-        return {"task": worker.memory.begin_episode(self._infer, worker.rng)}
+    def episode_options(self, worker: Worker[TaskReplay]) -> Options:
+        return {"task": worker.experience.begin_episode(self._infer, worker.rng)}
 
     def cycle(self, limit: int) -> None:
         if self.done == 0 and self.data.state_dict():
             self._observe_datasets()
         super().cycle(limit)
 
-    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
-        return self.exploration(self.learner.actor, self.believing(obs), streams)
+    def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
+        return self.exploration(self.learner.actor, self.believing(obs), rngs)
 
     def believing(self, obs: Tensor) -> Tensor:
-        z = self.job.tensor(np.stack([worker.memory.z for worker in self.workers]))
-        return with_z(self.trainer.normalizer(obs), z)
-
-    def adopt_memories(self, inherited: Callable[[int], Iterable[State]]) -> list[str]:
-        """A worker takes the tasks that it has in common with those that it inherits from."""
-        lost = False
-        for worker in self.workers:
-            for state in inherited(worker.index):
-                lost |= not worker.memory.absorb(state.get("memory") or {})
-        return ["not kept, since the tasks are dealt otherwise: some buffers"] * lost
+        z = self.job.tensor(np.stack([worker.experience.z for worker in self.workers]))
+        return with_z(self.normalizer(obs), z)
 
     def _observe_datasets(self) -> None:
         """Collective."""
-        drawn = [worker.memory.spread_over_stored(worker.rng) for worker in self.workers]
-        self.trainer.observe(drawn)
+        drawn = [worker.experience.spread_over_stored(worker.rng) for worker in self.workers]
+        self.observe(drawn)
 
     @torch.no_grad()
     def _infer(self, context: Rows) -> tuple[np.ndarray, np.ndarray]:
         belief, rows = self.learner.belief, {k: self.job.tensor(v) for k, v in context.items()}
-        mean, variance = belief.infer(
-            context_rows(rows, self.trainer.normalizer, belief.with_next)[None]
-        )
+        mean, variance = belief.infer(context_rows(rows, self.normalizer, belief.with_next)[None])
         return mean[0].cpu().numpy(), variance[0].cpu().numpy()
 
 

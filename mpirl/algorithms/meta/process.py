@@ -1,6 +1,5 @@
 """The stage that fits a neural process to a survey, and its loss."""
 
-from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.fitting import FittingStage
-from mpirl.algorithms.meta.surveys import SurveyStage, by_task, wander
+from mpirl.algorithms.meta.random_collection import (
+    RandomCollectionStage,
+    by_task,
+    sticky_random_action,
+)
+from mpirl.engine.stage import Fork
+from mpirl.engine.supervised import FittingStage
 from mpirl.envs.process_state import restore_callers_state
-from mpirl.nets.neural_process import NeuralProcess
-from mpirl.nets.task_belief import kl_from_prior
+from mpirl.nets.models.neural_process import NeuralProcess
+from mpirl.nets.models.task_belief import kl_from_prior
 from mpirl.optim import MpiOptimizer
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.rollout.streams import Purpose, episode_seed, stream
-from mpirl.state import State
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 TARGETS = 32  # of a task, in an update
 TESTED_TASKS = 100
@@ -31,10 +34,10 @@ def process_loss(errors: Tensor, mean: Tensor, variance: Tensor, weight: Tensor)
     return (weight * (errors.square().sum(dim=(1, 2)) / 2 + kl_from_prior(mean, variance))).mean()
 
 
-class ProcessLesson:
+class ProcessObjective:
     """A context is a stretch of one episode, as it will be in use, of any length from 0."""
 
-    def __init__(self, process: NeuralProcess, survey: SurveyStage) -> None:
+    def __init__(self, process: NeuralProcess, survey: RandomCollectionStage) -> None:
         self._process, self._survey, self._job = process, survey, survey.job
         settings: Any = survey.job.settings
         weights = [survey.family.weight(index, settings.workers) for index in self._job.hosted]
@@ -44,7 +47,7 @@ class ProcessLesson:
     def loss(self) -> Tensor:
         settings, drawn = self._settings, []
         for worker in self._survey.workers:
-            buffers, rng = worker.memory.buffers, worker.rng
+            buffers, rng = worker.experience.buffers, worker.rng
             for task in rng.choice(buffers.tasks, settings.tasks_each):
                 context, length = buffers.stretch(task, settings.context_size, rng)
                 noise = rng.standard_normal(settings.latent_size, np.float32)
@@ -78,7 +81,7 @@ class ProcessLesson:
     def _walk(self, number: int, part: int) -> Rows:
         task = self._survey.family.test[number]
         env, size = self._job.env, self._settings.context_size
-        rng = stream(self._settings.seed, Purpose.HELD_OUT, number, part)
+        rng = seeded_rng(self._settings.seed, SeedDomain.HELD_OUT, number, part)
         buffer, action, over = (
             ReplayBuffer(size, self._survey.widths),
             env.actions.random(rng),
@@ -87,7 +90,7 @@ class ProcessLesson:
         for _ in range(size):
             if over:
                 env.reset(episode_seed(rng), {"task": task})
-            step = env.step((action := wander(action, rng)).astype(np.float32))
+            step = env.step((action := sticky_random_action(action, rng)).astype(np.float32))
             buffer.add(**step._asdict())
             over = step.ends_episode
         restore_callers_state()
@@ -96,21 +99,23 @@ class ProcessLesson:
 
 class ProcessStage(FittingStage):
     def __init__(
-        self, survey: SurveyStage, process: NeuralProcess, optimizer: MpiOptimizer, updates: int
+        self,
+        survey: RandomCollectionStage,
+        process: NeuralProcess,
+        optimizer: MpiOptimizer,
+        updates: int,
     ) -> None:
         job, self._survey = replace(survey.job, name="process"), survey
-        super().__init__(job, process, optimizer, ProcessLesson(process, survey), updates)
+        super().__init__(job, process, optimizer, ProcessObjective(process, survey), updates)
 
     def cycle(self, limit: int) -> None:
         self.optimizer.lr = FIRST_RATE * (1 - self.done / self.budget)
         super().cycle(limit)
 
-    def adopt(
-        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
-    ) -> list[str]:
+    def warm_start(self, fork: Fork) -> list[str]:
         """A process that was finished stays frozen, or the latents in SAC's buffers go stale."""
-        notes = super().adopt(shared, inherited, changed)
-        is_other = {"env", "env_kwargs", "aggregation", "process_updates"} & set(changed)
-        if not notes and not is_other and shared["done"] == self.budget:
+        notes = super().warm_start(fork)
+        is_other = fork.changes("env", "env_kwargs", "aggregation", "process_updates")
+        if not notes and not is_other and fork.state["done"] == self.budget:
             self.done, self._survey.done = self.budget, self._survey.budget
         return notes

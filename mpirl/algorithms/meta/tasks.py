@@ -8,9 +8,9 @@ from typing import Annotated
 import numpy as np
 from annotated_types import Interval
 
-from mpirl.algorithms.cloning import CLONING
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.stored_data import StoredData
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.cloning import CLONING
+from mpirl.engine.stored_data import StoredData
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
 from mpirl.envs.tasks.family import Family
@@ -19,7 +19,7 @@ from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.samplers import UniformSampler
 from mpirl.settings import Settings, Width, setting
 from mpirl.settings.replay import HINDSIGHT
-from mpirl.state import State
+from mpirl.storage.state import State
 
 # Of SAC's settings, those that have no meaning where the task is hidden or z is an input.
 NOT_FOR_TASKS = (*HINDSIGHT, *CLONING, "relative_goals", "observe_achieved_goal")
@@ -31,7 +31,9 @@ class TaskSettings(Settings):
     """Settings of the algorithms that learn to infer a hidden task."""
 
     latent_size: Width = setting(5, "Size of z, which stands for the task.")
-    meta_batch: Many = setting(16, "Tasks in an update, of all workers together.", dealt=True)
+    meta_batch: Many = setting(
+        16, "Tasks in an update, of all workers together.", split_over_workers=True
+    )
     context_size: Many = setting(64, "Transitions of a task from which z is inferred.")
     task_data: str | None = setting(
         None, "An episode file with task ids, or a folder of them, to fill the buffers.", path=True

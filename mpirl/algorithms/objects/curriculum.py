@@ -1,23 +1,24 @@
 """The progressive curriculum: goals move out along the object's path as the robot gets better."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.off_policy import OffPolicyStage
+from mpirl.accel.backend import TORCH, computing_with
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.rewards import RewardShaper
+from mpirl.engine.stage import Fork
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import FlatEnv, FlatWrapper, Options, Step
-from mpirl.nets.arithmetic import PLAIN, computing_with
-from mpirl.nets.trajectories import TrajectoryModel
-from mpirl.rewards.shaping import Rewards
-from mpirl.rollout.evaluation import Scores
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.nets.models.trajectories import TrajectoryModel
+from mpirl.rollout.episodes import Scores
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 from mpirl.rollout.worker import Worker
-from mpirl.state import State
+from mpirl.storage.state import Inherited
 
 
 class ImaginedGoalEnv(FlatWrapper):
@@ -32,7 +33,7 @@ class ImaginedGoalEnv(FlatWrapper):
         self.obs, self._is_imagined, layout = self.inner.obs.copy(), bool(options), self.layout
         if options:
             obs = torch.from_numpy(self.obs[None]).to(self._model.scale.device)
-            with torch.no_grad(), computing_with(PLAIN):
+            with torch.no_grad(), computing_with(TORCH):
                 goals = obs[:, layout.achieved], obs[:, layout.desired]
                 self.obs[layout.desired] = self._model.imagine(*goals, options["ahead"]).cpu()
 
@@ -58,13 +59,17 @@ class CurriculumStage(OffPolicyStage):
     The probes steer training, so `steps` counts theirs too. The budget is the workers' alone.
     """
 
-    saved = (*OffPolicyStage.saved, "k_max")
+    saved = (*OffPolicyStage.saved, Inherited("k_max"))
 
-    def __init__(self, job: Job, learner: Any, model: TrajectoryModel, rewards: Rewards) -> None:
+    def __init__(
+        self, job: Job, learner: Any, model: TrajectoryModel, shapers: Sequence[RewardShaper]
+    ) -> None:
         settings: Any = job.settings
-        task = job.goal_task
-        job = job.wrapped(lambda env: ImaginedGoalEnv(env, model, task))
-        super().__init__(job, learner, settings.exploration(), rewards=rewards)
+        task = job.envs.goal_task
+        job = replace(
+            job, envs=job.envs.wrapped(lambda env: ImaginedGoalEnv(env, model, task), task)
+        )
+        super().__init__(job, learner, settings.exploration(), shapers=shapers)
         self._rules, self._horizon, self.k_max = settings, model.horizon, 1
 
     def episode_options(self, worker: Worker[Any]) -> Options:
@@ -78,17 +83,16 @@ class CurriculumStage(OffPolicyStage):
         super().cycle(min(limit, interval - self.done % interval))
         self.steps += steps_of_probes
         if self.done % interval == 0 and self.k_max < self._horizon:
-            with self.job.timing("env"):
+            with self.job.stopwatch.timing("env"):
                 scores = self._probe()
             self.steps += round(scores["length"] * self._rules.probe_episodes)
             if scores["success_rate"] >= self._rules.probe_success:
                 self.k_max += 1
 
-    def adopt(
-        self, shared: State, inherited: Callable[[int], Iterable[State]], changed: Collection[str]
-    ) -> list[str]:
-        self.k_max = min(shared.get("k_max", 1), self._horizon)
-        return super().adopt(shared, inherited, changed)
+    def warm_start(self, fork: Fork) -> list[str]:
+        notes = super().warm_start(fork)
+        self.k_max = min(self.k_max, self._horizon)
+        return notes
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"k_max": self.k_max}
@@ -96,6 +100,6 @@ class CurriculumStage(OffPolicyStage):
     def _probe(self) -> Scores:
         """The mean scores of fresh episodes whose goal is `k_max` steps ahead. Collective."""
         job = self.job
-        seed = episode_seed(stream(job.settings.seed, Purpose.PROBE, self.done))
-        tester = replace(job.tester, env=job.env, seed=seed, options={"ahead": self.k_max})
+        seed = episode_seed(seeded_rng(job.settings.seed, SeedDomain.PROBE, self.done))
+        tester = replace(job.envs.tester, env=job.env, seed=seed, options={"ahead": self.k_max})
         return tester.evaluate(self.policy, self._rules.probe_episodes, job.world)

@@ -5,12 +5,13 @@ would move itself.
 from dataclasses import dataclass
 from functools import partial
 
-from mpirl.algorithms.ddpg import HER, DDPGLearner
-from mpirl.algorithms.job import Job
+from mpirl.algorithms.ddpg import DDPGLearner
+from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
-from mpirl.rewards.locomotion import Form
+from mpirl.algorithms.objects.locomotion_rewards import Form
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Stage
 from mpirl.settings import setting
 
 
@@ -30,4 +31,4 @@ class DDPGBD(HER, ObjectSettings):
             learner = partial(DDPGLearner, critics=count)
         else:
             learner = partial(DDPGLearner, lowest_reward=-count)
-        return [*object_stages, OffPolicyStage(job, learner, self.exploration(), rewards=rewards)]
+        return [*object_stages, OffPolicyStage(job, learner, self.exploration(), shapers=[rewards])]

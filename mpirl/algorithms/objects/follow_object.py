@@ -8,27 +8,27 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
-from mpirl.algorithms.batch_memory import reserve_batches
-from mpirl.algorithms.cloning import CLONING
-from mpirl.algorithms.ddpg import HER, DDPGLearner
-from mpirl.algorithms.fitting import FittingStage
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.ddpg import DDPGLearner
+from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.curriculum import CurriculumStage
+from mpirl.algorithms.objects.goal_part_rewards import GoalPartRewards
 from mpirl.algorithms.objects.moving import MovingObjectSettings, moving_stage, object_env
-from mpirl.algorithms.objects.partners import Partner
-from mpirl.algorithms.objects.paths import PathLesson, PathStage
+from mpirl.algorithms.objects.object_agents import ObjectAgent
+from mpirl.algorithms.objects.paths import PathObjective, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.off_policy.cloning import CLONING
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Stage
+from mpirl.engine.supervised import FittingStage
 from mpirl.envs.boundary import time_limit
 from mpirl.envs.making import EnvSource, env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.errors import UsageError
 from mpirl.memory import reserve_test_episodes
-from mpirl.nets.trajectories import Subgoals, TrajectoryModel
-from mpirl.rewards.goal_parts import GoalPartRewards
-from mpirl.rewards.shaping import TASK_REWARD, Rewards
+from mpirl.nets.models.trajectories import Subgoals, TrajectoryModel
 from mpirl.rollout.episodes import ENDLESS_CAP
 from mpirl.settings import Condition, PositiveCount, Share, Width, setting
 from mpirl.settings.conditions import EnvCondition
@@ -39,7 +39,7 @@ _FIXED = Condition("subgoals=fixed", lambda s: s.subgoals == "fixed")
 
 
 def _has_several_objects(job: Job) -> bool:
-    views = ObjectViews(job.env, env_name(job.settings.env), job.cleanup)
+    views = ObjectViews(job.env, env_name(job.settings.env), job.envs.factory.cleanup)
     return object_env(job, views.whole_task).layout.goal_size < job.env.layout.goal_size
 
 
@@ -79,7 +79,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
     )
 
     def stages(self, job: Job) -> list[Stage]:
-        views = ObjectViews(job.env, env_name(self.env), job.cleanup)
+        views = ObjectViews(job.env, env_name(self.env), job.envs.factory.cleanup)
         job.require_goals()
         earlier, model = self._trajectory_stages(job, views)
         layout, robots = job.env.layout, robot_views(job.env, env_name(self.env))
@@ -87,23 +87,23 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             raise UsageError(f"actors=per_robot needs two robots, unlike {env_name(self.env)}")
         part_size = model.goal_size if self.critic_per_object else layout.goal_size
         if self.subgoals == "fixed":
-            recall = Subgoals(layout.own_size, layout.goal_size, self.subgoal_steps, model)
-            task, job = job.goal_task, job.remembering(recall)
-            job.goal_task = task.widened(recall.layout)
-            job.settings = replace(
-                self, mirrors=[_doubled(m, layout.goal_size) for m in self.mirrors]
-            )
+            policy_state = Subgoals(layout.own_size, layout.goal_size, self.subgoal_steps, model)
+            envs = job.envs.augmented(policy_state, job.envs.goal_task.widened(policy_state.layout))
+            mirrors = [_doubled(mirror, layout.goal_size) for mirror in self.mirrors]
+            job = replace(job, settings=replace(self, mirrors=mirrors), envs=envs)
 
         critics = job.env.layout.goal_size // part_size
-        rewards: Rewards = TASK_REWARD
+        shapers = []
         if critics > 1:
-            rewards = GoalPartRewards(job.goal_task, part_size, self.reward_transform)
+            shapers.append(GoalPartRewards(job.envs.goal_task, part_size, self.reward_transform))
         learner: Any = partial(DDPGLearner, critics=critics)
         if self.actors == "per_robot":
-            learner = partial(TeamLearner, views=robots, partner=Partner(), critics=critics)
+            learner = partial(
+                TeamLearner, views=robots, object_agent=ObjectAgent(), critics=critics
+            )
         if self.subgoals == "fixed":
-            return [*earlier, OffPolicyStage(job, learner, self.exploration(), rewards=rewards)]
-        return [*earlier, CurriculumStage(job, learner, model, rewards)]
+            return [*earlier, OffPolicyStage(job, learner, self.exploration(), shapers=shapers)]
+        return [*earlier, CurriculumStage(job, learner, model, shapers)]
 
     def _trajectory_stages(
         self, job: Job, views: ObjectViews
@@ -114,8 +114,8 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
                 f"the goal of {env_name(self.env)} must be its objects' goals in a row"
             )
         moving = moving_stage(job, views.whole_task, env, views.for_new_goal(0, env.layout))
-        kit, hidden = Kit(moving.job, moving.settings, 0), [self.trajectory_hidden] * 3
-        horizon = time_limit(env.env) or moving.job.tester.cap.given or ENDLESS_CAP
+        kit, hidden = Kit(moving.job), [self.trajectory_hidden] * 3
+        horizon = time_limit(env.env) or moving.job.envs.tester.cap.given or ENDLESS_CAP
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
         paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
         reserve_test_episodes(self.probe_episodes, "probe_episodes")
@@ -125,7 +125,7 @@ class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
             replace(moving.job, name="trajectory"),
             model,
             kit.optimizer(model.parameters(), self.object_lr),
-            PathLesson(model, paths, moving, interval),
+            PathObjective(model, paths, moving, interval),
             self.trajectory_updates,
         )
         return [moving, paths, fitting], model

@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.algorithms.curiosity.novelty import Novelty
 from mpirl.algorithms.ddpg import DDPGLearner
-from mpirl.algorithms.fitting import FittingStage
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.learner import Kit
+from mpirl.algorithms.objects.locomotion_rewards import Form, LocomotionRewards
 from mpirl.algorithms.objects.moving import LEARNED, MovingObjectSettings, moving_stage, object_env
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.algorithms.objects.object_model import OBJECT_MODEL, ObjectModel, load_object_models
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Stage
+from mpirl.engine.supervised import FittingStage
 from mpirl.envs.making import env_name
 from mpirl.envs.objects.views import ObjectViews
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import Rows
-from mpirl.rewards.locomotion import Form, LocomotionRewards
-from mpirl.rewards.novelty import Novelty
-from mpirl.rewards.object_model import OBJECT_MODEL, ObjectModel, load_object_models
-from mpirl.rollout.streams import Purpose, stream
+from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.settings import PositiveCount, setting
 
 HELD_OUT_SHARE, HELD_OUT_ROWS = 0.1, 4096  # the newest of each buffer; and how many a test draws
@@ -55,7 +55,7 @@ def distillation_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Te
 
 
 @dataclass(frozen=True)
-class ObjectLesson:
+class ObjectObjective:
     """Lowers an `error` on hindsight batches of the object's buffers."""
 
     model: ObjectModel
@@ -63,21 +63,21 @@ class ObjectLesson:
     error: Callable[[ObjectModel, Tensor, Tensor, Tensor], Tensor]
 
     def loss(self) -> Tensor:
-        return self._error(self.source.streams, self.source.settings.batch_size, held_out=False)
+        return self._error(self.source.rngs, self.source.settings.batch_size, held_out=False)
 
     def test(self) -> dict[str, Tensor]:
         job = self.source.job
-        streams = [stream(job.settings.seed, Purpose.HELD_OUT, index) for index in job.hosted]
+        rngs = [seeded_rng(job.settings.seed, SeedDomain.HELD_OUT, index) for index in job.hosted]
         size = -(-HELD_OUT_ROWS // job.settings.workers)
-        return {"error": self._error(streams, size, held_out=True)}
+        return {"error": self._error(rngs, size, held_out=True)}
 
-    def _error(self, streams: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
+    def _error(self, rngs: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
         drawn: list[Rows] = []
-        for worker, rng in zip(self.source.workers, streams, strict=True):
-            buffer = worker.memory.buffer
+        for worker, rng in zip(self.source.workers, rngs, strict=True):
+            buffer = worker.experience.buffer
             border = buffer.added - max(1, int(HELD_OUT_SHARE * len(buffer)))
             span = (border, buffer.added) if held_out else (buffer.oldest, border)
-            drawn.append(worker.memory.sampler.read(buffer, rng.integers(*span, size), rng))
+            drawn.append(worker.experience.sampler.read(buffer, rng.integers(*span, size), rng))
         obs, next_obs, action = self.source.job.columns(drawn, "obs", "next_obs", "action")
         return self.error(
             self.model, self.model.normalizer(obs), self.model.normalizer(next_obs), action
@@ -93,9 +93,9 @@ def _learning(
     for_new_goal = views.for_new_goal(number, env.layout)
     moving = moving_stage(job, views.tasks[number], env, for_new_goal, f"object{suffix}")
     her = moving.settings
-    normalizer, learner = moving.trainer.normalizer, moving.trainer.learner
+    normalizer, learner = moving.normalizer, moving.learner
     assert isinstance(learner, DDPGLearner)
-    kit, hidden = Kit(moving.job, her, normalizer.size), [her.hidden] * her.layers
+    kit, hidden = Kit(moving.job), [her.hidden] * her.layers
     inverse = kit.network(2 * kit.obs_size, kit.action_size)
     model = ObjectModel(normalizer, learner.actor, learner.critic, inverse)
     fitted: list[tuple[str, nn.Module, Any, int]]
@@ -106,11 +106,11 @@ def _learning(
     stages: list[Stage] = [moving]
     for name, network, error, updates in fitted:
         optimizer = kit.optimizer(network.parameters(), job.settings.object_lr)
-        own_job, lesson = (
+        own_job, objective = (
             replace(moving.job, name=name + suffix),
-            ObjectLesson(model, moving, error),
+            ObjectObjective(model, moving, error),
         )
-        stages.append(FittingStage(own_job, network, optimizer, lesson, updates))
+        stages.append(FittingStage(own_job, network, optimizer, objective, updates))
     return stages, model
 
 
@@ -120,7 +120,7 @@ def locomotion_stages(
     """The stages that learn the object models, or none if they are loaded; and their rewards."""
     settings = job.settings
     assert isinstance(settings, ObjectSettings)
-    views = ObjectViews(job.env, env_name(settings.env), job.cleanup)
+    views = ObjectViews(job.env, env_name(settings.env), job.envs.factory.cleanup)
     job.require_goals()
     envs = [object_env(job, task) for task in views.tasks]
     stages: list[Stage] = []

@@ -1,33 +1,34 @@
 """Robots and their object learn as a team: MADDPG (Lowe et al. 2017) with hindsight, and kin."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from mpirl.algorithms.cloning import CLONING
-from mpirl.algorithms.ddpg import HER
-from mpirl.algorithms.job import Job
+from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
-from mpirl.algorithms.objects.partners import (
+from mpirl.algorithms.objects.object_agents import (
     ActuatedObject,
     EstimatedObject,
     FrozenObject,
     LearningObject,
-    Partner,
+    ObjectAgent,
 )
 from mpirl.algorithms.objects.team import CriticInputs, TeamLearner
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.cloning import CLONING
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.rewards import RewardShaper
+from mpirl.engine.stage import Stage
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
 from mpirl.envs.stepping import FlatEnv, Options
 from mpirl.errors import UsageError
-from mpirl.rewards.shaping import TASK_REWARD, Rewards
-from mpirl.rollout.exploration import GaussianNoise, Streams
+from mpirl.rollout.exploration import GaussianNoise, Rngs
 from mpirl.rollout.worker import Worker
 from mpirl.settings import NonNegative, Share, setting
 from mpirl.settings.conditions import EnvCondition
@@ -77,11 +78,17 @@ class MADDPG(TeamSettings):
         robots = robot_views(job.env, env_name(self.env))
         learner = partial(TeamLearner, views=robots, inputs=self.critic_inputs)
         if robots[1:] and not self.rate(len(robots)):
-            return [OffPolicyStage(job, partial(learner, partner=Partner()), self.exploration())]
-        views = ObjectViews(job.env, env_name(self.env), job.cleanup)
+            return [
+                OffPolicyStage(
+                    job, partial(learner, object_agent=ObjectAgent()), self.exploration()
+                )
+            ]
+        views = ObjectViews(job.env, env_name(self.env), job.envs.factory.cleanup)
         actuated = _actuated(job, views)
-        partner = self.object_agent(job, views, actuated.env.actions.size - job.env.actions.size)
-        return [TeamStage(actuated, learner, partner, self.rate(len(robots)))]
+        object_agent = self.object_agent(
+            job, views, actuated.env.actions.size - job.env.actions.size
+        )
+        return [TeamStage(actuated, learner, object_agent, self.rate(len(robots)))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,14 +120,17 @@ class MADDPGBD(TeamSettings, ObjectSettings):
 
     def stages(self, job: Job) -> list[Stage]:
         earlier, rewards = locomotion_stages(job, "summed")
-        robots, partner = robot_views(job.env, env_name(self.env)), FrozenObject(rewards)
+        robots, object_agent = robot_views(job.env, env_name(self.env)), FrozenObject(rewards)
         actuated = _actuated(job, rewards.views)
-        if actuated.env.actions.size != job.env.actions.size + partner.action_size:
+        if actuated.env.actions.size != job.env.actions.size + object_agent.action_size:
             raise UsageError(
                 f"maddpg_bd needs one object view for each object, unlike {env_name(self.env)}"
             )
         learner = partial(TeamLearner, views=robots, lowest_reward=-1 - rewards.views.count)
-        return [*earlier, TeamStage(actuated, learner, partner, self.rate(len(robots)), rewards)]
+        return [
+            *earlier,
+            TeamStage(actuated, learner, object_agent, self.rate(len(robots)), [rewards]),
+        ]
 
 
 def _actuated(job: Job, views: ObjectViews) -> Job:
@@ -130,9 +140,9 @@ def _actuated(job: Job, views: ObjectViews) -> Job:
 
     def make(name: str) -> FlatEnv:
         env = views.actuated(settings.env, settings.env_kwargs)
-        return ReportingEnv(job.cleanup.enter_context(env), name)
+        return ReportingEnv(job.envs.factory.cleanup.enter_context(env), name)
 
-    actuated = job.practising_in(make)
+    actuated = replace(job, envs=job.envs.training_in(make))
     if actuated.env.layout != job.env.layout or actuated.env.actions.size <= job.env.actions.size:
         raise UsageError(
             f"with actuated=True, {env_name(settings.env)} must keep its observations, "
@@ -160,23 +170,23 @@ class TeamStage(OffPolicyStage):
         self,
         job: Job,
         learner: Any,
-        partner: ActuatedObject,
+        object_agent: ActuatedObject,
         rate: float,
-        rewards: Rewards = TASK_REWARD,
+        shapers: Sequence[RewardShaper] = (),
     ) -> None:
         settings: Any = job.settings
-        if partner.takes_three_states and (declared_time_limit(job.env.env) or 2) < 2:
+        if object_agent.sample_contents.successor and (declared_time_limit(job.env.env) or 2) < 2:
             raise UsageError(
                 f"{settings.alg} samples three states in a row, so episodes need 2 steps or more"
             )
-        make_learner = partial(learner, partner=partner)
-        super().__init__(job, make_learner, settings.exploration(), rewards=rewards)
-        self._partner, self._rate = partner, rate
+        make_learner = partial(learner, object_agent=object_agent)
+        super().__init__(job, make_learner, settings.exploration(), shapers=shapers)
+        self._object_agent, self._rate = object_agent, rate
         self._object_noise = GaussianNoise(settings.object_noise_eps, settings.object_random_eps)
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"actuated": bool(worker.rng.random() < self._rate)}
 
-    def explore(self, obs: Tensor, streams: Streams) -> np.ndarray:
-        robots = super().explore(obs, streams)
-        return np.hstack([robots, self._object_noise(self._partner.act, obs, streams)])
+    def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
+        robots = super().explore(obs, rngs)
+        return np.hstack([robots, self._object_noise(self._object_agent.act, obs, rngs)])

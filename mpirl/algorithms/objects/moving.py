@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from mpirl.algorithms.ddpg import HER, DDPGLearner
-from mpirl.algorithms.job import Job
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import parts_of
+from mpirl.algorithms.ddpg import DDPGLearner
+from mpirl.algorithms.her import HER
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import early_epoch_length
+from mpirl.envs.goals import GoalTask
 from mpirl.envs.making import EnvSource, make_env
 from mpirl.envs.objects.new_goals import ViewForNewGoal
 from mpirl.envs.stepping import FlatEnv
@@ -58,7 +60,7 @@ class MovingObjectSettings(NetworkSettings):
             num_timesteps=steps,
             buffer_size=steps,
             start_steps=steps // 20,
-            epoch_steps=parts_of(steps),
+            epoch_steps=early_epoch_length(steps),
             cycle_steps=-(-HER.cycle_steps // workers),
             updates_per_step=HER.updates_per_step * workers,
             n_test_rollouts=self.n_test_rollouts,
@@ -77,7 +79,9 @@ class MovingObjectSettings(NetworkSettings):
 
 
 def object_env(job: Job, task: EnvSource) -> FlatEnv:
-    return FlatEnv(job.cleanup.enter_context(make_env(task, {})), "the object's start-up check")
+    return FlatEnv(
+        job.envs.factory.cleanup.enter_context(make_env(task, {})), "the object's start-up check"
+    )
 
 
 def moving_stage(
@@ -90,6 +94,5 @@ def moving_stage(
     """The stage in which the object learns its `task`, of which `env` is an instance."""
     assert isinstance(job.settings, MovingObjectSettings)
     her = job.settings.of_object(task)
-    own_job = job.for_stage(name, her, env)
-    own_job.goal_task.for_new_goal = for_new_goal
+    own_job = job.for_stage(name, her, env, GoalTask(env, for_new_goal))
     return OffPolicyStage(own_job, DDPGLearner, her.exploration())

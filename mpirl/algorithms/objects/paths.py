@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from mpirl.algorithms.off_policy import OffPolicyStage
-from mpirl.algorithms.stage import Stage
+from mpirl.engine.off_policy.stage import OffPolicyStage
+from mpirl.engine.stage import Stage, learned
 from mpirl.memory import reserve
 from mpirl.mpi.world import World
-from mpirl.nets.trajectories import TrajectoryModel
+from mpirl.nets.models.trajectories import TrajectoryModel
 from mpirl.rollout.episodes import EpisodeCap, Scores
-from mpirl.rollout.streams import Purpose, episode_seed, stream
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 EPISODES_PER_CYCLE = 24
 HELD_OUT_SHARE, HELD_OUT_ROWS = 0.3, 4096
@@ -20,13 +20,13 @@ HELD_OUT_SHARE, HELD_OUT_ROWS = 0.3, 4096
 class PathStage(Stage):
     """Its unit is an episode. Every rank gets all `paths`, whose last point is the goal."""
 
-    saved = (*Stage.saved, "paths", "successes")
+    saved = (*Stage.saved, learned("paths"), "successes")
 
     def __init__(self, moving: OffPolicyStage, model: TrajectoryModel, episodes: int) -> None:
         super().__init__(replace(moving.job, name="paths"), episodes, episodes)
-        seed = episode_seed(stream(self.job.settings.seed, Purpose.PROBE))
+        seed = episode_seed(seeded_rng(self.job.settings.seed, SeedDomain.PROBE))
         cap = EpisodeCap(self.job.env.env, model.horizon)
-        self._tester = replace(self.job.tester, seed=seed, cap=cap)
+        self._tester = replace(self.job.envs.tester, seed=seed, cap=cap)
         self._policy, self._model = moving.policy, model
         size = 12 * episodes * (model.horizon + 1) * model.goal_size  # also once in float64
         reserve(size, "the object's paths", "lower --trajectory_episodes")
@@ -35,7 +35,7 @@ class PathStage(Stage):
 
     def cycle(self, limit: int) -> None:
         world = self.job.world
-        with self.job.timing("env"):
+        with self.job.stopwatch.timing("env"):
             mine = [self._play(self.done + i) for i in world.share(min(limit, EPISODES_PER_CYCLE))]
             for path, scores in (played for part in world.allgather(mine) for played in part):
                 self.paths[self.done] = path
@@ -57,7 +57,7 @@ class PathStage(Stage):
 
 
 @dataclass(frozen=True)
-class PathLesson:
+class PathObjective:
     """From a path's start to any of its points; or from any point to that `interval` steps on."""
 
     model: TrajectoryModel
@@ -66,20 +66,20 @@ class PathLesson:
     interval: int | None
 
     def loss(self) -> Tensor:
-        error = self._errors(self.moving.streams, self.moving.settings.batch_size, held_out=False)
+        error = self._errors(self.moving.rngs, self.moving.settings.batch_size, held_out=False)
         return (error / self.model.scale).square().mean()
 
     def test(self) -> dict[str, Tensor]:
         job = self.moving.job
-        streams = [stream(job.settings.seed, Purpose.HELD_OUT, index) for index in job.hosted]
-        errors = self._errors(streams, -(-HELD_OUT_ROWS // job.settings.workers), held_out=True)
+        rngs = [seeded_rng(job.settings.seed, SeedDomain.HELD_OUT, index) for index in job.hosted]
+        errors = self._errors(rngs, -(-HELD_OUT_ROWS // job.settings.workers), held_out=True)
         return {"distance": errors.norm(dim=1).mean()}
 
-    def _errors(self, streams: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
+    def _errors(self, rngs: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
         paths, horizon = self.source.paths, self.model.horizon
         border = len(paths) - max(1, int(HELD_OUT_SHARE * len(paths)))
         low, high = (border, len(paths)) if held_out else (0, border)
-        drawn = [rng.integers([low, 0], [high, horizon], (size, 2)) for rng in streams]
+        drawn = [rng.integers([low, 0], [high, horizon], (size, 2)) for rng in rngs]
         episode, time = np.concatenate(drawn).T
         start, ahead = (time, 0 * time + self.interval) if self.interval else (0 * time, time + 1)
         first, goal, target, steps = map(

@@ -1,5 +1,6 @@
 """PPO, rewarded also for moving the object as the object would move itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,15 +8,16 @@ from typing import Literal
 import torch
 
 from mpirl import logger
-from mpirl.algorithms.job import Job
+from mpirl.algorithms.curiosity.novelty import Gate
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
+from mpirl.algorithms.objects.locomotion_rewards import LocomotionRewards, combined
 from mpirl.algorithms.objects.moving import LEARNED
-from mpirl.algorithms.on_policy.ppo import PPO, PPOLearner
-from mpirl.algorithms.on_policy.stage import OnPolicyStage, Shaper
-from mpirl.algorithms.stage import Stage
-from mpirl.rewards.locomotion import LocomotionRewards, combined
-from mpirl.rewards.novelty import Gate
-from mpirl.rollout.store import Columns
+from mpirl.algorithms.ppo import PPO, PPOLearner
+from mpirl.engine.job import Job
+from mpirl.engine.on_policy.stage import OnPolicyStage
+from mpirl.engine.rewards import RawSteps, RewardShaper
+from mpirl.engine.stage import Stage
+from mpirl.replay.buffer import Rows
 from mpirl.settings import Condition, NonNegative, PositiveCount, setting
 
 GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
@@ -49,21 +51,45 @@ class PPOBD(PPO, ObjectSettings):
     def stages(self, job: Job) -> list[Stage]:
         updates = self.gate_updates if self.rnd_gate else 0
         earlier, rewards = locomotion_stages(job, self.aux_form, novelty_updates=updates)
-        companions = earlier if self.object_keeps_learning else []
         pretraining, curiosity = self.curiosity_parts(job)
-        shapers = [LocomotionShaper(job, self, rewards, companions), *curiosity]
-        robot = OnPolicyStage(job, PPOLearner, shapers)
-        robot.companions = companions
-        return [*earlier, *pretraining, robot]
+        concurrent_stages = earlier if self.object_keeps_learning else []
+        shapers = [LocomotionShaper(job, self, rewards, concurrent_stages), *curiosity]
+        return [*earlier, *pretraining, RobotStage(job, shapers, concurrent_stages)]
 
 
-class LocomotionShaper(Shaper):
-    saved = ("rewards", "gate")
+class RobotStage(OnPolicyStage):
+    """PPO's stage, during which the object's earlier stages may go on learning."""
 
     def __init__(
-        self, job: Job, settings: PPOBD, rewards: LocomotionRewards, companions: list[Stage]
+        self, job: Job, shapers: Sequence[RewardShaper], concurrent_stages: Sequence[Stage]
     ) -> None:
-        self._job, self._settings, self._companions = job, settings, companions
+        super().__init__(job, PPOLearner, shapers)
+        self._concurrent_stages = concurrent_stages
+
+    def start(self, folder: Path) -> list[int]:
+        restarted = super().start(folder)
+        for stage in self._concurrent_stages:
+            restarted += stage.start(folder)
+        return restarted
+
+    def statistics(self) -> dict[str, float]:
+        for stage in self._concurrent_stages:
+            stage.settle_success()
+        return super().statistics()
+
+
+class LocomotionShaper(RewardShaper):
+    saved = ("rewards", "gate")
+    loaded_by = ("object_model",)
+
+    def __init__(
+        self,
+        job: Job,
+        settings: PPOBD,
+        rewards: LocomotionRewards,
+        concurrent_stages: Sequence[Stage],
+    ) -> None:
+        self._settings, self._concurrent_stages = settings, concurrent_stages
         self.rewards, self.gate = rewards, Gate(settings.pred_th, job.world)
 
     @torch.no_grad()
@@ -74,12 +100,13 @@ class LocomotionShaper(Shaper):
             logger.logkv_mean("aux_rejected", rejected)
         return self._settings.aux_weight * auxiliary
 
-    def shape(self, rollouts: list[Columns]) -> None:
-        obs, next_obs, reward = self._job.columns(rollouts, "obs", "next_obs", "reward")
-        shaped = combined(reward, self._auxiliary(obs, next_obs), self._settings.aux_form)
-        for steps, part in zip(rollouts, shaped.view(len(rollouts), -1), strict=True):
-            steps["reward"] = part.cpu().numpy()
-        for stage in self._companions:
+    def shape(self, steps: RawSteps) -> torch.Tensor:
+        auxiliary = self._auxiliary(steps.obs, steps.next_obs)
+        return combined(steps.reward, auxiliary, self._settings.aux_form)
+
+    def observe(self, new_steps: Sequence[Rows]) -> None:
+        """Let each concurrent stage of the object model do one more cycle. Collective."""
+        for stage in self._concurrent_stages:
             stage.cycle(stage.budget)
 
     def write_files(self, folder: Path) -> None:

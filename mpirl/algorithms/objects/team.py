@@ -1,7 +1,7 @@
 """DDPG for several agents (Lowe et al. 2017). They differ in what their critics see."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.ddpg import DDPG, ddpg_actor_loss, ddpg_critic_loss, ddpg_target
-from mpirl.algorithms.learner import Batch, Kit, Learner, Metrics
-from mpirl.algorithms.objects.partners import Partner
+from mpirl.algorithms.ddpg import DDPG, ddpg_critic_loss, ddpg_target
+from mpirl.algorithms.objects.object_agents import ObjectAgent
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import Metrics, captured
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.engine.off_policy.learner import Learner
 from mpirl.nets.actor_critic import Actor, Critics, move_towards, target_of
-from mpirl.nets.team_actor import TeamActor
+from mpirl.nets.models.team_actor import TeamActor
 from mpirl.optim import MpiOptimizer
-from mpirl.state import State, Stateful
+from mpirl.storage.state import State, Stateful
 
 CriticInputs = Literal["all", "actions", "own"]
 
@@ -27,7 +30,7 @@ class Agent:
     moves: range  # and in the team's action
 
 
-class Side(Stateful):
+class CriticGroup(Stateful):
     """Agents that share a critic, which has a head for each of the `rewards`."""
 
     saved = ("critic", "target_critic", "critic_optimizer", "actor_optimizers")
@@ -103,60 +106,60 @@ class TeamLearner(Learner):
         settings: DDPG,
         kit: Kit,
         views: Sequence[Sequence[int]],
-        partner: Partner,
+        object_agent: ObjectAgent,
         inputs: CriticInputs = "all",
         critics: int = 1,
         lowest_reward: float = -1,
     ) -> None:
-        self.settings, self.partner = settings, partner
+        self.settings, self.object_agent = settings, object_agent
         self._target = partial(ddpg_target, settings=settings, lowest_reward=lowest_reward)
-        self.kept_info, self.takes_three_states = partner.kept_info, partner.takes_three_states
-        own_actions = kit.action_size - partner.action_size
+        self.sample_contents = object_agent.sample_contents
+        own_actions = kit.action_size - object_agent.action_size
         self.actor, robots = _robots(kit.resized(kit.obs_size, own_actions), views)
         self.target_actor = target_of(self.actor)
-        partner.build(kit)
-        team = kit.resized(kit.obs_size + partner.obs_size, kit.action_size)
+        object_agent.build(kit)
+        team = kit.resized(kit.obs_size + object_agent.obs_size, kit.action_size)
         groups = [robots] if inputs == "all" else [[robot] for robot in robots]
-        if partner.actor is not None:
+        if object_agent.actor is not None:
             places = range(kit.obs_size, team.obs_size), range(own_actions, team.action_size)
-            groups.append([Agent(partner.actor, *places)])
-        self.sides = [
-            Side(settings, team, agents, inputs, critics, partner.mode_place) for agents in groups
+            groups.append([Agent(object_agent.actor, *places)])
+        self.critic_groups = [
+            CriticGroup(settings, team, agents, inputs, critics, object_agent.mode_place)
+            for agents in groups
         ]
 
+    @captured
     def update(self, batch: Batch) -> Metrics:
-        settings, partner = self.settings, self.partner
-        metrics, joint = partner.fit(batch), partner.joined(batch)
+        settings, object_agent = self.settings, self.object_agent
+        metrics, joint = object_agent.fit(batch), object_agent.joined(batch)
         with torch.no_grad():
-            next_action = partner.complete_next(joint, self.target_actor(batch.next_obs))
-        for side in self.sides:
-            prefix = "object_" if side.agents[0].actor is partner.actor else ""
+            next_action = object_agent.complete_next(joint, self.target_actor(batch.next_obs))
+        for side in self.critic_groups:
+            prefix = "object_" if side.agents[0].actor is object_agent.actor else ""
             target_values = partial(side.values, critic=side.target_critic)
             target = self._target(lambda _: next_action, target_values, joint)
             metrics[f"loss/{prefix}critic"] = loss = ddpg_critic_loss(side.values, joint, target)
             side.critic_optimizer.minimize(loss)
+            joint = replace(joint, report_errors=None)  # the robots' critic sets the priorities
             for agent, optimizer in zip(side.agents, side.actor_optimizers, strict=True):
-                action = partner.complete(joint, self.actor(batch.obs))
+                action = object_agent.complete(joint, self.actor(batch.obs))
                 own = slice(agent.moves.start, agent.moves.stop)
-                loss = ddpg_actor_loss(side.values, joint.obs, action, settings.action_l2, own)
+                penalty = settings.action_l2 * action[:, own].square().mean()  # on its own part
+                loss = penalty - side.values(joint.obs, action).sum() / len(action)
                 metrics[f"loss/{prefix}actor"] = loss
                 optimizer.minimize(loss)
 
-        if self.branch(batch):
-            pairs = [(side.target_critic, side.critic) for side in self.sides]
-            for kept, learned in (*pairs, (self.target_actor, self.actor), *partner.targets()):
+        if batch.every(settings.target_interval):
+            pairs = [(side.target_critic, side.critic) for side in self.critic_groups]
+            for kept, learned in (*pairs, (self.target_actor, self.actor), *object_agent.targets()):
                 move_towards(kept, learned, settings.tau)
         return metrics
 
     def observe(self, obs: np.ndarray) -> None:
-        self.partner.observe(obs)
+        self.object_agent.observe(obs)
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self.partner.prepare(rows)
-
-    def branch(self, batch: Batch) -> bool:
-        """Whether the targets are due."""
-        return batch.number % self.settings.target_interval == 0
+        return self.object_agent.prepare(rows)
 
     def tested_actor(self) -> Actor:
         return self.target_actor if self.settings.test_with_polyak else self.actor

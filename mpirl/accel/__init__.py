@@ -1,0 +1,16 @@
+"""The optional C extension, which takes over the passes of an MLP and Adam's step."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+BUILT = find_spec(f"{__name__}._native") is not None
+if TYPE_CHECKING:
+    from mpirl.accel import _native as native
+else:
+    native = import_module(f"{__name__}._native") if BUILT else None
+
+
+def usable_isas() -> tuple[str, ...]:
+    """The instruction sets that both the build and this CPU have, the fastest last."""
+    return native.paths() if BUILT else ()

@@ -1,0 +1,1 @@
+"""Exploration bonuses: the intrinsic curiosity module, and random network distillation."""

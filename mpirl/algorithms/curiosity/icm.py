@@ -1,0 +1,13 @@
+"""Curiosity-driven exploration (Pathak et al. 2017): TRPO with an intrinsic curiosity module."""
+
+from dataclasses import dataclass
+
+from mpirl.algorithms.trpo import TRPO
+
+
+@dataclass(frozen=True, kw_only=True)
+class CuriousTRPO(TRPO):
+    """TRPO with an intrinsic curiosity module."""
+
+    env = "mpirl/MountainCarGoal-v0"
+    curiosity = "icm"

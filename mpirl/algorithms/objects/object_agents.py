@@ -1,0 +1,225 @@
+"""The object as the robots' object_agent: where its part of the team's action comes from."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpirl.algorithms.objects.locomotion_rewards import LocomotionRewards
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import Metrics
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.envs.objects.views import ObjectViews
+from mpirl.envs.spaces import ObservationLayout
+from mpirl.nets.actor_critic import Actor, target_of
+from mpirl.nets.normalizer import InputRules, Normalizer
+from mpirl.replay.samplers import SampleContents
+from mpirl.settings.replay import ReplaySettings
+from mpirl.storage.state import Declaration, Stateful
+
+Columns = Mapping[str, Tensor]
+_THREE_STATES = "obs", "next_obs", "third_obs"
+
+
+class ObjectAgent(Stateful):
+    """This base is for robots among themselves."""
+
+    obs_size = action_size = 0  # what it adds to the team's
+    actor: Actor | None = None  # if it learns
+    sample_contents = SampleContents()
+    mode_place: int | None = None  # of the input that says whether the episode is actuated
+
+    def build(self, kit: Kit) -> None:
+        """Make its networks."""
+
+    def observe(self, obs: np.ndarray) -> None:
+        """As `Learner.observe`."""
+
+    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+        """As `Learner.prepare`."""
+        return {}
+
+    def fit(self, batch: Batch) -> Metrics:
+        return {}
+
+    def joined(self, batch: Batch) -> Batch:
+        """With the team's inputs, and the action that its critics learn from."""
+        return batch
+
+    def complete(self, joint: Batch, robots: Tensor) -> Tensor:
+        """The team's action in an actor's loss."""
+        return robots
+
+    def complete_next(self, joint: Batch, robots: Tensor) -> Tensor:
+        """And in the target."""
+        return robots
+
+    def targets(self) -> list[tuple[nn.Module, nn.Module]]:
+        return []
+
+
+class ActuatedObject(ObjectAgent):
+    """In an actuated episode it acts. In a passive one, its action is only a stand-in."""
+
+    sample_contents = SampleContents(info_keys=("actuated",))
+
+    def __init__(self, action_size: int) -> None:
+        self.action_size = action_size
+
+    def act(self, obs: Tensor) -> Tensor:
+        """From the robots' raw observations."""
+        raise NotImplementedError
+
+    def stand_ins(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For this step and for the next."""
+        still = torch.zeros_like(batch.action[:, -self.action_size :])
+        return still, still
+
+    def joined(self, batch: Batch) -> Batch:
+        with torch.no_grad():
+            now, following = self.stand_ins(batch)
+        joint = replace(batch, extras={**batch.extras, "stand_in": now, "next_stand_in": following})
+        robots, stored = batch.action[:, : -self.action_size], batch.action[:, -self.action_size :]
+        return replace(joint, action=_team_action(joint, robots, stored, "stand_in"))
+
+    def complete(self, joint: Batch, robots: Tensor) -> Tensor:
+        return _team_action(joint, robots, self.chosen(joint), "stand_in")
+
+    def complete_next(self, joint: Batch, robots: Tensor) -> Tensor:
+        return _team_action(joint, robots, self.chosen_next(joint), "next_stand_in")
+
+    def chosen(self, joint: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def chosen_next(self, joint: Batch) -> Tensor:
+        raise NotImplementedError
+
+
+def _team_action(joint: Batch, robots: Tensor, own: Tensor, stand_in: str) -> Tensor:
+    actuated = joint.extras["actuated"] > 0
+    return torch.cat([robots, torch.where(actuated, own, joint.extras[stand_in])], dim=1)
+
+
+class LearningObject(ActuatedObject):
+    """It has an actor on its own view z, and stands still in passive episodes."""
+
+    saved: ClassVar[Declaration] = ("normalizer", "actor", "target_actor")
+    actor: Actor
+
+    def __init__(self, job: Job, views: ObjectViews, action_size: int) -> None:
+        super().__init__(action_size)
+        self._job, self._views = job, views
+        self.mode_place = views.mode_place
+        self.obs_size = views.joined(job.env.obs[None]).shape[1]
+        rules = replace(InputRules.of(job.settings), relative_goals=False)
+        self.normalizer = Normalizer(ObservationLayout.flat(self.obs_size), rules).to(job.device)
+
+    def build(self, kit: Kit) -> None:
+        self.actor = kit.resized(self.obs_size, self.action_size).actor()
+        self.target_actor = target_of(self.actor)
+
+    def observe(self, obs: np.ndarray) -> None:
+        self.normalizer.add(self._views.joined(obs), self._job.world)
+
+    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+        views = {"z": self._view(rows["obs"]), "next_z": self._view(rows["next_obs"])}
+        return views | {"actuated": rows["actuated"]}
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.actor(self._view(obs))
+
+    def joined(self, batch: Batch) -> Batch:
+        obs = torch.cat([batch.obs, batch.extras["z"]], dim=1)
+        next_obs = torch.cat([batch.next_obs, batch.extras["next_z"]], dim=1)
+        return replace(super().joined(batch), obs=obs, next_obs=next_obs)
+
+    def chosen(self, joint: Batch) -> Tensor:
+        return self.actor(joint.extras["z"])
+
+    def chosen_next(self, joint: Batch) -> Tensor:
+        return self.target_actor(joint.extras["next_z"])
+
+    def targets(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.target_actor, self.actor)]
+
+    def _view(self, obs: Tensor) -> Tensor:
+        views = self._job.tensor(self._views.joined(obs.flatten(0, -2).cpu().numpy()))
+        return self.normalizer(views).unflatten(0, obs.shape[:-1])
+
+
+class EstimatedObject(LearningObject):
+    """In passive episodes, an inverse model J(achieved goal, the next) explains its motion."""
+
+    saved = (*LearningObject.saved, "inverse", "optimizer")
+    sample_contents = SampleContents(successor=True, info_keys=("actuated",))
+    MOTION_UNIT = 0.05  # a full step of mpirl's objects, so that J's inputs have a useful scale
+
+    def build(self, kit: Kit) -> None:
+        super().build(kit)
+        self.inverse = kit.network(2 * self._job.env.layout.goal_size, self.action_size)
+        settings = self._job.settings
+        assert isinstance(settings, ReplaySettings)
+        self.optimizer = kit.optimizer(self.inverse.parameters(), settings.critic_lr)
+
+    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+        achieved = self._job.env.layout.achieved
+        first, second, third = (rows[name][..., achieved] for name in _THREE_STATES)
+        return super().prepare(rows) | {
+            "motion": torch.cat([first, (second - first) / self.MOTION_UNIT], dim=-1),
+            "next_motion": torch.cat([second, (third - second) / self.MOTION_UNIT], dim=-1),
+        }
+
+    def fit(self, batch: Batch) -> Metrics:
+        error = self.inverse(batch.extras["motion"])[0] - batch.action[:, -self.action_size :]
+        loss = (batch.extras["actuated"] * error.square()).mean()
+        self.optimizer.minimize(loss)
+        return {"loss/inverse": loss}
+
+    def stand_ins(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        now, following = (self.inverse(batch.extras[name])[0] for name in ("motion", "next_motion"))
+        return now, following
+
+
+class FrozenObject(ActuatedObject):
+    """The object model acts by its policy, and explains passive motion by its inverse model."""
+
+    sample_contents = SampleContents(successor=True, info_keys=("actuated",))
+
+    def __init__(self, rewards: LocomotionRewards) -> None:
+        super().__init__(sum(model.actor.sizes[-1] for model in rewards.by_view))
+        self._models, self._seen = rewards.by_view, rewards.seen
+        self.mode_place = rewards.views.mode_place
+
+    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+        first, second, third = (self._views(rows[name].flatten(0, 1)) for name in _THREE_STATES)
+        actions = {"chosen": self._chosen(first), "next_chosen": self._chosen(second)}
+        actions["inferred"] = self._inferred(first, second)
+        actions["next_inferred"] = self._inferred(second, third)
+        shaped = {name: part.unflatten(0, rows["obs"].shape[:2]) for name, part in actions.items()}
+        return shaped | {"actuated": rows["actuated"]}
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self._chosen(self._views(obs))
+
+    def stand_ins(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return batch.extras["inferred"], batch.extras["next_inferred"]
+
+    def chosen(self, joint: Batch) -> Tensor:
+        return joint.extras["chosen"]
+
+    def chosen_next(self, joint: Batch) -> Tensor:
+        return joint.extras["next_chosen"]
+
+    def _views(self, obs: Tensor) -> list[Tensor]:
+        return [m.normalizer(view) for m, view in zip(self._models, self._seen(obs), strict=True)]
+
+    def _chosen(self, views: list[Tensor]) -> Tensor:
+        return torch.cat([m.actor(z) for m, z in zip(self._models, views, strict=True)], dim=1)
+
+    def _inferred(self, views: list[Tensor], later: list[Tensor]) -> Tensor:
+        triples = zip(self._models, views, later, strict=True)
+        return torch.cat([model.infer(z, next_z) for model, z, next_z in triples], dim=1)

@@ -1,0 +1,89 @@
+"""What an object has learned by moving itself, and its file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpirl.algorithms.curiosity.novelty import Novelty
+from mpirl.envs.spaces import ObservationLayout
+from mpirl.errors import UsageError
+from mpirl.nets.actor_critic import Actor, Critics
+from mpirl.nets.mlp import MLP
+from mpirl.nets.normalizer import InputRules, Normalizer
+from mpirl.storage.file_format import FileFormat
+
+OBJECT_MODEL_FILE = FileFormat("mpirl object model", version=1)
+OBJECT_MODEL = "object_model.pt"
+
+
+def locomotion_reward(actor: Any, critic: Any, inverse: Any, z: Tensor, next_z: Tensor) -> Tensor:
+    """How much worse the object moved than it would have by itself (Kilinc et al. 2019):
+
+    clip(Q(z, I(z, z')) - Q(z, mu(z)), -1, 0), shape [B].
+    """
+    return (critic(z, inverse(z, next_z)) - critic(z, actor(z))).clamp(-1.0, 0.0)
+
+
+class ObjectModel(nn.Module):
+    """The object's policy and critic, and the model of which action explains a motion."""
+
+    def __init__(
+        self,
+        normalizer: Normalizer,
+        actor: Actor,
+        critic: Critics,
+        inverse: MLP,
+        novelty: Novelty | None = None,
+    ) -> None:
+        super().__init__()
+        self.novelty = novelty  # of normalized views, for a gate
+        self.normalizer, self.actor, self.critic, self.inverse = normalizer, actor, critic, inverse
+
+    def infer(self, z: Tensor, next_z: Tensor) -> Tensor:
+        """I(z, z'), from normalized views."""
+        return self.inverse(torch.cat([z, next_z], dim=-1)).squeeze(0)
+
+    @torch.no_grad()
+    def reward(self, view: Tensor, next_view: Tensor) -> Tensor:
+        z, next_z = self.normalizer(view), self.normalizer(next_view)
+        return locomotion_reward(self.actor, self.critic.first, self.infer, z, next_z)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "observations": self.normalizer.layout.describe(),
+            "inputs": self.normalizer.describe(),
+            "sizes": self.actor.sizes,
+            "novelty": self.novelty is not None,
+            "weights": {name: value.cpu() for name, value in self.state_dict().items()},
+        }
+
+    @classmethod
+    def from_snapshot(cls, content: dict[str, Any]) -> "ObjectModel":
+        layout = ObservationLayout.from_description(content["observations"])
+        inputs, *hidden, actions = content["sizes"]
+        model = cls(
+            Normalizer(layout, InputRules(**content["inputs"])),
+            Actor(content["sizes"]),
+            Critics([inputs + actions, *hidden], 1),
+            MLP([2 * inputs, *hidden, actions]),
+            Novelty([inputs, *hidden, hidden[-1]]) if content["novelty"] else None,
+        )
+        model.load_state_dict(content["weights"])
+        return model
+
+
+def save_object_models(path: Path, models: Sequence[ObjectModel]) -> None:
+    OBJECT_MODEL_FILE.write(path, {"models": [model.snapshot() for model in models]})
+
+
+def load_object_models(path: Path) -> list[ObjectModel]:
+    """Read an object model file, or that of a run folder."""
+    file = path / OBJECT_MODEL if path.is_dir() else path
+    content = OBJECT_MODEL_FILE.read(file)
+    try:
+        return [*map(ObjectModel.from_snapshot, content["models"])]
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"the parts of the object model {file} do not fit together") from error

@@ -1,1 +1,0 @@
-"""Learning from a dataset alone, with no steps in an environment."""

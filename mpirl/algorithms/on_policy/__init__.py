@@ -1,1 +1,0 @@
-"""Algorithms that learn from the latest rollout alone."""

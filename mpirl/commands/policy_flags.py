@@ -1,0 +1,107 @@
+"""What `eval` and `play` share: a saved policy, and the environment that it is to run in."""
+
+import argparse
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mpirl.commands.parser import Parser, number, user_path
+from mpirl.errors import UsageError
+
+if TYPE_CHECKING:
+    from mpirl.envs.boundary import Boundary
+    from mpirl.envs.stepping import FlatEnv
+    from mpirl.policy.policy import Policy
+
+ABOUT_RUN = (
+    "RUN is a run folder, for its best policy, or a policy file such as RUN/policy_latest.pt."
+)
+# A run's best policy was chosen on the episodes of the run's own seed, which would flatter it.
+FRESH_SEED = 1_000_000
+
+
+def add_task_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--env", metavar="ID", help="an environment, named as in training; by default the run's")
+    add("--env_kwargs", default="{}", metavar="JSON", help="its keyword arguments")
+    add(
+        "--seed",
+        type=number(int, 0, 2**53),
+        default=FRESH_SEED,
+        help=f"seeds the episodes; by default {FRESH_SEED}. The run's own gives its test episodes",
+    )
+    add(
+        "--max_steps",
+        type=number(int, 1, 10**9),
+        metavar="N",
+        help="cap on an episode's length; by default as in the run's tests",
+    )
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str
+    kwargs: dict[str, Any]
+    max_steps: int | None
+    seed: int
+    live_normalizers: bool = False  # see `make_env`
+
+    def make(self, **more_kwargs: Any) -> "Boundary":
+        """Make the environment as the tests of a run with this seed do."""
+        from mpirl.envs.making import make_env
+        from mpirl.rollout.seeding import FIRST_INSTANCE, constructor_seed
+
+        seed = constructor_seed(self.seed, FIRST_INSTANCE)
+        kwargs = self.kwargs | more_kwargs
+        return make_env(self.env, kwargs, seed, live_normalizers=self.live_normalizers)
+
+    @classmethod
+    def of(cls, asked: argparse.Namespace) -> "Task":
+        """The run's test task, unless the flags name another environment."""
+        from mpirl.config.files import NOT_SAVED, PARAMS, has_live_normalizers, read_config
+        from mpirl.config.options import check_value
+
+        sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+        kwargs = check_value("env_kwargs", asked.env_kwargs, dict[str, Any])
+        params: dict[str, Any] = {}
+        if asked.run is not None:
+            file = (asked.run if asked.run.is_dir() else asked.run.parent) / PARAMS
+            params = read_config(file) if file.exists() else {}
+        if asked.env not in (None, params.get("env")):
+            return cls(asked.env, kwargs, asked.max_steps, asked.seed)
+        if "env" not in params:
+            raise UsageError(f"no {PARAMS} says where {asked.run} was trained: name an --env")
+        if params["env"].startswith("__main__:") or "<" in params["env"]:
+            raise UsageError(f"{params['env']} cannot be imported: name it as --env=module:factory")
+        kwargs = params.get("env_kwargs", {}) | params.get("eval_env_kwargs", {}) | kwargs
+        if lost := [name for name, value in kwargs.items() if NOT_SAVED in repr(value)]:
+            raise UsageError(f"{PARAMS} could not hold {lost[0]}: give it in --env_kwargs")
+        max_steps = asked.max_steps or params.get("max_test_steps")
+        return cls(params["env"], kwargs, max_steps, asked.seed, has_live_normalizers(file.parent))
+
+
+def add_run_argument(parser: Parser, **options: Any) -> None:
+    parser.add_argument("run", type=user_path, metavar="RUN", **options)
+
+
+def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:
+    def inputs(layout: Any) -> list[Any]:
+        return [(leaf.path, leaf.shape, leaf.classes, leaf.first_class) for leaf in layout.leaves]
+
+    def shapes(layout: Any) -> str:
+        return ", ".join(
+            f"{'.'.join(map(str, leaf.path))}{list(leaf.shape)}" for leaf in layout.leaves
+        )
+
+    ours, theirs = policy.layout, env.layout
+    if inputs(ours) != inputs(theirs):
+        raise UsageError(
+            f"the policy does not fit {name}: it observes {shapes(ours)}, "
+            f"and the environment gives {shapes(theirs)}"
+        )
+    if str(policy.actions) != str(env.actions):
+        raise UsageError(
+            f"the policy does not fit {name}: it gives {policy.actions}, "
+            f"and the environment takes {env.actions}"
+        )

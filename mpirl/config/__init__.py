@@ -1,0 +1,1 @@
+"""Turns flags, files and presets into the settings of a run."""

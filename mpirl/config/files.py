@@ -1,0 +1,151 @@
+"""Files of settings: a user's TOML or JSON, a run's params.json, and the presets."""
+
+import importlib.metadata
+import json
+import platform
+import shlex
+import sys
+import tomllib
+from collections import Counter
+from dataclasses import fields
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from mpirl.config.nesting import MAX_FILE_NESTING, require_shallow, require_short_keys, too_deep
+from mpirl.config.spellings import totalled
+from mpirl.envs.making import env_name
+from mpirl.errors import UsageError
+from mpirl.files import replacing
+from mpirl.mpi.world import World
+from mpirl.settings import Settings
+
+PARAMS = "params.json"
+PARAMS_VERSION = 1
+# What params.json holds beside the settings.
+RECORD_KEYS = (
+    "format_version",
+    "totals",
+    "from_num_env",
+    "ranks",
+    "command",
+    "versions",
+    "live_normalizers",
+)
+NOT_SAVED = "<not saved: "
+MAX_CONFIG_BYTES = 16 * 2**20
+PRESETS = Path(__file__).with_name("presets")
+_PACKAGES = ("mpirl", "torch", "numpy", "mpi4py", "gymnasium", "gymnasium-robotics", "mujoco")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file, a JSON file by its suffix, or the params.json of a run folder."""
+    if path.is_dir():
+        path /= PARAMS
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+        if path.suffix.lower() == ".json":
+            options = json.loads(data, object_pairs_hook=_without_repeats)
+        else:
+            text = data.decode("utf-8-sig")
+            require_short_keys(text, path)
+            options = tomllib.loads(text)
+    except UsageError:
+        raise
+    except RecursionError:
+        raise too_deep(path) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"cannot read {path}: save it as UTF-8 text") from error
+    except ValueError as error:
+        kind = "JSON" if path.suffix.lower() == ".json" else "TOML"
+        raise UsageError(f"cannot read {path} as {kind}: {error}") from error
+    require_shallow(options, path, MAX_FILE_NESTING)
+    if not isinstance(options, dict):
+        raise UsageError(f"{path} must hold an object of settings")
+    version = options.get("format_version", PARAMS_VERSION)
+    if str(version) != str(PARAMS_VERSION):
+        raise UsageError(
+            f"{path} has format version {version}, but this release reads "
+            f"up to version {PARAMS_VERSION}: upgrade mpirl"
+        )
+    return options
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} appears {count} times")
+    return dict(pairs)
+
+
+def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
+    """The name and options of the named preset, or else of the one whose `envs` list `env`."""
+    presets: dict[str, Any] = {}
+    for file in sorted(PRESETS.glob("*.toml")):
+        tables = read_config(file)
+        if alg in tables.pop("algorithms"):
+            presets |= tables
+    env = env.rpartition(":")[2]
+    if name is None:
+        name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
+    if name.lower() == "none":
+        return "none", {}
+    if name not in presets:
+        raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
+    options = presets[name]
+    while "like" in options:
+        base = presets[options.pop("like")]
+        options = base | options | {"for": base.get("for", {}) | options.get("for", {})}
+    options.pop("envs", None)
+    exceptions = options.pop("on", {}).get(env, {})
+    for pattern, values in options.pop("for", {}).items():
+        exceptions |= values if fnmatch(alg, pattern) else {}
+    return name, options | exceptions
+
+
+def plain(settings: Settings) -> dict[str, Any]:
+    """The settings as they will read back from params.json."""
+
+    def as_json(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return str(value) if isinstance(value, Path) else f"{NOT_SAVED}{type(value).__name__}>"
+
+    values = vars(settings) | {"env": env_name(settings.env)}
+    return json.loads(json.dumps(values, default=as_json, skipkeys=True))
+
+
+def totals(settings: Settings) -> dict[str, float]:
+    return {
+        total: totalled(setting.name, getattr(settings, setting.name), settings.workers)
+        for setting in fields(settings)
+        if (total := setting.metadata.get("total"))
+    }
+
+
+def has_live_normalizers(folder: Path) -> bool:
+    """Tell whether a stored run learned behind gymnasium's normalizing wrappers, if it had any.
+
+    Its networks expect what those give, so they stay on for it. A run that does not say, did.
+    """
+    return (folder / PARAMS).exists() and read_config(folder).get("live_normalizers", True)
+
+
+def write_params(folder: Path, settings: Settings, world: World, num_env: int | None) -> None:
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    record = {
+        "format_version": PARAMS_VERSION,
+        "totals": totals(settings),
+        "from_num_env": num_env,
+        "ranks": world.size,
+        "command": shlex.join(sys.orig_argv),
+        "live_normalizers": settings.resume and has_live_normalizers(folder),
+        "versions": versions | {"python": platform.python_version(), "mpi": world.library},
+    }
+    with replacing(folder / PARAMS) as file:
+        file.write(json.dumps(plain(settings) | record, indent=2).encode() + b"\n")

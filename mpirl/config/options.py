@@ -1,0 +1,112 @@
+"""Checks one source of options: flags, keywords, a file or a preset."""
+
+import ast
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from types import NoneType
+from typing import Any, get_args, get_origin
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from mpirl.config.nesting import require_shallow, too_deep
+from mpirl.config.spellings import FORMULAS, NOT_SUPPORTED, Spelling
+from mpirl.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Given:
+    spelling: Spelling
+    value: Any
+
+
+Layer = dict[str, Given]  # by the stored name
+
+
+def check_options(
+    options: Mapping[str, Any], spellings: Mapping[str, Spelling], source: str = ""
+) -> Layer:
+    """`source` names the file that the options came from, for messages."""
+    try:
+        layer: Layer = {}
+        for name, value in _with_overrides(options):
+            given = _check_option(name.replace("-", "_"), value, spellings)
+            for stored in given.spelling.stores if given else ():
+                if stored in layer:
+                    first = layer[stored].spelling.name
+                    raise UsageError(f"{first} and {name} both set {stored}: give only one")
+                layer[stored] = given  # type: ignore[assignment]
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}" if source else str(error)) from None
+    return layer
+
+
+def check_value(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`. Text is read as it stands if that fits, else as a literal."""
+    require_shallow(value, name)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if get_origin(hint) is tuple and isinstance(value, str) and not value.startswith(("[", "(")):
+        value = value.replace(",", " ").split()
+    if isinstance(value, str) and value == "None" and NoneType in get_args(hint):
+        return None  # as Python spells it, even where any text would do
+    adapter = TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+    problems = []
+    for reading in (value, literal(value, name)):
+        try:
+            checked = adapter.validate_python(reading)
+        except ValidationError as error:
+            problems.append(error.errors()[0]["msg"].removeprefix("Input "))
+            continue
+        if isinstance(reading, bool) and not isinstance(checked, bool):
+            break
+        return checked
+    if value is True or not problems:
+        raise UsageError(f"{name} needs a value, and not true or false")
+    if name == "env":
+        problems = ["should be an id, or a function that makes a new environment for each worker"]
+    if get_origin(hint) is dict:
+        problems = ["""should be a JSON object, such as '{"key": 1}'"""]
+    raise UsageError(f"{name}={value} is not valid: it {problems[-1]}")
+
+
+def literal(value: Any, name: str = "a value") -> Any:
+    """Return what JSON or Python would make of a text. Nothing is evaluated."""
+    if isinstance(value, str):
+        if value.lower() == "none":
+            return None
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                parsed = parse(value)
+            except (ValueError, SyntaxError, TypeError):
+                continue
+            except (RecursionError, MemoryError):  # the second is the overflow of Python's parser
+                raise too_deep(name) from None
+            require_shallow(parsed, name)
+            return parsed
+    return value
+
+
+def _with_overrides(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """baselines' `override_params` holds further options."""
+    options = dict(options)
+    nested = options.pop("override_params", None) or {}
+    return [*options.items(), *check_value("override_params", nested, dict[str, Any]).items()]
+
+
+def _check_option(name: str, value: Any, spellings: Mapping[str, Spelling]) -> Given | None:
+    if name in spellings:
+        spelling = spellings[name]
+        if isinstance(value, str) and (name, value) in FORMULAS:
+            return Given(replace(spelling, translate=FORMULAS[name, value]), value)
+        return Given(spelling, check_value(name, value, spelling.hint))
+    if name in NOT_SUPPORTED:
+        harmless, reason = NOT_SUPPORTED[name]
+        if literal(value) in (None, *harmless):
+            return None
+        raise UsageError(f"{name}={value} is not supported: {reason}")
+    close = get_close_matches(name, spellings, n=1, cutoff=0.75)
+    hint = f"did you mean {close[0]}?" if close else "--alg=NAME --help lists an algorithm's"
+    raise UsageError(f"unknown setting {name}; {hint}")

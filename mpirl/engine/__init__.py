@@ -1,0 +1,1 @@
+"""What algorithms are built on: the job, stages, learners and batches. It knows no method."""

@@ -1,0 +1,132 @@
+"""The environments of a stage: those that its workers step in, and that of its tests."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mpirl.envs.goals import GoalTask, has_goals
+from mpirl.envs.making import env_name, make_env
+from mpirl.envs.sharing import share_a_simulator
+from mpirl.envs.stepping import FlatEnv
+from mpirl.errors import UsageError
+from mpirl.nets.policy_state import ObservationAugmenter
+from mpirl.rollout.augmented_env import AugmentedEnv
+from mpirl.rollout.episodes import EpisodeCap
+from mpirl.rollout.evaluation import Tester
+from mpirl.rollout.seeding import constructor_seed
+from mpirl.settings import Settings
+
+_ONE_WORKER_PER_RANK = "give each worker a rank of its own, as with mpirun -np N and no --workers"
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Makes further instances of the environment that `settings` name, and closes them later."""
+
+    settings: Settings
+    first: FlatEnv  # the instance that was made first; all others must have its spaces
+    workers_here: int  # the number of workers on this rank
+    cleanup: ExitStack  # closes when the run is over
+    notes: list[str]  # for the banner
+    live_normalizers: bool = False  # see `make_env`
+
+    def make(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
+        """Make an instance with these keyword arguments. Messages call it `name`."""
+        seed = constructor_seed(self.settings.seed, name)
+        made = make_env(self.settings.env, kwargs, seed, live_normalizers=self.live_normalizers)
+        env = FlatEnv(self.cleanup.enter_context(made), name)
+        if (
+            env.layout != self.first.layout
+            or env.actions.describe() != self.first.actions.describe()
+        ):
+            raise UsageError(f"the environment of {name} has other spaces than that of training")
+        return env
+
+    def make_for_training(self, name: str) -> FlatEnv:
+        """Make an instance of the training task, or reuse the first if only one can be open."""
+        try:
+            return self.make(self.settings.env_kwargs, name)
+        except UsageError as error:
+            if self.workers_here > 1:
+                cure = f"if a process can open it only once, {_ONE_WORKER_PER_RANK}"
+                raise UsageError(f"{error}; {cure}") from error
+            self.notes.append(f"{name} reuses the first environment, after this: {error}")
+            return FlatEnv(self.first.env, name)
+
+    def make_tester(self) -> Tester:
+        """Make what plays the test episodes: in the first instance, unless tests differ."""
+        settings, env = self.settings, FlatEnv(self.first.env, "a test episode")
+        if settings.eval_env_kwargs:
+            env = self.make(settings.env_kwargs | settings.eval_env_kwargs, env.name)
+        return Tester(env, settings.seed, EpisodeCap(env.env, settings.max_test_steps))
+
+
+@dataclass(frozen=True)
+class Environments:
+    """Where a stage trains and where it is tested. A method may change the first alone."""
+
+    factory: EnvFactory
+    tester: Tester
+    example: FlatEnv  # an instance like the workers' that belongs to none of them
+    make_for_training: Callable[[str], FlatEnv]  # it gets the instance's name
+    augmenter: ObservationAugmenter | None = None  # what adds to the learner's observations
+    given_goal_task: GoalTask | None = None  # in place of the one that `example` would give
+
+    @classmethod
+    def of(cls, factory: EnvFactory, goal_task: GoalTask | None = None) -> "Environments":
+        """Return the environments of a stage that trains on the task as it is."""
+        tester = factory.make_tester()
+        return cls(factory, tester, factory.first, factory.make_for_training, None, goal_task)
+
+    def training_in(
+        self, make: Callable[[str], FlatEnv], goal_task: GoalTask | None = None
+    ) -> "Environments":
+        """Return environments with the same tests, whose workers step in `make(name)`."""
+        example = make(self.example.name)
+        return replace(self, example=example, make_for_training=make, given_goal_task=goal_task)
+
+    def wrapped(
+        self, wrap: Callable[[FlatEnv], FlatEnv], goal_task: GoalTask | None = None
+    ) -> "Environments":
+        """Return environments with the same tests, whose workers step through a wrapper."""
+        return self.training_in(lambda name: wrap(self.make_for_training(name)), goal_task)
+
+    def augmented(
+        self, augmenter: ObservationAugmenter, goal_task: GoalTask | None = None
+    ) -> "Environments":
+        """Return environments whose workers see what `augmenter` makes of the observations."""
+        wrapped = self.wrapped(lambda env: AugmentedEnv(env, augmenter), goal_task)
+        return replace(wrapped, augmenter=augmenter)
+
+    def require_goals(self) -> None:
+        """Refuse an environment on which hindsight cannot work."""
+        if not has_goals(self.example):
+            raise UsageError(
+                f"{env_name(self.factory.settings.env)} has no goals: hindsight needs observations "
+                "with achieved_goal and desired_goal, and a compute_reward method"
+            )
+
+    @cached_property
+    def goal_task(self) -> GoalTask:
+        """The task's rewards and endings for any goal. The first use plays some random steps."""
+        self.require_goals()
+        task = self.given_goal_task or GoalTask(self.example)
+        self.factory.notes.extend(task.notes)
+        return task
+
+    def tests_share_simulator_with(self, envs: Sequence[FlatEnv]) -> bool:
+        """Tell whether the tests drive the same simulator as these workers' environments."""
+        tested, *others = (FlatEnv(e.env, "the start-up check") for e in (self.tester.env, *envs))
+        if not share_a_simulator(tested, others):
+            return False
+        if len(envs) > 1:
+            raise UsageError(
+                f"all instances of {env_name(self.factory.settings.env)} drive one simulator: "
+                f"make a new environment at each call, or {_ONE_WORKER_PER_RANK}"
+            )
+        self.factory.notes.append(
+            "tests share the worker's simulator, whose episode is then replayed"
+        )
+        return True

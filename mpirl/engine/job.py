@@ -1,0 +1,118 @@
+"""What a run offers its stages: its settings, its ranks, its hardware and its environments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from mpirl.accel.backend import ComputeBackend
+from mpirl.engine.environments import Environments
+from mpirl.engine.stopwatch import Stopwatch
+from mpirl.envs.actions import ActionChoice
+from mpirl.envs.goals import GoalTask
+from mpirl.envs.images import image_shape
+from mpirl.envs.stepping import FlatEnv
+from mpirl.errors import UsageError
+from mpirl.mpi.world import World
+from mpirl.replay.buffer import Rows
+from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
+from mpirl.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The context in which a stage runs. An algorithm's `stages` gets it, and passes it on.
+
+    It never changes. A stage that needs another one makes it with `dataclasses.replace`.
+    """
+
+    settings: Settings
+    world: World  # the ranks
+    device: torch.device
+    backend: ComputeBackend  # of updates
+    envs: Environments
+    stopwatch: Stopwatch
+    notes: list[str]  # lines for the banner, to which any part of the run may add
+    name: str = ""  # of a stage that comes before the last
+
+    @cached_property
+    def hosted(self) -> range:
+        """The indices of the workers that this rank hosts."""
+        return self.world.share(self.settings.workers)
+
+    @property
+    def prefix(self) -> str:
+        """The prefix of the stage's log keys. Keys without one speak of the run's own task."""
+        return f"{self.name}/" if self.name else ""
+
+    @property
+    def env(self) -> FlatEnv:
+        """An instance of the training task that belongs to no worker."""
+        return self.envs.example
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the action space is `Discrete`."""
+        return isinstance(self.env.actions, ActionChoice)
+
+    @property
+    def image_shape(self) -> tuple[int, ...] | None:
+        """The shape of an observation that is one uint8 image or a stack of them, or else None."""
+        return image_shape(self.env.layout)
+
+    def settings_as(self, group: type[S]) -> S:
+        """Return the settings, typed as a group that the calling code needs them to include."""
+        if not isinstance(self.settings, group):
+            raise UsageError(
+                f"the settings of {self.settings.alg} must derive from {group.__name__}"
+            )
+        return self.settings
+
+    def require_goals(self) -> None:
+        """Refuse an environment that has no goals."""
+        self.envs.require_goals()
+
+    def require_actions(self, *, discrete: bool) -> None:
+        """Refuse an environment whose actions are of the other kind."""
+        if discrete != self.is_discrete:
+            needed = (
+                "a Discrete action space" if discrete else "continuous actions (a Box of floats)"
+            )
+            raise UsageError(
+                f"this algorithm needs {needed}, but they are {self.env.env.action_space}"
+            )
+
+    def for_stage(
+        self, name: str, settings: Settings, env: FlatEnv, goal_task: GoalTask | None = None
+    ) -> "Job":
+        """Return the job of an earlier stage that has its own settings, task and random seed."""
+        seed = episode_seed(seeded_rng(self.settings.seed, SeedDomain.STAGE, *name.encode()))
+        settings = replace(settings, seed=seed)
+        factory = replace(self.envs.factory, settings=settings, first=env)
+        return replace(self, name=name, settings=settings, envs=Environments.of(factory, goal_task))
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        """Return an array as a tensor on the job's device."""
+        return torch.from_numpy(array).to(self.device)
+
+    def columns(self, parts: Sequence[Rows], *names: str) -> list[torch.Tensor]:
+        """Return a tensor for each named column, which holds the rows of all `parts`."""
+        return [self.tensor(np.concatenate([rows[name] for rows in parts])) for name in names]
+
+    def mean_over_workers(self, values: np.ndarray) -> np.ndarray:
+        """Turn means over this rank's workers into means over all workers. Collective."""
+        return self.world.allreduce(values * (len(self.hosted) / self.settings.workers))
+
+    def own_copy(self, name: str, original: Path) -> Path:
+        """Return where to read a model that the run loads: on a resume, its copy in the run folder.
+
+        So a run still resumes when the original is gone.
+        """
+        kept = Path(str(self.settings.log_path), name)
+        return kept if self.settings.resume and kept.exists() else original

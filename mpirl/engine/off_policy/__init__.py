@@ -1,0 +1,1 @@
+"""The machinery of algorithms that learn from a replay buffer."""

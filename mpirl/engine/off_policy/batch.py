@@ -1,0 +1,88 @@
+"""The batch that an off-policy learner's `update` gets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.accel.capture import branch_on, record_call
+from mpirl.engine.learner import BaseBatch
+from mpirl.rollout.exploration import Rngs
+
+
+@dataclass(frozen=True)
+class Batch(BaseBatch):
+    """Transitions from the replay buffers of a rank's workers. Observations are normalized.
+
+    With `--n_step`, `reward` is the discounted sum over up to n steps, and `next_obs` and
+    `terminated` are those of the last of them. `bootstrap` takes that into account.
+    """
+
+    obs: Tensor  # [B, inputs]
+    action: Tensor  # [B, actions], in [-1, 1] or one-hot
+    reward: Tensor  # [B], or [rewards, B] where each reward has a critic
+    next_obs: Tensor  # [B, inputs]
+    terminated: Tensor  # [B], bool; false at a time limit, which does not end the task
+    rngs: Rngs = ()  # of the workers, each of which gave an equal part of the rows, in this order
+
+    # With demonstrations.
+    demo: Tensor | None = None  # [B], 1 for a demonstration and else 0
+    # With prioritized replay.
+    weight: Tensor | None = None  # [B], the importance weights that undo its bias
+    report_errors: Callable[[Tensor], None] | None = None  # sets the rows' priorities from [B]
+    # With n-step returns over k <= n steps.
+    discount: Tensor | None = None  # [B], gamma^(k-1)
+    one_step: "Batch | None" = None  # the same rows with their 1-step returns
+    # On the learner's request: see `SampleContents`.
+    between_obs: Tensor | None = None  # [B, n - 1, inputs], the states that the k steps pass
+    between_discount: Tensor | None = None  # [B, n - 1]: gamma^i for the i-th, and 0 from the k-th
+    served_obs: Tensor | None = None  # `obs`, with a goal that `action` was for or led up to
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # from `Learner.prepare`
+
+    @property
+    def reward_unit(self) -> float:
+        """What a reward of 1 has become through `--reward_scale` and `--normalize_rewards`."""
+        return branch_on(lambda batch: batch.facts.reward_unit, self)
+
+    @property
+    def sparse_rewards(self) -> bool:
+        """Whether every reward of the environment so far, on any rank, was -1 or 0."""
+        return branch_on(lambda batch: batch.facts.sparse_rewards, self)
+
+    def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
+        """Return the target r + gamma (1 - terminated) next_value, shaped like `reward`."""
+        if next_value.shape != self.reward.shape:
+            raise ValueError(f"next_value has shape {tuple(next_value.shape)}, not [B]")
+        if self.discount is not None:
+            next_value = next_value * self.discount
+        return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """Return the weighted mean of losses [B], or for [critics, B] the sum of such means."""
+        return (losses if self.weight is None else losses * self.weight).sum() / len(self.obs)
+
+    def mean_loss(self, error: Tensor, loss: Callable[[Tensor], Tensor] = torch.square) -> Tensor:
+        """Return the `mean` of the `loss` of TD errors, which are [B] or [critics, B].
+
+        Under prioritized replay, an update's first call also sets the priorities of the rows.
+        """
+        if self.report_errors is not None:
+            sizes = error.detach().abs().view(-1, len(self.obs))
+            record_call(self.report_errors, sizes.sum(dim=0) / len(sizes))
+        return self.mean(loss(error))
+
+    def noise(self, like: Tensor | None = None) -> Tensor:
+        """Return fresh standard normal noise, shaped like `action` or like `like`.
+
+        Each row comes from its worker's generator, so it does not depend on the number of ranks.
+        """
+        noise = torch.empty((self.action if like is None else like).shape, dtype=torch.float32)
+        record_call(_fill_with_noise, self.rngs, np.split(noise.numpy(), len(self.rngs)))
+        return noise.to(self.action.device)
+
+
+def _fill_with_noise(rngs: Rngs, parts: list[np.ndarray]) -> None:
+    for rng, part in zip(rngs, parts, strict=True):
+        rng.standard_normal(dtype=np.float32, out=part)

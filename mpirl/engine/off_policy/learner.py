@@ -1,0 +1,54 @@
+"""The base class of off-policy learners."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import BaseLearner, Metrics
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.nets.actor_critic import Actor
+from mpirl.nets.policy_state import PolicyState
+from mpirl.replay.samplers import SampleContents
+
+
+class Learner(BaseLearner):
+    """The networks and optimizers of an off-policy algorithm, and its update.
+
+    A subclass sets `actor` in its constructor and defines `update`. All else is optional.
+    """
+
+    actor: Actor  # acts in the environment
+    sample_contents = SampleContents()  # what its batches hold beyond one transition
+
+    @abstractmethod
+    def update(self, batch: Batch) -> Metrics:
+        """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor | None:
+        """Return Q(obs, action), shape [B], whose mean over tests is logged as `test/mean_Q`."""
+        return None
+
+    def tested_actor(self) -> Actor:
+        """Return the actor that is tested and saved."""
+        return self.actor
+
+    def policy_state(self) -> PolicyState | None:
+        """Return what the saved policy remembers between steps, if anything."""
+        return None
+
+    def observe(self, obs: np.ndarray) -> None:
+        """Update the learner's own statistics from a cycle's raw observations. Collective."""
+
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Compute the `extras` of many batches at once from the raw sampled columns.
+
+        The columns and the results are all [batches, B, ...].
+        """
+        return {}
+
+
+MakeLearner = Callable[[Any, Kit], Learner]  # gets the settings and a kit; usually a class

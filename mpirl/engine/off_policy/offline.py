@@ -1,0 +1,66 @@
+"""Off-policy updates with no environment steps between them: offline training and pre-training."""
+
+import math
+from dataclasses import replace
+
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.learner import MakeLearner
+from mpirl.engine.off_policy.replay_stage import ReplayStage
+from mpirl.engine.stage import UPDATES_PER_CYCLE, Stage, early_epoch_length
+from mpirl.engine.stored_data import StoredData
+from mpirl.envs.stepping import Step
+from mpirl.replay.replay import Replay
+from mpirl.rollout.episodes import Scores
+from mpirl.rollout.seeding import SeedDomain, seeded_rng
+from mpirl.rollout.worker import WorkerState
+
+
+class OfflineStage(ReplayStage):
+    """Updates a learner from a dataset, of which each worker holds a part.
+
+    An update stands in for a step of one worker, so `--total_timesteps` counts updates.
+    """
+
+    saved = (*ReplayStage.saved, "data")
+
+    def __init__(self, job: Job, make_learner: MakeLearner, dataset: str) -> None:
+        self.data = StoredData(job, dataset)
+        super().__init__(job, make_learner)
+        self.sparse &= self.data.sparse
+
+    def make_workers(self) -> list[WorkerState[Replay]]:
+        settings, workers = self.settings, []
+        for index in self.job.hosted:
+            replay = self.replays.of_dataset(self.data, self.data.share(index, settings.workers))
+            rng = seeded_rng(settings.seed, SeedDomain.WORKER, index)
+            workers.append(WorkerState(index, replay, rng))
+        return workers
+
+    def cycle(self, limit: int) -> None:
+        if self.done == 0:
+            buffers = [worker.experience.buffer for worker in self.workers]
+            self.observe_stored([(buffer, range(len(buffer))) for buffer in buffers])
+        with self.job.stopwatch.timing("learn"):
+            self.done += min(limit, math.ceil(UPDATES_PER_CYCLE / self.settings.workers))
+            self.learn_until(self.done * self.settings.workers)
+
+
+class PretrainingStage(Stage):
+    """Updates a later stage's learner from what its replays hold at the start: demonstrations.
+
+    Its budget counts updates. The later stage saves all that is learned.
+    """
+
+    def __init__(self, later: ReplayStage, name: str, updates: int) -> None:
+        super().__init__(replace(later.job, name=name), updates, early_epoch_length(updates))
+        self._later, self.policy = later, later.policy
+
+    def cycle(self, limit: int) -> None:
+        with self.job.stopwatch.timing("learn"):
+            self.done += min(limit, UPDATES_PER_CYCLE)
+            numbers = range(self.updates + 1, self.done + 1)
+            self._later.learn(numbers, self.job.prefix, anneal=False)
+            self.updates = self.done
+
+    def score(self, steps: list[Step]) -> Scores:
+        return self._later.score(steps)

@@ -1,0 +1,173 @@
+"""The learning half of every off-policy stage: from the workers' replay buffers to updates."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpirl import logger
+from mpirl.accel.backend import computing_with
+from mpirl.datasets.episodes import VALUES_AT_ONCE
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import LearnerStage, UpdateFacts
+from mpirl.engine.off_policy.batch import Batch
+from mpirl.engine.off_policy.batch_sampler import BatchSampler
+from mpirl.engine.off_policy.learner import Learner, MakeLearner
+from mpirl.engine.off_policy.replay_factory import ReplayFactory
+from mpirl.engine.rewards import TRANSFORMS, RewardShaper
+from mpirl.engine.stage import learned
+from mpirl.envs.stepping import Step
+from mpirl.errors import TrainingError, UsageError
+from mpirl.nets.actor_critic import Actor
+from mpirl.nets.normalizer import RunningMoments
+from mpirl.policy.policy import Policy
+from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.rollout.episodes import Scores
+from mpirl.rollout.worker import WorkerState
+from mpirl.settings.replay import ReplaySettings
+from mpirl.storage.state import Declaration
+
+_SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its products
+
+
+class ReplayStage(LearnerStage):
+    """A stage whose learner is updated from replay buffers. Subclasses say what fills those."""
+
+    saved = (*LearnerStage.saved, learned("reward_moments"), "sparse")
+    learner: Learner
+    policy: Policy
+
+    def __init__(
+        self,
+        job: Job,
+        make_learner: MakeLearner,
+        shapers: Sequence[RewardShaper] = (),
+        image: tuple[int, ...] | None = None,
+    ) -> None:
+        """With the shape of an `image`, networks take pixels, and buffers store each frame once."""
+        self.settings = settings = job.settings_as(ReplaySettings)
+        if settings.n_step > 1 and shapers:
+            raise UsageError("n_step must be 1, since the auxiliary reward is that of one step")
+        kit = Kit(job, image=image)
+        learner = make_learner(settings, kit)
+        super().__init__(job, settings.num_timesteps, settings.epoch_steps, learner, shapers)
+        self._check_batch_size()
+        # A graph cannot repeat a convolution's backward pass.
+        self._backend = replace(job.backend, capture=image is None)
+
+        self.normalizer, self.reward_moments = kit.normalizer, RunningMoments(1)
+        tested, policy_state = job.envs.tester.env, learner.policy_state() or job.envs.augmenter
+        self.policy = Policy(
+            self.normalizer, learner.tested_actor(), tested.actions, policy_state, tested.layout
+        )
+
+        self.replays = ReplayFactory(job, learner.sample_contents, frames=image is not None)
+        self.demo_data = self.replays.demo_data
+        self.saw_demos = False  # whether they have entered the statistics
+        self.sparse = not self.demo_data or self.demo_data.sparse  # till a reward is not -1 or 0
+        self.workers = self.make_workers()
+        self.rngs = [worker.rng for worker in self.workers]
+        self._sampler = BatchSampler(job, self.workers, self.normalizer, shapers, learner)
+
+    @abstractmethod
+    def make_workers(self) -> Sequence[WorkerState[Any]]:
+        """Make the hosted workers, whose experience comes from `self.replays`."""
+
+    def declared_state(self) -> Declaration:
+        declared = super().declared_state()
+        return (*declared, "demo_data", "saw_demos") if self.demo_data else declared
+
+    def batches(self, numbers: range, *, anneal: bool = True) -> Iterator[Batch]:
+        """Yield the batches for the updates of these numbers. Collective."""
+        unit = self.settings.reward_scale
+        if self.settings.normalize_rewards:
+            unit /= self.reward_moments.root_mean_square()
+        facts = UpdateFacts(reward_unit=unit, sparse_rewards=self.sparse)
+        return self._sampler.batches(numbers, facts, anneal=anneal)
+
+    def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
+        """Take the updates of these numbers, and log their mean metrics. Collective."""
+        self._observe_demonstrations()
+        try:
+            # numpy stays quiet, since the optimizer reports what is not finite.
+            with computing_with(self._backend), np.errstate(all="ignore"):
+                for batch in self.batches(numbers, anneal=anneal):
+                    self.update(batch)
+        except TrainingError as error:
+            raise TrainingError(f"{error}, at step {self.steps}") from error
+        for key, values in self.take_metrics().items():
+            weight = len(values) * len(self.workers)
+            logger.logkv_mean(log_prefix + key, sum(values) / len(values), weight)
+
+    def learn_until(self, updates: int) -> None:
+        """Take updates until the stage has taken so many in all. Collective."""
+        self.learn(range(self.updates + 1, updates + 1), self.job.prefix)
+        self.updates = max(self.updates, updates)
+
+    def observe(self, new_steps: Sequence[Rows]) -> None:
+        """Update the running statistics from each hosted worker's new transitions. Collective."""
+        world = self.job.world
+        obs = np.concatenate([rows["obs"] for rows in new_steps])
+        self.normalizer.add(obs, world)
+        self.learner.observe(obs)
+        for shaper in self.shapers:
+            shaper.observe(new_steps)
+        rewards = np.concatenate([rows["reward"] for rows in new_steps])
+        if self.settings.normalize_rewards:
+            transformed = TRANSFORMS[self.settings.reward_transform](torch.from_numpy(rewards))
+            self.reward_moments.add(transformed.numpy(), world)
+        if self.sparse:
+            mine = np.array([((rewards == 0) | (rewards == -1)).all()], dtype=np.int8)
+            self.sparse = bool(world.allreduce(mine, "min").item())
+
+    def observe_stored(self, parts: Sequence[tuple[ReplayBuffer, range]]) -> None:
+        """Update the statistics from stored transitions, subsampled evenly to bound memory.
+
+        `parts` holds a buffer and the ids of transitions in it for each hosted worker. Collective.
+        """
+        most = max(1, VALUES_AT_ONCE // self.job.env.layout.size // self.settings.workers)
+        drawn = []
+        for worker, (buffer, ids) in zip(self.workers, parts, strict=True):
+            spread = np.array(ids[:: len(ids) // most + 1], dtype=np.int64)
+            drawn.append(worker.experience.read(buffer, spread, worker.rng))
+        self.observe(drawn)
+
+    @torch.no_grad()
+    def score(self, steps: list[Step]) -> Scores:
+        if self.policy.policy_state is not None:
+            return {}  # the critic would need that state too
+        obs = self.job.tensor(np.stack([step.obs for step in steps]))
+        action = self.job.tensor(np.stack([step.action for step in steps]))
+        value = self.learner.value(self.normalizer(obs), action)
+        return {} if value is None else {"mean_Q": value.mean().item()}
+
+    def start_from_policy(self, policy: Policy) -> None:
+        super().start_from_policy(policy)
+        for part in vars(self.learner).values():  # so that a target actor gets the weights too
+            if isinstance(part, Actor) and part.describe() == policy.actor.describe():
+                part.load_state_dict(policy.actor.state_dict())
+
+    def _observe_demonstrations(self) -> None:
+        """Before the first update, add the demonstrations to the statistics. Collective."""
+        demos, workers = self.replays.demos, self.settings.workers
+        if demos and not self.saw_demos:
+            self.saw_demos = True
+            shares = [range(worker.index, len(demos), workers) for worker in self.workers]
+            self.observe_stored([(demos, share) for share in shares])
+
+    def _check_batch_size(self) -> None:
+        job, settings = self.job, self.settings
+        flags = f"the batch size of the stage {job.name}" if job.name else "--batch_size"
+        if settings.n_step > 1:
+            flags += " or --n_step"
+        reserve_batches(job, settings.batch_size, self.learner, flags, steps=settings.n_step)
+        if job.world.size > 1 and len(job.hosted) * settings.batch_size < _SMALL_BATCH:
+            job.notes.append(
+                f"with under {_SMALL_BATCH} samples per rank, updates hardly gain from more ranks: "
+                "raise total_batch_size and lower total_updates_per_step"
+            )

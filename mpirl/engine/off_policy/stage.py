@@ -1,0 +1,119 @@
+"""The cycle of every off-policy algorithm: a fixed number of steps, then the updates now due."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mpirl.accel.backend import computing_with
+from mpirl.engine.job import Job
+from mpirl.engine.off_policy.learner import MakeLearner
+from mpirl.engine.off_policy.replay_stage import ReplayStage
+from mpirl.engine.rewards import RewardShaper
+from mpirl.engine.stage import Fork
+from mpirl.engine.workers import make_workers
+from mpirl.envs.stepping import Options
+from mpirl.rollout.collector import collect
+from mpirl.rollout.exploration import Exploration, Rngs
+from mpirl.rollout.seeding import SeedDomain, seeded_rng
+from mpirl.rollout.worker import Worker
+
+
+class OffPolicyStage(ReplayStage):
+    """Collects steps into the workers' replay buffers, and updates a learner from them.
+
+    Its budget counts the steps of one worker. `make_learner` is called with the settings and a
+    `Kit`, and `exploration` turns the learner's actor into the actions of training.
+    """
+
+    workers: list[Worker[Any]]
+
+    def __init__(
+        self,
+        job: Job,
+        make_learner: MakeLearner,
+        exploration: Exploration,
+        *,
+        shapers: Sequence[RewardShaper] = (),
+        image: tuple[int, ...] | None = None,
+    ) -> None:
+        super().__init__(job, make_learner, shapers, image)
+        self.exploration = exploration
+        self.worker_bytes = min(self.settings.buffer_size, self.budget) * self.replays.row_bytes
+        if 0 < self.budget <= self.settings.start_steps:
+            job.notes.append("the budget ends within start_steps, so nothing will be learned")
+
+    def make_workers(self) -> list[Worker[Any]]:
+        return make_workers(self.job, self.make_experience, self.episode_options, self.shapers)
+
+    def make_experience(self, index: int) -> Any:
+        """Make the empty replay of the worker with this index."""
+        return self.replays.empty()
+
+    def episode_options(self, worker: Worker[Any]) -> Options:
+        """Return the options for the `reset` that begins a worker's next episode."""
+        return None
+
+    def cycle(self, limit: int) -> None:
+        job, settings = self.job, self.settings
+        count = min(settings.cycle_steps, limit)
+        with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
+            collect(self.workers, count, self._next_actions)
+            self.steps = self.done * settings.workers
+        with job.stopwatch.timing("learn"):
+            self.observe([worker.experience.latest(count, worker.rng) for worker in self.workers])
+            # The small term keeps a product such as 10 * 0.3 from falling below its integer.
+            due = math.floor((self.done - settings.start_steps) * settings.updates_per_step + 1e-6)
+            self.learn_until(due)
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the workers are still within `start_steps`, and so act at random."""
+        return self.done < self.settings.start_steps
+
+    def act(self, rngs: Rngs) -> np.ndarray:
+        """Return the next action of each hosted worker."""
+        if self.warming_up:
+            return np.stack([self.job.env.actions.random(rng) for rng in rngs])
+        return self.explore(self.current_obs(), rngs)
+
+    def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
+        """Return the actor's exploring actions for raw observations."""
+        return self.exploration(self.learner.actor, self.normalizer(obs), rngs)
+
+    def current_obs(self) -> Tensor:
+        """Return the raw observation of each hosted worker, shape [workers, size]."""
+        return self.job.tensor(np.stack([worker.env.obs for worker in self.workers]))
+
+    def warm_start(self, fork: Fork) -> list[str]:
+        notes = super().warm_start(fork)
+        if reason := self.why_not_inherit_buffers(fork):
+            return [*notes, f"not kept, since {reason}: the buffers"]
+        self.sparse &= fork.state.get("sparse", True)
+        for worker in self.workers:
+            offered = [old.get("experience") or {} for old in fork.workers_of(worker.index)]
+            if note := worker.experience.inherit(offered):
+                notes.append(note)
+        return notes
+
+    def why_not_inherit_buffers(self, fork: Fork) -> str | None:
+        """Return the reason why the other run's transitions are of no use here, if there is one."""
+        return "the environment changed" if fork.changes("env", "env_kwargs") else None
+
+    def _next_actions(self, _: int) -> np.ndarray:
+        actions = self.act(self._exploration_rngs())
+        self.done += 1
+        return actions
+
+    def _exploration_rngs(self) -> Rngs:
+        """Return the workers' generators, or with `noise_repeat` ones that repeat their draws.
+
+        Those are seeded anew at each step, so they need no place in a checkpoint.
+        """
+        seed, repeat = self.settings.seed, self.settings.noise_repeat
+        if repeat == 1:
+            return self.rngs
+        period = self.done // repeat
+        return [seeded_rng(seed, SeedDomain.HELD_NOISE, index, period) for index in self.job.hosted]

@@ -1,0 +1,86 @@
+"""The base class of on-policy learners, and the rollouts and batches that they learn from."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.engine.learner import BaseBatch, BaseLearner, Metrics
+from mpirl.nets.actor_critic import Critics
+from mpirl.nets.stochastic import StochasticActor
+from mpirl.rollout.exploration import Rngs
+
+
+@dataclass(frozen=True)
+class RolloutBatch(BaseBatch):
+    """Steps of the latest rollout, with what the policy and the critic said of them at the time."""
+
+    obs: Tensor  # [B, inputs], normalized
+    action: Tensor  # [B, actions], as sampled, or one-hot
+    log_prob: Tensor  # [B], of `action`
+    value: Tensor  # [B]
+    advantage: Tensor  # [B], by generalized advantage estimation, standardized over all workers
+    target: Tensor  # [B], the lambda-return that the critic is to learn
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The steps that a rank's workers took with the present policy."""
+
+    columns: Mapping[str, Tensor]  # the fields of `RolloutBatch`, each [workers, steps, ...]
+    rngs: Rngs  # of those workers
+    progress: float = 0.0  # the fraction of the budget that was spent before it
+
+    def as_batch(self, stride: int = 1) -> RolloutBatch:
+        """Return all steps as one batch, or with a `stride` only every so many of each worker."""
+        flat = {name: column[:, ::stride].flatten(0, 1) for name, column in self.columns.items()}
+        return RolloutBatch(**flat)  # type: ignore[arg-type]
+
+    def minibatches(self, count: int) -> list[RolloutBatch]:
+        """Split all steps into `count` random minibatches.
+
+        Each worker shuffles its own steps and gives each minibatch a part, so that the minibatches
+        do not depend on the number of ranks.
+        """
+        workers, steps = self.columns["value"].shape
+        shuffled = np.stack([rng.permutation(steps) for rng in self.rngs])
+        order = shuffled.T + steps * np.arange(workers)
+        sizes = [part.size for part in np.array_split(order, count)]
+        indices = torch.from_numpy(order.ravel()).to(self.columns["value"].device)
+        pieces = [column.flatten(0, 1)[indices].split(sizes) for column in self.columns.values()]
+        return [
+            RolloutBatch(**dict(zip(self.columns, parts, strict=True)))
+            for parts in zip(*pieces, strict=True)
+        ]
+
+
+TakeUpdate = Callable[[RolloutBatch], dict[str, float]]  # runs `update`, and returns its metrics
+
+
+class OnPolicyLearner(BaseLearner):
+    """The networks and optimizers of an on-policy algorithm, and how a rollout improves them.
+
+    A subclass sets `actor` and `critic` in its constructor, and defines `improve` and `update`.
+    """
+
+    actor: StochasticActor
+    critic: Critics  # V(obs), from which the advantages are estimated
+    # Further keys for the log, such as baselines', and the keys whose values they repeat.
+    log_aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    recent_episodes: ClassVar[int] = 100  # over which `train/recent_return` averages
+
+    @abstractmethod
+    def improve(self, rollout: Rollout, take_update: TakeUpdate) -> Mapping[str, float] | None:
+        """Learn from a rollout, by calling `take_update` on batches of it. Collective.
+
+        It may return further values to log, as means over this rank's workers.
+        """
+
+    @abstractmethod
+    def update(self, batch: RolloutBatch) -> Metrics:
+        """Take one step, and return scalars to log. Collective: all ranks must step alike."""

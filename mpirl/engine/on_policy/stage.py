@@ -1,0 +1,184 @@
+"""The cycle of every on-policy algorithm: a rollout by each worker, then one improvement."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl import logger
+from mpirl.accel.backend import computing_with
+from mpirl.accel.capture import GraphCapture
+from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
+from mpirl.engine.learner import LearnerStage, UpdateFacts
+from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
+from mpirl.engine.on_policy.store import RolloutStore, advantages
+from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
+from mpirl.engine.stage import learned
+from mpirl.engine.workers import make_workers
+from mpirl.memory import reserve
+from mpirl.mpi import mpi_moments
+from mpirl.nets.normalizer import RunningMoments
+from mpirl.policy.policy import Policy
+from mpirl.replay.buffer import Rows
+from mpirl.rollout.collector import collect
+from mpirl.rollout.worker import Worker
+from mpirl.settings.on_policy import OnPolicySettings
+
+REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
+
+
+class OnPolicyStage(LearnerStage):
+    """Collects a rollout with the present policy, and lets a learner improve the policy from it.
+
+    Its budget counts the steps of one worker, and `updates` counts rollouts. `make_learner` is
+    called with the settings and a `Kit`.
+    """
+
+    saved = (*LearnerStage.saved, learned("return_moments"), "recent", "minibatch_updates")
+    learner: OnPolicyLearner
+    workers: list[Worker[RolloutStore]]
+
+    def __init__(
+        self,
+        job: Job,
+        make_learner: Callable[[Any, Kit], OnPolicyLearner],
+        shapers: Sequence[RewardShaper] = (),
+    ) -> None:
+        self.settings = settings = job.settings_as(OnPolicySettings)
+        nsteps = settings.nsteps
+        budget = math.ceil(settings.num_timesteps / nsteps) * nsteps
+        epoch_length = math.ceil(settings.epoch_steps / nsteps) * nsteps
+        if budget != settings.num_timesteps:
+            job.notes.append(
+                f"num_timesteps is rounded up from {settings.num_timesteps} to {budget} "
+                f"(whole rollouts of {nsteps})"
+            )
+        step_bytes = 1000 + 32 * job.env.layout.size  # with the copies that an update makes
+        reserve(nsteps * step_bytes, "the rollouts", "lower --nsteps", workers=settings.workers)
+
+        kit = Kit(job)
+        super().__init__(job, budget, epoch_length, make_learner(settings, kit), shapers)
+        # A whole rollout passes through each network at once, for the advantages.
+        reserve_batches(job, nsteps, self.learner.actor, "--nsteps")
+        self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
+        self.policy = Policy(self.normalizer, self.learner.actor, job.env.actions)
+        self.log_aliases = self.learner.log_aliases
+        self.workers = make_workers(job, lambda _: RolloutStore(), shapers=shapers)
+        self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
+        self.minibatch_updates = 0
+        self._actor_outputs = GraphCapture(self._compute_actor_outputs)
+
+    def cycle(self, limit: int) -> None:
+        job = self.job
+        with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
+            rollouts = self._collect()
+        with job.stopwatch.timing("learn"), computing_with(job.backend), np.errstate(all="ignore"):
+            rollout = self._with_advantages(self._with_learned_rewards(rollouts))
+            metrics = dict(self.learner.improve(rollout, self._take_update) or {})
+            # Only now, so that the update saw what the policy saw when it acted.
+            self.normalizer.add(np.concatenate([steps["obs"] for steps in rollouts]), job.world)
+            self._gather_episodes()
+        metrics |= {key: sum(values) / len(values) for key, values in self.take_metrics().items()}
+        for key, value in metrics.items():
+            logger.logkv_mean(key, value, len(self.workers))
+        self.done += self.settings.nsteps
+        self.updates += 1
+        self.steps = self.done * self.settings.workers
+
+    def statistics(self) -> dict[str, float]:
+        values = super().statistics() | {"train/worker_steps": self.done}
+        if len(self.recent):
+            values["train/recent_return"], values["train/recent_length"] = self.recent.mean(axis=0)
+        return values
+
+    def _take_update(self, batch: RolloutBatch) -> dict[str, float]:
+        self.minibatch_updates += 1
+        return self.update(replace(batch, facts=UpdateFacts(self.minibatch_updates)))
+
+    def _compute_actor_outputs(self, obs: Tensor) -> Tensor:
+        return self.learner.actor.outputs(self.normalizer(obs))
+
+    def _collect(self) -> list[Rows]:
+        """Return a rollout of each hosted worker."""
+        actor, workers = self.learner.actor, self.workers
+        for worker in workers:
+            worker.log.ended = []
+        noise = np.stack([actor.noise(w.rng, self.settings.nsteps) for w in workers], axis=1)
+
+        def act(step: int) -> np.ndarray:
+            obs = self.job.tensor(np.array([worker.env.obs for worker in workers]))
+            return actor.draw(self._actor_outputs(obs).cpu().numpy(), noise[step])
+
+        collect(workers, self.settings.nsteps, act)
+        return [worker.experience.take() for worker in workers]
+
+    def _with_learned_rewards(self, rollouts: list[Rows]) -> list[Rows]:
+        """Return the rollouts with shaped, normalized and scaled rewards. Collective."""
+        settings, rewards = self.settings, self._shape_rewards(rollouts)
+        if settings.normalize_rewards:
+            returns = [
+                worker.experience.discounted_returns(reward, steps["last"], settings.gamma)
+                for worker, steps, reward in zip(self.workers, rollouts, rewards, strict=True)
+            ]
+            self.return_moments.add(np.reshape(returns, (-1, 1)), self.job.world)
+            std = self.return_moments.variance.sqrt().item() or 1.0
+            rewards = (rewards / std).clip(-REWARD_CLIP, REWARD_CLIP)
+        pairs = zip(rollouts, rewards * settings.reward_scale, strict=True)
+        return [steps | {"reward": reward} for steps, reward in pairs]
+
+    def _shape_rewards(self, rollouts: list[Rows]) -> np.ndarray:
+        """Return the shapers' rewards [workers, steps], and then let them learn. Collective."""
+        columns = self.job.columns(rollouts, "obs", "action", "reward", "next_obs", "last")
+        obs, action, reward, next_obs, last = columns
+        steps = RawSteps(obs, action, reward, next_obs, last.view(len(rollouts), -1))
+        with torch.no_grad():
+            reward = shaped_rewards(self.shapers, steps)
+        for shaper in self.shapers:
+            shaper.observe(rollouts)
+        return reward.view(len(rollouts), -1).cpu().numpy()
+
+    @torch.no_grad()
+    def _with_advantages(self, rollouts: list[Rows]) -> Rollout:
+        """Add values, advantages, targets and log-probabilities to the steps. Collective."""
+        job, settings, actor, critic = (
+            self.job,
+            self.settings,
+            self.learner.actor,
+            self.learner.critic,
+        )
+        by_worker = len(rollouts), -1
+        obs, action, next_obs = job.columns(rollouts, "obs", "action", "next_obs")
+        obs = self.normalizer(obs)
+        value = critic.first(obs).view(by_worker).cpu().numpy()
+        next_value = critic.first(self.normalizer(next_obs)).view(by_worker).cpu().numpy()
+        each = zip(rollouts, value, next_value, strict=True)
+        advantage = np.stack([advantages(*parts, settings.gamma, settings.lam) for parts in each])
+        target = advantage + value
+
+        both = np.stack([advantage.ravel(), target.ravel()], axis=1)
+        (advantage_mean, _), (advantage_std, target_std), _ = mpi_moments(both, comm=job.world)
+        if target_std > 0:
+            logger.logkv_mean("train/explained_variance", 1 - (advantage_std / target_std) ** 2)
+        standardized = (advantage - advantage_mean) / (advantage_std + 1e-8)
+        columns = {
+            "obs": obs.unflatten(0, by_worker),
+            "action": action.unflatten(0, by_worker),
+            "log_prob": actor.log_prob(actor.head(obs), action).unflatten(0, by_worker),
+            "value": job.tensor(value),
+            "advantage": job.tensor(standardized.astype(np.float32)),
+            "target": job.tensor(target),
+        }
+        return Rollout(columns, [worker.rng for worker in self.workers], self.done / self.budget)
+
+    def _gather_episodes(self) -> None:
+        """Add the episodes that ended in this rollout, on any rank, to `recent`. Collective."""
+        mine = [episode for worker in self.workers for episode in worker.log.ended or ()]
+        ended = [episode for part in self.job.world.allgather(mine) for episode in part]
+        logger.logkv("train/rollout_episodes", len(ended))
+        self.recent = np.vstack([self.recent, *ended])[-self.learner.recent_episodes :]

@@ -1,0 +1,60 @@
+"""The steps of one worker's rollout, and their advantages (Schulman et al. 2016)."""
+
+import numpy as np
+
+from mpirl.envs.stepping import Step
+from mpirl.replay.buffer import Rows
+from mpirl.storage.state import Stateful
+
+
+class RolloutStore(Stateful):
+    """Keeps a worker's steps until its rollout is complete.
+
+    It is empty between cycles, so a checkpoint holds only the running discounted return.
+    """
+
+    saved = ("_discounted",)
+
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._discounted = 0.0
+
+    def add(self, step: Step) -> None:
+        """Keep one more step."""
+        self._steps.append(step)
+
+    def end_episode(self) -> None:
+        """Do nothing, since the steps themselves say where episodes end."""
+
+    def take(self) -> Rows:
+        """Remove the steps, and return them as columns. `last` marks any end of an episode."""
+        obs, action, reward, next_obs, terminated, truncated, _ = zip(*self._steps, strict=True)
+        self._steps = []
+        vectors = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        return {name: np.array(column, np.float32) for name, column in vectors.items()} | {
+            "terminated": np.array(terminated),
+            "last": np.logical_or(terminated, truncated),
+        }
+
+    def discounted_returns(self, reward: np.ndarray, last: np.ndarray, gamma: float) -> list[float]:
+        """Return, for each step, the discounted sum of its episode's rewards up to it."""
+        sums = []
+        for step_reward, ends_episode in zip(reward.tolist(), last.tolist(), strict=True):
+            sums.append(gamma * self._discounted + step_reward)
+            self._discounted = 0.0 if ends_episode else sums[-1]
+        return sums
+
+
+def advantages(
+    steps: Rows, value: np.ndarray, next_value: np.ndarray, gamma: float, lam: float
+) -> np.ndarray:
+    """Return the generalized advantage estimates of one worker's rollout.
+
+    A step bootstraps unless its episode terminates, and errors are summed within an episode only.
+    """
+    errors = steps["reward"] + gamma * np.where(steps["terminated"], 0, next_value) - value
+    running, backwards = 0.0, []
+    for error, ends in zip(errors[::-1].tolist(), steps["last"][::-1].tolist(), strict=True):
+        running = error + (0.0 if ends else gamma * lam * running)
+        backwards.append(running)
+    return np.array(backwards[::-1], np.float32)

@@ -1,0 +1,150 @@
+"""A stage is one phase of an algorithm, such as pre-training or the main training.
+
+The training loop runs an algorithm's stages in order, and uses only what `Stage` declares.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mpirl import logger
+from mpirl.engine.job import Job
+from mpirl.envs.stepping import Step
+from mpirl.policy.policy import Policy
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.episodes import Scores
+from mpirl.rollout.worker import Worker, WorkerState
+from mpirl.storage.state import Declaration, Inherited, State, Stateful, warm_start
+
+UPDATES_PER_CYCLE = 50  # in a stage that takes no environment steps
+_EARLY_EPOCHS = 4
+
+
+def early_epoch_length(budget: int) -> int:
+    """Return the length of an epoch in a stage that comes before the last."""
+    return math.ceil(budget / _EARLY_EPOCHS)
+
+
+def learned(name: str, *, by_part: bool = False, unless_changed: tuple[str, ...] = ()) -> Inherited:
+    """Declare learned state, which a fork takes over unless the networks' inputs have changed."""
+    return Inherited(name, ("relative_goals", "normalize_observations", *unless_changed), by_part)
+
+
+@dataclass(frozen=True)
+class Fork:
+    """What a stage may take over from the stage of the same name in another run."""
+
+    state: State  # what that stage's ranks shared
+    workers_of: Callable[[int], Iterable[State]]  # the old workers that fall to a new one's index
+    changed: Collection[str]  # the names of the settings in which the two runs differ
+
+    def changes(self, *settings: str) -> bool:
+        """Tell whether any of these settings differs between the runs."""
+        return any(name in self.changed for name in settings)
+
+
+class Stage(Stateful, ABC):
+    """A budget of work, which the training loop has it do one cycle at a time.
+
+    `saved` declares the state that all ranks share, and each of `workers` holds its own. `done`,
+    `budget` and `epoch_length` count in a unit that each kind of stage states, such as steps of
+    one worker. They are equal on all ranks.
+    """
+
+    saved: ClassVar[Declaration] = ("done", "steps", "updates", "reports_success", "test_cap")
+    policy: Policy | None = None  # that of the last stage is the run's
+    workers: Sequence[WorkerState[Any]] = ()
+    log_aliases: Mapping[str, str] = MappingProxyType({})  # further log keys, and what they repeat
+    worker_bytes = 0  # the size that a worker's state will reach
+
+    def __init__(self, job: Job, budget: int, epoch_length: int) -> None:
+        self.job, self.budget, self.epoch_length = job, budget, epoch_length
+        self.done = 0
+        self.steps = 0  # environment steps of all workers
+        self.updates = 0
+        self.reports_success = False  # whether the task has ever said anything about success
+        self.test_cap = job.envs.tester.cap
+        self._has_reported_cuts = False
+
+    def start(self, folder: Path) -> list[int]:
+        """Begin or rebuild the workers' episodes. Return the workers that could not rebuild one."""
+        return [worker.index for worker in self.workers if not worker.start(folder)]
+
+    @abstractmethod
+    def cycle(self, limit: int) -> None:
+        """Collect, then learn, raising `done` by at least 1 and at most `limit`. Collective."""
+
+    def evaluate(self) -> Scores:
+        """Test the policy, and return what is logged under `test/`. Collective."""
+        job = self.job
+        if self.policy is None:
+            return {}
+        episodes = job.settings.n_test_rollouts * job.settings.workers
+        scores = job.envs.tester.evaluate(self.policy, episodes, job.world, self.score)
+        self.settle_success(reported="success_rate" in scores)
+        if scores and self.reports_success:
+            scores.setdefault("success_rate", 0.0)
+        if "cut_rate" in scores:
+            self.report_cuts("test", self.test_cap.explain("max_test_steps"))
+        return scores
+
+    def score(self, steps: list[Step]) -> Scores:
+        """Return further scores of a test episode, as means over some of its steps."""
+        return {}
+
+    def statistics(self) -> dict[str, float]:
+        """Return further values for an epoch's row of the log, equal on all ranks. Collective."""
+        self.settle_success()
+        values = {} if self.policy is None else self.policy.normalizer.statistics()
+        logs = self._episode_logs()
+        if not logs:
+            return values
+        mine = [(log.episodes, log.take_action_sums()) for log in logs]
+        episodes, sums = zip(*chain(*self.job.world.allgather(mine)), strict=True)
+        values["train/episode"] = sum(episodes)
+        count, total, squares = np.sum(sums, axis=0)
+        if count.all():
+            mean = total / count
+            std = np.sqrt(np.maximum(squares / count - mean**2, 0))
+            values |= {"action/mean": mean.mean(), "action/std": std.mean()}
+        return values
+
+    def settle_success(self, *, reported: bool = False) -> None:
+        """Agree on whether the task reports success, and log the failures it kept quiet about.
+
+        Collective.
+        """
+        logs = self._episode_logs()
+        reported = reported or any(log.reports_success for log in logs)
+        self.reports_success |= any(self.job.world.allgather(reported))
+        for log in logs:
+            log.end_epoch(task_reports_success=self.reports_success)
+
+    def report_cuts(self, kind: str, reason: str) -> None:
+        """Say once per launch that episodes were cut short."""
+        if self.job.world.rank == 0 and not self._has_reported_cuts:
+            logger.warn(f"{kind} episodes were {reason}; {kind}/cut_rate is their share")
+        self._has_reported_cuts = True
+
+    def start_from_policy(self, policy: Policy) -> None:
+        """Take the weights of a policy that has the same description as `self.policy`."""
+        assert self.policy is not None
+        self.policy.networks.load_state_dict(policy.networks.state_dict())
+
+    def warm_start(self, fork: Fork) -> list[str]:
+        """Take over the `Inherited` state of another run, and return a line on what is not kept."""
+        left_out = warm_start(self, fork.state, fork.changed)
+        return [f"not kept, since {why}: {', '.join(names)}" for why, names in left_out.items()]
+
+    def write_files(self, folder: Path) -> None:
+        """Add to the run folder models other than the policy. Rank 0 calls it at each epoch."""
+
+    def _episode_logs(self) -> list[EpisodeLog]:
+        return [worker.log for worker in self.workers if isinstance(worker, Worker)]

@@ -1,0 +1,47 @@
+"""Makes the workers that a rank hosts."""
+
+from collections.abc import Callable, Sequence
+
+from mpirl.engine.job import Job
+from mpirl.engine.rewards import RewardShaper
+from mpirl.envs.making import env_name
+from mpirl.envs.stepping import Options
+from mpirl.rollout.episode_log import EpisodeLog
+from mpirl.rollout.seeding import SeedDomain, seeded_rng
+from mpirl.rollout.worker import E, Worker
+
+
+def make_workers(
+    job: Job,
+    make_experience: Callable[[int], E],
+    choose_options: Callable[[Worker[E]], Options] = lambda _: None,
+    shapers: Sequence[RewardShaper] = (),
+) -> list[Worker[E]]:
+    """Give each hosted worker an environment, a random generator, a log and a place for its steps.
+
+    `make_experience` makes that place from the worker's index. `choose_options` gives the options
+    for the `reset` of a worker's next episode.
+    """
+    settings, workers = job.settings, []
+    envs = [job.envs.make_for_training(f"worker {index}") for index in job.hosted]
+    shares_simulator = job.envs.tests_share_simulator_with(envs)
+    for index, env in zip(job.hosted, envs, strict=True):
+        log = EpisodeLog(
+            env_name(settings.env), env.actions.size, settings.info_keywords, job.prefix
+        )
+        job.envs.factory.cleanup.callback(log.close)
+        shaper_state = {}
+        for shaper in shapers:
+            shaper_state.update(shaper.worker_state(index))
+        worker = Worker(
+            index,
+            make_experience(index),
+            seeded_rng(settings.seed, SeedDomain.WORKER, index),
+            shaper_state,
+            env=env,
+            log=log,
+            choose_options=choose_options,
+            shares_simulator=shares_simulator,
+        )
+        workers.append(worker)
+    return workers

@@ -1,0 +1,1 @@
+"""Networks that a single method uses, kept here because saved files name them."""

@@ -1,0 +1,95 @@
+"""A neural process over transitions (Garnelo et al. 2018), whose z stands for the task."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpirl.envs.spaces import ObservationLayout
+from mpirl.memory import reserve
+from mpirl.nets.mlp import MLP
+from mpirl.nets.normalizer import Normalizer, RunningMoments
+from mpirl.nets.policy_state import ObservationAugmenter, Transition
+
+Aggregation = Literal["mean", "sum", "tanh"]
+LOG_VARIANCE_RANGE = (-20.0, 4.0)
+LEAST_SCALE = 1e-4
+
+
+def row_of(step: Transition) -> Tensor:
+    """Its inputs s and a, and then its outcomes s' - s and r."""
+    return torch.cat([step.obs, step.action, step.next_obs - step.obs, step.reward], dim=-1)
+
+
+class NeuralProcess(ObservationAugmenter):
+    """It shows the posterior as mean and variance, or as so many `samples`.
+
+    The memory holds the episode's number of steps, and the sum of their encodings.
+    """
+
+    kind = "neural_process"
+    adapts = True
+    draws: Tensor  # stand in for the noise outside training, so that the policy is deterministic
+
+    def __init__(
+        self,
+        obs_size: int,
+        action_size: int,
+        hidden: Sequence[int],
+        latent_size: int,
+        aggregation: Aggregation,
+        samples: int,
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        sizes = {"obs_size": obs_size, "action_size": action_size, "latent_size": latent_size}
+        super().__init__(**sizes, hidden=list(hidden), aggregation=aggregation, samples=samples)
+        self.aggregation, self.samples, self.inputs_size = (
+            aggregation,
+            samples,
+            obs_size + action_size,
+        )
+        self.size, self.noise_size = 1 + hidden[-1], samples * latent_size
+        self.layout = ObservationLayout.flat(obs_size + (samples or 2) * latent_size)
+        self.moments = RunningMoments(self.inputs_size + obs_size + 1)
+        self.encoder = MLP([self.inputs_size + obs_size + 1, *hidden, hidden[-1]], rng=rng)
+        self.head = MLP([hidden[-1], *hidden, 2 * latent_size], rng=rng)
+        self.decoder = MLP([latent_size + self.inputs_size, *hidden, obs_size + 1], rng=rng)
+        reserve(12 * self.noise_size, "the samples of z", "lower --latent_samples")
+        draws = rng.standard_normal(self.noise_size) if rng else np.zeros(self.noise_size)
+        self.register_buffer("draws", torch.from_numpy(draws).float()[None])
+
+    def standardized(self, rows: Tensor) -> Tensor:
+        scale = self.moments.variance.sqrt().float().clamp(min=LEAST_SCALE)
+        return (rows - self.moments.mean.float()) / scale
+
+    def infer(self, context: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """`posterior`, from standardized rows [tasks, N, width] and their `mask` [tasks, N, 1]."""
+        encoded = self.encoder(context.flatten(0, 1)).view(*context.shape[:2], -1)
+        return self.posterior(torch.cat([mask.sum(dim=1), (encoded * mask).sum(dim=1)], dim=1))
+
+    def posterior(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance of z."""
+        count, total = memory[:, :1], memory[:, 1:]
+        if self.aggregation != "sum":
+            total = total.tanh() if self.aggregation == "tanh" else total / count.clamp(min=1)
+        mean, log_variance = self.head(total).squeeze(0).chunk(2, dim=1)
+        return mean, log_variance.clamp(*LOG_VARIANCE_RANGE).exp()
+
+    def errors(self, z: Tensor, rows: Tensor) -> Tensor:
+        """Of the outcomes of standardized rows [tasks, N, width], given each task's z."""
+        given = z[:, None].expand(-1, rows.shape[1], -1), rows[..., : self.inputs_size]
+        predicted = self.decoder(torch.cat(given, dim=-1).flatten(0, 1))
+        return predicted.view(*rows.shape[:2], -1) - rows[..., self.inputs_size :]
+
+    def augmented(self, memory: Tensor, obs: Tensor, noise: Tensor | None = None) -> Tensor:
+        mean, variance = self.posterior(memory)
+        if not self.samples:
+            return torch.cat([obs, mean, variance], dim=1)
+        spread = variance.sqrt().repeat(1, self.samples) * (self.draws if noise is None else noise)
+        return torch.cat([obs, mean.repeat(1, self.samples) + spread], dim=1)
+
+    def after(self, memory: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
+        encoded = self.encoder(self.standardized(row_of(step))).squeeze(0)
+        return (memory + torch.cat([torch.ones_like(step.done), encoded], dim=1)) * (1 - step.done)

@@ -1,0 +1,1 @@
+"""A trained policy: how it acts, what it remembers, and its file."""

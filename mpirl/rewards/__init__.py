@@ -1,1 +1,0 @@
-"""Rewards that are computed from transitions, beside the one that the environment pays."""

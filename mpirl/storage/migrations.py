@@ -1,0 +1,46 @@
+"""Upgrades checkpoints of earlier formats to the present one, as they are read.
+
+A checkpoint holds the names of attributes. Whoever renames or adds a saved attribute does the same
+to old checkpoints here, and `tests/training/test_stored_runs.py` resumes real ones.
+"""
+
+from mpirl.storage.state import State
+
+
+def checkpoint_from_format_1(content: State) -> None:
+    """Upgrade the content of a checkpoint's file in place, be it the learner's or a worker's."""
+    state = content["state"]
+    if "stages" in state:
+        state["exact_on"].setdefault("kernels", "torch")
+        state.setdefault("stage_names", [""])
+        for stage in state["stages"]:
+            _upgrade_stage(stage)
+    else:
+        for worker_in_stage in state.values():
+            _upgrade_worker(worker_in_stage)
+
+
+def _upgrade_stage(stage: State) -> None:
+    stage.setdefault("reports_success", False)
+    stage.setdefault("test_cap", {"endless": False})
+    if "variance" in stage:  # of cem
+        stage.setdefault("training_cap", {"endless": False})
+    if "return_moments" in stage:  # of an on-policy algorithm
+        stage["minibatch_updates"] = 0
+    if "rewards" in stage:
+        stage["shapers"] = [stage.pop("rewards")]
+    if "sides" in stage.get("learner", {}):  # of a team
+        learner = stage["learner"]
+        learner["critic_groups"] = learner.pop("sides")
+        learner["object_agent"] = learner.pop("partner")
+
+
+def _upgrade_worker(worker: State) -> None:
+    experience = worker["experience"] = worker.pop("memory")
+    worker["shaper_state"] = {}
+    if experience and "curiosity_rng" in experience:
+        worker["shaper_state"] = {key: experience.pop(key) for key in ("buffer", "curiosity_rng")}
+    if "log" in worker:
+        worker.setdefault("options", None)
+        worker["log"].setdefault("reports_success", False)
+        worker["log"].setdefault("_silent_episodes", 0)

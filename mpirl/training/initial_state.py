@@ -1,0 +1,73 @@
+"""Where a run's first state comes from: its own checkpoint, another run, or a policy file."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from mpirl.config.files import read_config
+from mpirl.engine.stage import Fork
+from mpirl.errors import UsageError
+from mpirl.mpi.faults import shared, together
+from mpirl.policy.policy import load_policy
+from mpirl.storage.state import State
+from mpirl.training.checkpoints import Checkpoint, Checkpoints
+from mpirl.training.folder import changed_settings
+from mpirl.training.loop import Loop
+
+
+def load_first_state(loop: Loop) -> State | None:
+    """Changes no file. For a resumed run, returns the logger's state. Collective."""
+    settings, notes = loop.settings, loop.job.notes
+    checkpoint = loop.checkpoints.newest(loop.job.hosted) if settings.resume else None
+    if checkpoint is not None:
+        with together(loop.world):
+            loop.restore(checkpoint)
+        if loop.stage.done > loop.stage.budget:
+            raise shared(UsageError(f"the run has taken {loop.steps} steps, more than this budget"))
+        notes += [*checkpoint.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
+        return checkpoint.learner["logger"]
+    if settings.init_from is not None:
+        notes += _fork(loop, Path(settings.init_from))
+    with together(loop.world):
+        if settings.load_path is not None:
+            _start_from_policy(loop, settings.load_path)
+            notes.append(f"the actor and the normalizer start from {settings.load_path}")
+    return None
+
+
+def _start_from_policy(loop: Loop, path: str) -> None:
+    stage, policy = loop.stages[-1], load_policy(path)
+    assert stage.policy is not None
+    theirs, ours = policy.describe(), stage.policy.describe()
+    for part in ours:
+        if theirs[part] != ours[part]:
+            raise UsageError(
+                f"the policy in {path} does not fit this run: it has the {part} {theirs[part]}, "
+                f"and the run has {ours[part]}"
+            )
+    stage.start_from_policy(policy)
+
+
+def _fork(loop: Loop, source: Path) -> list[str]:
+    """Old worker j leaves its transitions to new worker j mod W."""
+    world, workers = loop.world, loop.settings.workers
+    with together(world):
+        old_workers = read_config(source).get("workers", 0)
+        changed = changed_settings(source, loop.settings)
+    checkpoints = Checkpoints(source, world)
+    checkpoint = checkpoints.newest(j for j in range(old_workers) if j % workers in loop.job.hosted)
+    if checkpoint is None:
+        raise shared(UsageError(f"init_from: {source} holds no checkpoint"))
+
+    def inherited(checkpoint: Checkpoint, stage_number: int, index: int) -> Iterator[State]:
+        for old_index in range(index, old_workers, workers):
+            yield checkpoint.workers[old_index].get(str(stage_number), {})
+
+    notes = [*checkpoint.notes, f"forked from {checkpoint.path}; steps count from 0 again"]
+    names = checkpoint.learner["stage_names"]
+    for stage in loop.stages:
+        if stage.job.name in names:
+            number = names.index(stage.job.name)
+            old = checkpoint.learner["stages"][number]
+            notes += stage.warm_start(Fork(old, partial(inherited, checkpoint, number), changed))
+    return [note for ranks_notes in world.allgather(notes) for note in ranks_notes]
