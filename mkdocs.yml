@@ -9,6 +9,7 @@ validation:
 nav:
   - Home: README.md
   - tutorial.md
+  - concepts.md
   - Train:
       - training.md
       - environments.md
