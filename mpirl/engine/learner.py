@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from mpirl.accel.capture import GraphCapture, branch_on
+from mpirl.accel.backend import computing_with
+from mpirl.accel.capture import GraphCapture, branch_on, record_call
+from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
@@ -19,6 +23,14 @@ from mpirl.storage.state import Declaration, Inherited, Stateful, holds_arrays
 
 Metrics = dict[str, Tensor]  # scalars to log, by their keys
 F = TypeVar("F", bound=Callable[..., Any])
+# Each metric's values in the updates of the cycle in progress.
+_metrics: ContextVar[defaultdict[str, list[float]]] = ContextVar("metrics")
+
+
+def _add_metric(key: str, value: Tensor | float) -> float:
+    number = value.item() if isinstance(value, Tensor) else float(value)
+    _metrics.get()[key].append(number)
+    return number
 
 
 def captured(update: F) -> F:
@@ -35,6 +47,7 @@ class UpdateFacts:
     """The plain numbers that come with a batch. They are equal on all ranks."""
 
     number: int = 1
+    progress: float = 0.0
     reward_unit: float = 1.0
     sparse_rewards: bool = False
 
@@ -50,6 +63,11 @@ class BaseBatch:
         """The number of this update, counted from 1."""
         return self.facts.number
 
+    @property
+    def progress(self) -> float:
+        """The fraction of the budget that was spent before this update, from 0 to 1."""
+        return self.facts.progress
+
     def every(self, updates: int) -> bool:
         """Tell whether this update's number is a multiple of `updates`."""
         return branch_on(lambda batch: batch.facts.number % updates == 0, self)
@@ -64,6 +82,14 @@ class BaseLearner(Stateful, ABC):
     @abstractmethod
     def update(self, batch: Any) -> Metrics:
         """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+
+    def before_update(self, batch: Any) -> None:
+        """Run before each update, and never from a graph: the place for schedules and counters."""
+
+    def log(self, key: str, value: Tensor | float) -> None:
+        """Log the mean of a value under `key`, from anywhere within or before an update."""
+        scalar = value.detach().float().mean() if isinstance(value, Tensor) else value
+        record_call(_add_metric, key, scalar)
 
     def declared_state(self) -> Declaration:
         # A fork leaves plain numbers alone, since they may follow from settings that have changed.
@@ -91,10 +117,10 @@ class LearnerStage(Stage):
     ) -> None:
         super().__init__(job, budget, epoch_length)
         self.learner, self.shapers = learner, list(shapers)
+        self._backend = job.backend
         is_captured = hasattr(vars(type(learner)).get("update"), "is_captured")
         self._update: Callable[[Any], Mapping[str, Tensor]]
         self._update = GraphCapture(learner.update) if is_captured else learner.update
-        self._metrics = defaultdict[str, list[float]](list)
 
     def declared_state(self) -> Declaration:
         if not any(shaper.saved for shaper in self.shapers):
@@ -102,18 +128,26 @@ class LearnerStage(Stage):
         sources = tuple(name for shaper in self.shapers for name in shaper.loaded_by)
         return (*self.saved, learned("shapers", unless_changed=sources))
 
+    @contextmanager
+    def learning(self, first_update: int) -> Iterator[Mapping[str, list[float]]]:
+        """Prepare for a block of updates, and yield the place that gets each metric's values."""
+        token = _metrics.set(defaultdict(list))
+        try:
+            with (
+                computing_with(self._backend),
+                seeded_global_rngs(self.job, self.done, first_update),
+                np.errstate(all="ignore"),  # the optimizer reports what is not finite
+            ):
+                yield _metrics.get()
+        finally:
+            _metrics.reset(token)
+
     def update(self, batch: BaseBatch) -> dict[str, float]:
-        """Let the learner take one step on a batch, and return its metrics. Collective."""
-        values = {key: value.item() for key, value in self._update(batch).items()}
-        for key, value in values.items():
-            self._metrics[key].append(value)
+        """Within `learning`, let the learner take a step, and return its metrics. Collective."""
+        self.learner.before_update(batch)
+        values = {key: _add_metric(key, value) for key, value in self._update(batch).items()}
         heartbeat()
         return values
-
-    def take_metrics(self) -> dict[str, list[float]]:
-        """Return each metric's values in the updates since the last call."""
-        metrics, self._metrics = self._metrics, defaultdict(list)
-        return metrics
 
     def write_files(self, folder: Path) -> None:
         for shaper in self.shapers:

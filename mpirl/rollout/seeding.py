@@ -18,6 +18,7 @@ class SeedDomain(IntEnum):
     PROBE = 7
     LATENT = 8
     CONSTRUCTOR = 9
+    LEARNER = 10  # the global generators, while a learner is built or updates
 
 
 def seeded_rng(seed: int, purpose: SeedDomain, *numbers: int) -> np.random.Generator:

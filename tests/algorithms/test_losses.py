@@ -41,7 +41,11 @@ def test_the_ddpg_target_bootstraps_unless_terminated():
 )
 @pytest.mark.parametrize("unit", [1, 3])
 def test_the_her_target_stays_within_possible_returns(settings, sparse, next_value, expected, unit):
-    batch = replace(BATCH, reward=-unit * torch.ones(2), facts=UpdateFacts(1, unit, sparse))
+    batch = replace(
+        BATCH,
+        reward=-unit * torch.ones(2),
+        facts=UpdateFacts(reward_unit=unit, sparse_rewards=sparse),
+    )
     target = ddpg.ddpg_target(
         actor(0), critics(float(next_value * unit)), batch, her.HER(**settings)
     )

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from mpirl import logger
-from mpirl.accel.backend import computing_with
 from mpirl.datasets.episodes import VALUES_AT_ONCE
 from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
@@ -54,7 +54,8 @@ class ReplayStage(LearnerStage):
         if settings.n_step > 1 and shapers:
             raise UsageError("n_step must be 1, since the auxiliary reward is that of one step")
         kit = Kit(job, image=image)
-        learner = make_learner(settings, kit)
+        with seeded_global_rngs(job):
+            learner = make_learner(settings, kit)
         super().__init__(job, settings.num_timesteps, settings.epoch_steps, learner, shapers)
         self._check_batch_size()
         # A graph cannot repeat a convolution's backward pass.
@@ -87,20 +88,23 @@ class ReplayStage(LearnerStage):
         unit = self.settings.reward_scale
         if self.settings.normalize_rewards:
             unit /= self.reward_moments.root_mean_square()
-        facts = UpdateFacts(reward_unit=unit, sparse_rewards=self.sparse)
+        facts = UpdateFacts(
+            progress=self.done / max(self.budget, 1), reward_unit=unit, sparse_rewards=self.sparse
+        )
         return self._sampler.batches(numbers, facts, anneal=anneal)
 
     def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
         """Take the updates of these numbers, and log their mean metrics. Collective."""
         self._observe_demonstrations()
+        if not numbers:
+            return
         try:
-            # numpy stays quiet, since the optimizer reports what is not finite.
-            with computing_with(self._backend), np.errstate(all="ignore"):
+            with self.learning(numbers.start) as metrics:
                 for batch in self.batches(numbers, anneal=anneal):
                     self.update(batch)
         except TrainingError as error:
             raise TrainingError(f"{error}, at step {self.steps}") from error
-        for key, values in self.take_metrics().items():
+        for key, values in metrics.items():
             weight = len(values) * len(self.workers)
             logger.logkv_mean(log_prefix + key, sum(values) / len(values), weight)
 

@@ -13,6 +13,7 @@ from mpirl import logger
 from mpirl.accel.backend import computing_with
 from mpirl.accel.capture import GraphCapture
 from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
@@ -63,7 +64,9 @@ class OnPolicyStage(LearnerStage):
         reserve(nsteps * step_bytes, "the rollouts", "lower --nsteps", workers=settings.workers)
 
         kit = Kit(job)
-        super().__init__(job, budget, epoch_length, make_learner(settings, kit), shapers)
+        with seeded_global_rngs(job):
+            learner = make_learner(settings, kit)
+        super().__init__(job, budget, epoch_length, learner, shapers)
         # A whole rollout passes through each network at once, for the advantages.
         reserve_batches(job, nsteps, self.learner.actor, "--nsteps")
         self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
@@ -78,13 +81,13 @@ class OnPolicyStage(LearnerStage):
         job = self.job
         with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
             rollouts = self._collect()
-        with job.stopwatch.timing("learn"), computing_with(job.backend), np.errstate(all="ignore"):
+        with job.stopwatch.timing("learn"), self.learning(self.minibatch_updates + 1) as history:
             rollout = self._with_advantages(self._with_learned_rewards(rollouts))
             metrics = dict(self.learner.improve(rollout, self._take_update) or {})
             # Only now, so that the update saw what the policy saw when it acted.
             self.normalizer.add(np.concatenate([steps["obs"] for steps in rollouts]), job.world)
             self._gather_episodes()
-        metrics |= {key: sum(values) / len(values) for key, values in self.take_metrics().items()}
+        metrics |= {key: sum(values) / len(values) for key, values in history.items()}
         for key, value in metrics.items():
             logger.logkv_mean(key, value, len(self.workers))
         self.done += self.settings.nsteps
@@ -99,7 +102,8 @@ class OnPolicyStage(LearnerStage):
 
     def _take_update(self, batch: RolloutBatch) -> dict[str, float]:
         self.minibatch_updates += 1
-        return self.update(replace(batch, facts=UpdateFacts(self.minibatch_updates)))
+        facts = UpdateFacts(self.minibatch_updates, self.done / self.budget)
+        return self.update(replace(batch, facts=facts))
 
     def _compute_actor_outputs(self, obs: Tensor) -> Tensor:
         return self.learner.actor.outputs(self.normalizer(obs))
