@@ -1,4 +1,4 @@
-"""The one training loop: cycles, epochs and checkpoints, for every stage of every algorithm."""
+"""One training loop runs the cycles, epochs and checkpoints of every stage of every algorithm."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +13,27 @@ from mpirl.engine.job import Job
 from mpirl.engine.stage import Stage
 from mpirl.mpi import check_synced, signals
 from mpirl.policy.policy import Policy
+from mpirl.rollout.episodes import Scores
 from mpirl.storage.state import State, Stateful
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import PolicyFiles
 from mpirl.training.progress import progress_bar
 
-Row = dict[str, Any]
-Callback = Callable[[Row], object]
-BY_CALLBACK = "the callback"
-TIMED = ("env", "learn", "test", "save", "wait")
+LogRow = dict[str, Any]
+Callback = Callable[[LogRow], object]
+BY_CALLBACK = "the callback"  # one of the reasons for which a run stops early
+TIMED = ("env", "learn", "test", "save", "wait")  # the activities that are logged under time/
 
 
 class Loop(Stateful):
+    """The training loop, which runs an algorithm's stages in order, one cycle at a time.
+
+    At the end of each epoch it tests the policy, saves it and logs a row, which `callback` gets.
+    Between cycles it saves checkpoints, and stops if any rank asks for that. `after_cycle` may
+    differ by rank, so it must call no collective. `launched` is when this launch began, by
+    `time.monotonic`; `max_seconds` counts from there.
+    """
+
     saved = ("stage_number", "epoch", "row", "seconds", "policies")
 
     def __init__(
@@ -34,41 +43,52 @@ class Loop(Stateful):
         folder: Path,
         callback: Callback | None,
         launched: float,
+        after_cycle: Callable[["Loop"], None] | None = None,
     ) -> None:
-        self.job, self.stages, self.folder, self.callback = job, stages, folder, callback
-        self.world, self.settings = job.world, job.settings
+        self.job = job
+        self.stages = stages
+        self.folder = folder
+        self.callback = callback
+        self.world = job.world
+        self.settings = job.settings
         self.checkpoints = Checkpoints(folder, job.world)
         interval = self.settings.policy_save_interval
         self.policies = PolicyFiles(folder, interval, is_writer=job.world.rank == 0)
-        self.stage_number = self.epoch = 0
-        self.row: Row = {}  # the last one logged
+        self.stage_number = 0
+        self.epoch = 0
+        self.row: LogRow = {}  # the last one logged
         self.seconds = 0.0  # of training, over all launches
         self._launched = launched
         self._clock = self._saved_at = time.monotonic()
         self._callback_stops = False
-        self.after_cycle: Callable[[], None] = lambda: None  # it may differ by rank
+        self._after_cycle = after_cycle
 
     @property
     def stage(self) -> Stage:
+        """The stage that is being trained."""
         return self.stages[self.stage_number]
 
     @property
     def policy(self) -> Policy | None:
+        """The run's policy, which is that of the last stage; None if it trains only a model."""
         return self.stages[-1].policy
 
     @property
     def updates(self) -> int:
+        """The number of updates so far, summed over the stages."""
         return sum(stage.updates for stage in self.stages)
 
     @property
     def steps(self) -> int:
+        """The number of environment steps so far, summed over the stages and the workers."""
         return sum(stage.steps for stage in self.stages)
 
     @property
     def finished(self) -> bool:
-        spent = self.stage is self.stages[-1] and self.stage.done >= self.stage.budget
-        logged = self.row.get("total/steps"), self.row.get("total/updates")
-        return spent and logged == (self.steps, self.updates)
+        """Whether the last stage has spent its budget, and the log has its final row."""
+        is_spent = self.stage is self.stages[-1] and self.stage.done >= self.stage.budget
+        logged = (self.row.get("total/steps"), self.row.get("total/updates"))
+        return is_spent and logged == (self.steps, self.updates)
 
     def run(self) -> str | None:
         """Train to the end of the budget, or return why the run stopped before. Collective."""
@@ -85,6 +105,7 @@ class Loop(Stateful):
         return None if self.finished else reason
 
     def _run_stage(self, *, evaluate_first: bool) -> str | None:
+        """Train the current stage to its budget, or return why it stopped before. Collective."""
         stage = self.stage
         self._start_workers()
         if evaluate_first:
@@ -96,12 +117,14 @@ class Loop(Stateful):
                     return reason
                 if checkpoint_due:
                     self._save()
-                epoch_end = (stage.done // stage.epoch_length + 1) * stage.epoch_length
-                stage.cycle(min(epoch_end, stage.budget) - stage.done)
-                if stage.done >= min(epoch_end, stage.budget):
+                whole_epochs = stage.done // stage.epoch_length
+                epoch_end = min((whole_epochs + 1) * stage.epoch_length, stage.budget)
+                stage.cycle(epoch_end - stage.done)
+                if stage.done >= epoch_end:
                     self._end_epoch()
                 show_progress(self.row)
-                self.after_cycle()
+                if self._after_cycle is not None:
+                    self._after_cycle(self)
         return None
 
     def _write_files(self) -> None:
@@ -109,8 +132,9 @@ class Loop(Stateful):
             self.stage.write_files(self.folder)
 
     def _start_workers(self) -> None:
-        mine = self.stage.start(self.folder)
-        restarted = [index for indices in self.world.allgather(mine) for index in indices]
+        """Begin the workers' episodes, or rebuild those of a checkpoint. Collective."""
+        restarted_here = self.stage.start(self.folder)
+        restarted = [index for indices in self.world.allgather(restarted_here) for index in indices]
         if restarted and self.world.rank == 0:
             logger.warn(
                 f"this resume is not exact: the episodes in progress of workers {restarted} "
@@ -118,33 +142,50 @@ class Loop(Stateful):
             )
 
     def _agree_on_stop(self) -> tuple[str | None, bool]:
-        """Clocks and signals differ by rank, so any rank's wish becomes that of all. Collective."""
-        settings, now = self.settings, time.monotonic()
-        stop = {
+        """Return the reason to stop now, if any, and whether a checkpoint is due. Collective.
+
+        Clocks and signals differ by rank, so what one rank asks for, all do.
+        """
+        settings = self.settings
+        now = time.monotonic()
+        stop_requests = {
             "a signal": signals.received() is not None,
             "max_seconds": now - self._launched >= (settings.max_seconds or np.inf),
             BY_CALLBACK: self._callback_stops,
         }
-        checkpoint = now - self._saved_at >= (settings.checkpoint_seconds or np.inf)
+        checkpoint_due = now - self._saved_at >= (settings.checkpoint_seconds or np.inf)
         with self.job.stopwatch.timing("wait"):
-            wishes = np.array([checkpoint, *stop.values()], dtype=np.int8)
-            checkpoint, *stops = self.world.allreduce(wishes, "max")
-        return next(
-            (why for why, asked in zip(stop, stops, strict=True) if asked), None
-        ), checkpoint
+            requests = np.array([checkpoint_due, *stop_requests.values()], dtype=np.int8)
+            checkpoint_due, *stops = self.world.allreduce(requests, "max")
+        for reason, is_requested in zip(stop_requests, stops, strict=True):
+            if is_requested:
+                return reason, checkpoint_due
+        return None, checkpoint_due
 
     def _end_epoch(self) -> None:
-        stage, job = self.stage, self.job
+        """Test the policy, save it, log a row and hand that to the callback. Collective."""
+        stage = self.stage
+        job = self.job
         with job.stopwatch.timing("test"):
             check_synced(stage.state_dict(), self.world, what="networks, targets and statistics")
             scores = stage.evaluate()
         with job.stopwatch.timing("save"):
+            # An earlier stage tests a policy of its own, so its scores do not rank the run's.
             self.policies.add(self.policy, self.epoch, scores if stage is self.stages[-1] else {})
             self._write_files()
         self._read_clock()
+        self.row = self._log_row(scores)
+        self._warn_of_absent_info_keywords()
+        self.epoch += 1
+        if self.callback is not None and self.callback(dict(self.row)):
+            self._callback_stops = True
+
+    def _log_row(self, scores: Scores) -> LogRow:
+        """Write the epoch's row to the log, and return it. Collective."""
+        stage = self.stage
         new_steps = self.steps - self.row.get("total/steps", 0)
         new_seconds = self.seconds - self.row.get("total/seconds", 0.0)
-        own = {f"test/{name}": score for name, score in scores.items()} | stage.statistics()
+        of_stage = {f"test/{name}": score for name, score in scores.items()} | stage.statistics()
         logger.logkvs(
             {
                 "epoch": self.epoch,
@@ -152,31 +193,32 @@ class Loop(Stateful):
                 "total/updates": self.updates,
                 "total/seconds": self.seconds,
                 "total/steps_per_second": new_steps / new_seconds,
-                **{f"time/{activity}": job.stopwatch.take_seconds(activity) for activity in TIMED},
-                **({"stage": self.stage_number + 1} if self.stages[1:] else {}),
-                **{stage.job.prefix + key: value for key, value in own.items()},
             }
         )
-        logger.logkvs({new: logger.getkvs().get(key) for new, key in stage.log_aliases.items()})
-        self.row = self.world.broadcast_object(logger.dumpkvs())
+        for activity in TIMED:
+            logger.logkv(f"time/{activity}", self.job.stopwatch.take_seconds(activity))
+        if len(self.stages) > 1:
+            logger.logkv("stage", self.stage_number + 1)
+        logger.logkvs({stage.job.prefix + key: value for key, value in of_stage.items()})
+        logger.logkvs({alias: logger.getkvs().get(key) for alias, key in stage.log_aliases.items()})
+        return self.world.broadcast_object(logger.dumpkvs())
+
+    def _warn_of_absent_info_keywords(self) -> None:
+        """Name the `info_keywords` that the last stage's first epoch has not logged."""
+        stage = self.stage
+        is_first_epoch = stage is self.stages[-1] and 0 < stage.done <= stage.epoch_length
         absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
-        if (
-            absent
-            and stage is self.stages[-1]
-            and 0 < stage.done <= stage.epoch_length
-            and self.world.rank == 0
-        ):
+        if absent and is_first_epoch and self.world.rank == 0:
             logger.warn(f"info_keywords: so far, info has held no number for {', '.join(absent)}")
-        self.epoch += 1
-        if self.callback is not None:
-            self._callback_stops |= bool(self.callback(dict(self.row)))
 
     def _read_clock(self) -> None:
-        """Rank 0's clock counts for all. Collective."""
-        before, self._clock = self._clock, time.monotonic()
+        """Add the time since the last reading to `seconds`, by rank 0's clock. Collective."""
+        before = self._clock
+        self._clock = time.monotonic()
         self.seconds += self.world.broadcast_object(self._clock - before)
 
     def _save(self) -> None:
+        """Write a checkpoint. Collective."""
         with self.job.stopwatch.timing("save"):
             self._read_clock()
             learner = {
@@ -194,20 +236,22 @@ class Loop(Stateful):
         self._saved_at = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Load all but the logger's state. No file changes."""
+        """Load a checkpoint into the loop, the stages and their workers, but not the logger."""
         self.load_state_dict(checkpoint.learner["loop"])
         for number, stage in enumerate(self.stages):
             stage.load_state_dict(checkpoint.learner["stages"][number])
             for worker in stage.workers:
                 worker.load_state_dict(checkpoint.workers[worker.index][str(number)])
-        then, now = checkpoint.learner["exact_on"], self._conditions()
-        if changes := [f"{key} {then[key]} to {now[key]}" for key in then if then[key] != now[key]]:
+        old = checkpoint.learner["exact_on"]
+        new = self._conditions()
+        changes = [f"{key} {old[key]} to {new[key]}" for key in old if old[key] != new[key]]
+        if changes:
             self.job.notes.append(
                 f"changed: {', '.join(changes)}; rounding will differ from an unbroken run"
             )
 
     def _conditions(self) -> dict[str, Any]:
-        """What the last bits of a result depend on."""
+        """Describe the hardware and its use, on which the rounding of a result depends."""
         return {
             "ranks": self.world.size,
             "threads": torch.get_num_threads(),

@@ -1,4 +1,4 @@
-"""`mpirl.train`: one launch of a run, from its options to its result."""
+"""`mpirl.train` carries out one launch of a run, from its options to its result."""
 
 import shlex
 import time
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -35,18 +35,20 @@ from mpirl.training.banner import banner
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_backend, choose_device, choose_threads, gpu_memory
 from mpirl.training.initial_state import load_first_state
-from mpirl.training.loop import BY_CALLBACK, Callback, Loop, Row
+from mpirl.training.loop import BY_CALLBACK, Callback, LogRow, Loop
 from mpirl.training.playing import play
 from mpirl.training.save_path import SavePath
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Run:
-    """What `train` returns, on every rank."""
+    """A `Run` is the result of training, which `mpirl.train` returns on every rank."""
 
     path: Path  # the run folder
     policy: Policy  # the latest one; None for `dynamics`
-    metrics: Row  # the last row of the log
+    metrics: LogRow  # the last row of the log
     finished: bool  # false if a signal, `max_seconds` or the callback stopped it; it can be resumed
 
 
@@ -57,9 +59,10 @@ def train(
     callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
-    """Train, with the command line's flags as keywords. Under MPI, call it on every rank.
+    """Train an algorithm on an environment, with the command line's flags as keywords.
 
-    `callback` gets each row of the log, on every rank. If it returns true on any, the run stops.
+    Under MPI, call it on every rank. `callback` gets each row of the log, on every rank. If it
+    returns true on any rank, the run stops.
     """
     named: dict[str, Any] = {
         name: value for name, value in (("alg", alg), ("env", env)) if value is not None
@@ -68,6 +71,10 @@ def train(
 
 
 def train_from_options(options: Mapping[str, Any], callback: Callback | None, began: float) -> Run:
+    """Resolve the options into settings, claim the run folder and train. Collective.
+
+    `began` is when the launch began, by `time.monotonic`; `max_seconds` counts from there.
+    """
     with signals.catching(), float32_for_mpirl(), ExitStack() as cleanup, abort_on_error():
         world = get_world()
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -85,12 +92,18 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             if save_path is not None:
                 _on_first_rank(world, save_path.prepare)
             with together(world), counting_memory(world, gpu_memory(job.device, world)):
-                tests = job.settings.n_test_rollouts * job.settings.workers
-                reserve_test_episodes(tests, "n_test_rollouts")
-                loop = Loop(job, job.settings.stages(job), folder, callback, began)
+                test_episodes = job.settings.n_test_rollouts * job.settings.workers
+                reserve_test_episodes(test_episodes, "n_test_rollouts")
+                stages = job.settings.stages(job)
+            record_clip = None
             if job.settings.save_video_interval:
-                _on_first_rank(world, lambda: _record_clips(loop))
+                record_clip = _on_first_rank(world, lambda: _clip_recorder(job, folder))
+            loop = Loop(job, stages, folder, callback, began, after_cycle=record_clip)
             _open_run(loop, request, cleanup)
+            if world.rank == 0:
+                logger.log(banner(loop))
+            if record_clip is not None:
+                record_clip(loop)  # of the policy before this launch has trained it
             _train(loop, save_path)
         if job.settings.play and loop.finished and loop.policy and world.rank == 0:
             play(job, loop.policy)
@@ -100,7 +113,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
 
 
 def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) -> Job:
-    """Collective."""
+    """Choose the device and the backend, make the environment and fix the settings. Collective."""
     with together(world):
         device = choose_device(request["device"], world)
         seed = constructor_seed(request["seed"], FIRST_INSTANCE)
@@ -142,29 +155,36 @@ def _normalizing_in_place_of_wrappers(
     return replace(settings, **needed)
 
 
-def _on_first_rank(world: World, action: Callable[[], object]) -> None:
-    """Rank 0 acts on the file system, and all ranks share its verdict. Collective."""
+def _on_first_rank(world: World, action: Callable[[], T]) -> T | None:
+    """Call `action` on rank 0 alone, and raise its refusal on all ranks. Collective.
+
+    Return its result on rank 0, and None on the others.
+    """
+    result = None
     refusal = None
     if world.rank == 0:
         try:
-            action()
+            result = action()
         except UsageError as error:
             refusal = str(error)
         except OSError as error:
             refusal = f"cannot write to {error.filename}: {error.strerror}"
     if refusal := world.broadcast_object(refusal):
         raise shared(UsageError(refusal))
+    return result
 
 
-def _record_clips(loop: Loop) -> None:
-    from mpirl.training.clips import Clips
+def _clip_recorder(job: Job, folder: Path) -> Callable[[Loop], None]:
+    """Return a function that records a video clip of the policy whenever one is due."""
+    from mpirl.training.clips import ClipRecorder  # few runs need the video libraries
 
-    loop.after_cycle = Clips(loop).record_if_due
+    return ClipRecorder(job, folder).record_if_due
 
 
 def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
     """Load the first state, and only then bring the folder's files in line with it. Collective."""
-    world, folder = loop.world, loop.folder
+    world = loop.world
+    folder = loop.folder
     logger_state = load_first_state(loop)
     if world.rank == 0:
         if logger_state is not None:
@@ -181,35 +201,33 @@ def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
 
 
 def _train(loop: Loop, save_path: SavePath | None) -> None:
-    settings, speaks = loop.settings, loop.world.rank == 0
-    if speaks:
-        logger.log(banner(loop))
-    loop.after_cycle()  # for a clip of the untrained policy
+    """Run the loop, write the final files and say how the run ended. Collective."""
     stopped_by = None if loop.finished else loop.run()
     is_over = stopped_by in (None, BY_CALLBACK)
     if save_path is not None and loop.policy is not None and is_over:
         _on_first_rank(loop.world, partial(save_path.save, loop.policy, loop.stages[-1].done))
-    if speaks:
-        if settings.save_plot and is_over:
+    if loop.world.rank == 0:
+        if loop.settings.save_plot and is_over:
             _draw_progress(loop)
-        if stopped_by is None:
-            work = (
-                f"{loop.steps} steps"
-                if loop.steps or not loop.updates
-                else f"{loop.updates} updates"
-            )
-            result = "policies are" if loop.policy else "model is"
-            logger.log(f"finished after {work}; the {result} in {loop.folder}")
-        else:
-            logger.log(
-                f"stopped by {stopped_by} at step {loop.steps}; "
-                f"continue with --log_path={shlex.quote(str(loop.folder))} --resume"
-            )
+        logger.log(_closing_line(loop, stopped_by))
     loop.world.barrier()
 
 
+def _closing_line(loop: Loop, stopped_by: str | None) -> str:
+    """Tell the user where the results are, or how to continue a run that stopped early."""
+    if stopped_by is not None:
+        return (
+            f"stopped by {stopped_by} at step {loop.steps}; "
+            f"continue with --log_path={shlex.quote(str(loop.folder))} --resume"
+        )
+    is_offline = loop.steps == 0 and loop.updates > 0
+    work = f"{loop.updates} updates" if is_offline else f"{loop.steps} steps"
+    result = "policies are" if loop.policy else "model is"
+    return f"finished after {work}; the {result} in {loop.folder}"
+
+
 def _draw_progress(loop: Loop) -> None:
-    """The run is saved by now, so a picture that cannot be made is no reason to fail."""
+    """Draw the run's learning curves. A failure is only a warning, since the run is saved."""
     with extended_timeout():  # matplotlib lists the fonts on its first use
         from mpirl.results.keys import STEPS, UPDATES
         from mpirl.results.run_figure import PICTURE, draw_run
