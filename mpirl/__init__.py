@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mpirl import extend, logger, mpi, optim, testing
     from mpirl.mpi.run_on_ranks import launch
     from mpirl.nets.models.dynamics import load_dynamics
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
     from mpirl.training.session import train
 
 __version__ = "0.1.0"
@@ -30,7 +30,7 @@ __all__ = [
 _FUNCTIONS = {
     "launch": "mpi.run_on_ranks",
     "load_dynamics": "nets.models.dynamics",
-    "load_policy": "policy.policy",
+    "load_policy": "policy.loading",
     "train": "training.session",
 }
 

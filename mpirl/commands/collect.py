@@ -79,7 +79,7 @@ def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any]
         return lambda _: env.action_space.sample()
     import torch
 
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
     policy = load_policy(asked.run)

@@ -121,7 +121,7 @@ def _in_env(episodes: "Episodes", asked: argparse.Namespace) -> "Episodes":
 def _of_run(folder: Path) -> "Episodes":
     from mpirl.config.files import read_config
     from mpirl.datasets.episodes import join_episodes
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
     from mpirl.replay.transfer import as_episodes, restored
     from mpirl.training.checkpoints import read_newest_checkpoint
 

@@ -49,7 +49,7 @@ def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
     from mpirl.memory import reserve_test_episodes
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
     from mpirl.rollout.episodes import EpisodeCap
     from mpirl.rollout.evaluation import Tester
 

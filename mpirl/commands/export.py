@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
     import numpy as np
 
     from mpirl.exporting.formats import export
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
 
     policy, run = load_policy(asked.run), asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")

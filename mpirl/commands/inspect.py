@@ -66,7 +66,7 @@ def _dataset(path: Path) -> Facts:
 
 
 def _policy(path: Path) -> Facts:
-    from mpirl.policy.policy import load_policy
+    from mpirl.policy.loading import load_policy
 
     policy = load_policy(path)
     weights = sum(part.numel() for part in policy.actor.parameters())

@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
         check_video(asked.video)
     policy = None
     if not (asked.random or asked.keyboard):
-        from mpirl.policy.policy import load_policy
+        from mpirl.policy.loading import load_policy
 
         policy = load_policy(asked.run)
     task = Task.of(asked)

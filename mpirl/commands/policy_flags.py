@@ -1,4 +1,4 @@
-"""What `eval` and `play` share: a saved policy, and the environment that it is to run in."""
+"""The arguments that name a saved policy and the environment to run it in, as `eval` has them."""
 
 import argparse
 import os
@@ -22,25 +22,29 @@ FRESH_SEED = 1_000_000
 
 
 def add_task_flags(parser: Parser) -> None:
+    """Add the flags that choose the environment and its episodes. `Task.of` reads them."""
     add = parser.add_argument
     add("--env", metavar="ID", help="an environment, named as in training; by default the run's")
-    add("--env_kwargs", default="{}", metavar="JSON", help="its keyword arguments")
+    add("--env_kwargs", default="{}", metavar="JSON", help="keyword arguments of the environment")
     add(
         "--seed",
         type=number(int, 0, 2**53),
         default=FRESH_SEED,
-        help=f"seeds the episodes; by default {FRESH_SEED}. The run's own gives its test episodes",
+        help=f"the seed of the episodes; by default {FRESH_SEED}. With the run's own seed, they "
+        "are the episodes on which the run was tested",
     )
     add(
         "--max_steps",
         type=number(int, 1, 10**9),
         metavar="N",
-        help="cap on an episode's length; by default as in the run's tests",
+        help="the most steps in an episode; by default as in the run's tests",
     )
 
 
 @dataclass(frozen=True)
 class Task:
+    """The environment in which a command runs a policy, with the seed and cap of its episodes."""
+
     env: str
     kwargs: dict[str, Any]
     max_steps: int | None
@@ -58,7 +62,7 @@ class Task:
 
     @classmethod
     def of(cls, asked: argparse.Namespace) -> "Task":
-        """The run's test task, unless the flags name another environment."""
+        """Return the task on which the run was tested, unless the flags name another one."""
         from mpirl.config.files import NOT_SAVED, PARAMS, has_live_normalizers, read_config
         from mpirl.config.options import check_value
 
@@ -82,10 +86,13 @@ class Task:
 
 
 def add_run_argument(parser: Parser, **options: Any) -> None:
+    """Add the argument RUN, which names a run folder or a policy file."""
     parser.add_argument("run", type=user_path, metavar="RUN", **options)
 
 
 def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:
+    """Refuse an environment, called `name`, whose observations or actions are not the policy's."""
+
     def inputs(layout: Any) -> list[Any]:
         return [(leaf.path, leaf.shape, leaf.classes, leaf.first_class) for leaf in layout.leaves]
 

@@ -21,7 +21,7 @@ from mpirl.datasets.files import read_header
 from mpirl.engine.job import Job
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
-from mpirl.policy.policy import load_policy
+from mpirl.policy.loading import load_policy
 from mpirl.settings import STAND_IN, Settings
 from mpirl.settings.conditions import unmet_condition
 

@@ -1,1 +1,1 @@
-"""Networks, the input normalizer and policy files."""
+"""The neural networks: MLPs, actors, critics, the image encoder and the input normalizer."""

@@ -1,4 +1,4 @@
-"""Actors, critics and their targets. Actions lie in [-1, 1]."""
+"""Actors and critics for continuous actions, which lie in [-1, 1], and target networks."""
 
 import copy
 import math
@@ -15,13 +15,17 @@ from mpirl.accel.squash import Squash
 from mpirl.nets.mlp import MLP
 
 Network = TypeVar("Network", bound=nn.Module)
-LOG_STD_RANGE = (-20.0, 2.0)
+LOG_STD_RANGE = (-20.0, 2.0)  # the clip on the log standard deviation of SAC's policy
 
 
 class Actor(nn.Module):
-    """A deterministic policy, tanh of an MLP. `sizes` run from the inputs to the actions."""
+    """A deterministic actor: the tanh of an MLP's outputs. It is also the base of all other actors.
 
-    kind: ClassVar[str] = "tanh"
+    `sizes` lists the number of inputs, the width of each hidden layer and the number of actions.
+    `rng` draws the first weights; without it they are zero, to be loaded from a file.
+    """
+
+    kind: ClassVar[str] = "tanh"  # the name of the class in policy files
     outputs_per_action: ClassVar[int] = 1
 
     def __init__(self, sizes: Sequence[int], rng: np.random.Generator | None = None) -> None:
@@ -30,29 +34,35 @@ class Actor(nn.Module):
         self.mlp = MLP([*sizes[:-1], sizes[-1] * self.outputs_per_action], rng=rng)
 
     def describe(self) -> dict[str, Any]:
+        """Return the actor's `kind` and the arguments that rebuild it, for a policy file."""
         return {"kind": self.kind, "sizes": self.sizes}
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, inputs] to [B, actions]."""
+        """Return the actions [B, actions] for normalized observations [B, inputs]."""
         return self.mlp(obs).squeeze(0).tanh()
 
 
 class GaussianActor(Actor):
-    """A Gaussian squashed by tanh. Called, it gives the action of its mean."""
+    """SAC's actor: a Gaussian whose samples are squashed by tanh.
+
+    Its network gives a mean and a log standard deviation for each action dimension. Called, the
+    actor returns the squashed mean.
+    """
 
     kind = "tanh_gaussian"
     outputs_per_action = 2
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.mlp(obs).squeeze(0).chunk(2, dim=-1)[0].tanh()
+        mean, _ = self.mlp(obs).squeeze(0).chunk(2, dim=-1)
+        return mean.tanh()
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions [B, actions] and their log-probabilities [B], from standard normal `noise`."""
+        """Turn standard normal `noise` into actions [B, actions] and log-probabilities [B]."""
         return squashed(self.mlp(obs), noise)
 
 
 def squashed(head: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """`tanh_gaussian` of a network's output [1, B, means and log deviations]."""
+    """Return `tanh_gaussian` of a network's means and log standard deviations [1, B, 2 actions]."""
     if current_backend().isa and not noise.requires_grad:
         return Squash.apply(head, noise, LOG_STD_RANGE)
     mean, log_std = head.squeeze(0).chunk(2, dim=-1)
@@ -60,7 +70,10 @@ def squashed(head: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """A reparameterized sample and its log-probability (Haarnoja et al. 2018, appendix C)."""
+    """Return a reparameterized sample of a tanh-squashed Gaussian, and its log-probability.
+
+    See Haarnoja et al. 2018, appendix C.
+    """
     unsquashed = torch.addcmul(mean, log_std.exp(), noise)
     log_normal = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
     # log(1 - tanh(u)^2), in a form that stays exact where tanh rounds to 1.
@@ -69,7 +82,10 @@ def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor,
 
 
 class Critics(nn.Module):
-    """A stack of scalar functions of the same inputs: Q(obs, action), or V(obs)."""
+    """An ensemble of `count` critics with the same inputs: each is a Q(obs, action) or a V(obs).
+
+    `sizes` lists the number of inputs and the width of each hidden layer.
+    """
 
     def __init__(
         self, sizes: Sequence[int], count: int, rng: np.random.Generator | None = None
@@ -78,21 +94,21 @@ class Critics(nn.Module):
         self.mlp = MLP([*sizes, 1], members=count, rng=rng)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Shape [count, B]."""
+        """Return the values of all critics, shape [count, B]."""
         return self.mlp(torch.cat(inputs, dim=-1)).squeeze(-1)
 
     def first(self, *inputs: Tensor) -> Tensor:
-        """The first critic alone, at the cost of one. Shape [B]."""
+        """Return the values of the first critic, shape [B], without running the others."""
         return self.mlp(torch.cat(inputs, dim=-1), members=1).view(-1)
 
 
 def target_of(network: Network) -> Network:
-    """A copy that takes no gradients."""
+    """Return a target network: a copy of `network` that takes no gradients."""
     return copy.deepcopy(network).requires_grad_(False)
 
 
 @torch.no_grad()
 def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
-    """Move `target` the share `tau` of the way to `online`."""
+    """Move the weights of `target` the fraction `tau` of the way to those of `online`."""
     for kept, learned in zip(target.parameters(), online.parameters(), strict=True):
         kept.lerp_(learned, tau)

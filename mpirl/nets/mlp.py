@@ -1,4 +1,4 @@
-"""The one dense network: a stack of equal ReLU networks in a single flat parameter."""
+"""The built-in multilayer perceptron, whose weights are laid out for mpirl's C kernels."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -27,10 +27,12 @@ def reserve_weights(count: int, *, trained: bool) -> None:
 
 
 class MLP(nn.Module):
-    """`members` independent networks with layers of `sizes`, run as batched matrix products.
+    """An ensemble of `members` independent ReLU networks, which run as batched matrix products.
 
-    Row i of `flat` holds member i: for each layer, the weights [inputs, outputs], then the biases.
-    Without `rng` they are zero, to be loaded.
+    `sizes` lists the number of inputs, the width of each hidden layer and the number of outputs.
+    All weights lie in the one parameter `flat`. Its row i holds member i: for each layer, the
+    weights [inputs, outputs] and then the biases. `rng` draws them; without it they are zero, to
+    be loaded from a file.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
-        self._shapes = [s for i, o in pairwise(sizes) for s in ((i, o), (1, o))]
+        self._shapes: list[tuple[int, int]] = []
+        for inputs, outputs in pairwise(sizes):
+            self._shapes += [(inputs, outputs), (1, outputs)]  # a layer's weights and its biases
         self._lengths = [rows * columns for rows, columns in self._shapes]
         self.activations_per_row = members * sum(sizes)
         reserve_weights(members * sum(self._lengths), trained=rng is not None)
@@ -46,23 +50,24 @@ class MLP(nn.Module):
         if rng is not None:
             # The scale of nn.Linear, drawn by numpy, which gives equal bits on every CPU.
             # Layer by layer, since the draws take twice the memory of the weights.
-            ends = np.cumsum(self._lengths)[1::2]
+            layer_ends = np.cumsum(self._lengths)[1::2]
             for member in flat:
-                for layer, fan_in in zip(np.split(member, ends[:-1]), sizes[:-1], strict=True):
+                layers = np.split(member, layer_ends[:-1])
+                for layer, fan_in in zip(layers, sizes[:-1], strict=True):
                     np.divide(rng.uniform(-1, 1, len(layer)), np.sqrt(fan_in), out=layer)
         self.flat = nn.Parameter(torch.from_numpy(flat))
 
     def layers(self, members: int | None = None) -> list[tuple[Tensor, Tensor]]:
-        """Views of each layer's weights [members, inputs, outputs] and biases."""
+        """Return views of each layer's weights [members, inputs, outputs] and biases."""
         flat = self.flat if members is None else self.flat[:members]
         pieces = flat.split_with_sizes(self._lengths, dim=1)
         views = [piece.view(-1, *shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
         return list(zip(views[::2], views[1::2], strict=True))
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        """[B, inputs] to [members, B, outputs]; `members` runs only the first so many."""
+        """Map [B, inputs] to [members, B, outputs]. With `members`, only the first so many run."""
         backend, flat = current_backend(), self.flat
-        if len(self.sizes) == 2:
+        if len(self.sizes) == 2:  # a linear function, for which the kernels have no code
             ((weight, bias),) = self.layers(members)
             return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
         if backend.isa and x.ndim == 2 and x.numel():

@@ -1,4 +1,4 @@
-"""From flat observations to what the networks see, by statistics pooled over all workers."""
+"""Turns flat observations into the networks' inputs, by statistics pooled over all workers."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -16,7 +16,7 @@ _BYTES_PER_VALUE = 24  # a mean and a variance in float64, and a normalizer's sh
 
 
 class RunningMoments(nn.Module):
-    """Mean and variance, in float64, of every row that any rank has added."""
+    """The running mean and variance, in float64, of all rows that any rank has added."""
 
     count: Tensor
     mean: Tensor
@@ -30,25 +30,27 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
 
     def add(self, rows: np.ndarray, world: World) -> None:
-        """Merge in each rank's new rows. Collective."""
+        """Update the moments from each rank's new rows [N, size]. Collective."""
         self.merge(*mpi_moments(rows, comm=world))
 
     def merge(self, their_mean: np.ndarray, their_std: np.ndarray, count: int) -> None:
-        """Chan et al. 1979."""
+        """Update the moments from those of `count` further rows (Chan et al. 1979)."""
         mean, std = (torch.as_tensor(x, device=self.mean.device) for x in (their_mean, their_std))
         self.count += count
-        share, shift = count / self.count, mean - self.mean
-        self.mean += share * shift
-        self.variance.lerp_(std.square(), share).add_(share * (1 - share) * shift.square())
+        fraction = count / self.count
+        shift = mean - self.mean
+        self.mean += fraction * shift
+        self.variance.lerp_(std.square(), fraction)
+        self.variance += fraction * (1 - fraction) * shift.square()
 
     def root_mean_square(self) -> float:
-        """Over all values. It is 1 until there is a value other than 0."""
+        """Return the root mean square of all values so far, or 1 as long as all of them were 0."""
         return (self.variance + self.mean.square()).mean().sqrt().item() or 1.0
 
 
 @dataclass(frozen=True)
 class InputRules:
-    """The settings of the same names. A policy file holds them."""
+    """The settings that decide how observations become inputs. A policy file holds them."""
 
     normalize_observations: bool
     norm_eps: float
@@ -59,11 +61,16 @@ class InputRules:
 
     @classmethod
     def of(cls, settings: object) -> "InputRules":
+        """Take the rules from a run's settings of the same names."""
         return cls(*(getattr(settings, rule.name) for rule in fields(cls)))
 
 
 class Normalizer(nn.Module):
-    """Arranges the goals, clips, standardizes and clips again."""
+    """The module that turns raw flat observations into the inputs of the networks.
+
+    As its `rules` say, it drops the achieved goal or makes the desired goal relative, clips the
+    raw values, standardizes them by running statistics, and clips the result.
+    """
 
     shift: Tensor
     scale: Tensor
@@ -71,16 +78,17 @@ class Normalizer(nn.Module):
     def __init__(self, layout: ObservationLayout, rules: InputRules) -> None:
         super().__init__()
         self.layout, self.rules = layout, rules
-        self.size = layout.size - (0 if rules.observe_achieved_goal else layout.goal_size)
+        self.size = layout.size if rules.observe_achieved_goal else layout.size - layout.goal_size
         self.moments = RunningMoments(self.size)
         self.register_buffer("shift", torch.zeros(self.size))
         self.register_buffer("scale", torch.ones(self.size))
 
     def describe(self) -> dict[str, Any]:
+        """Return the rules as plain data, for a policy file."""
         return asdict(self.rules)
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[..., layout.size] to [..., size]."""
+        """Return the inputs [..., size] for raw observations [..., layout.size]."""
         inputs = self._arrange(obs)
         if not self.rules.normalize_observations:
             return inputs
@@ -88,22 +96,23 @@ class Normalizer(nn.Module):
         return (inputs - self.shift).div_(self.scale).clamp_(-limit, limit)
 
     def add(self, obs: np.ndarray, world: World) -> None:
-        """Learn from each rank's new observations. Collective."""
+        """Update the statistics from each rank's new raw observations. Collective."""
         if self.rules.normalize_observations:
             self.merge(*mpi_moments(self.arranged(obs), comm=world))
 
     def arranged(self, obs: np.ndarray) -> np.ndarray:
-        """What the statistics are of."""
+        """Return observations as they are just before they are standardized."""
         return self._arrange(torch.from_numpy(obs)).numpy()
 
     def merge(self, mean: np.ndarray, std: np.ndarray, count: int) -> None:
+        """Update the statistics from the mean and std of `count` further `arranged` rows."""
         if self.rules.normalize_observations:
             self.moments.merge(mean, std, count)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_(self.moments.variance.sqrt().clamp(min=self.rules.norm_eps))
 
     def statistics(self) -> dict[str, float]:
-        """Averages over the observation's values and the goal's, under baselines' keys."""
+        """Return the average mean and std of observations and of goals, under baselines' keys."""
         split = self.size - self.layout.goal_size
         parts = {"stats_o": slice(0, split), "stats_g": slice(split, self.size)}
         return {
@@ -114,6 +123,7 @@ class Normalizer(nn.Module):
         }
 
     def _arrange(self, obs: Tensor) -> Tensor:
+        """Drop the achieved goal, make the desired goal relative and clip, as the rules say."""
         layout, rules = self.layout, self.rules
         if rules.relative_goals or self.size < layout.size:
             goal = obs[..., layout.desired]

@@ -1,4 +1,4 @@
-"""What a policy remembers between steps: one vector, which is zero at the start."""
+"""The state that a policy keeps between steps, such as its belief about the task."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -10,7 +10,10 @@ from mpirl.nets.normalizer import Normalizer
 
 
 class Transition(NamedTuple):
-    """Each is [..., width]. Observations and rewards are raw, and actions lie in [-1, 1]."""
+    """Steps of an environment, as a policy state takes them in. Each field is [..., width].
+
+    Observations and rewards are raw, and actions lie in [-1, 1].
+    """
 
     obs: Tensor
     action: Tensor
@@ -20,42 +23,57 @@ class Transition(NamedTuple):
 
     @classmethod
     def of(cls, rows: Mapping[str, Tensor]) -> "Transition":
-        """From a buffer, which does not know of time limits. So these can only be encoded."""
-        return cls(*(rows[name] for name in (*cls._fields[:-1], "terminated")))
+        """Make transitions of a replay buffer's rows, for an encoder to train on.
+
+        A buffer does not record time limits, so `done` marks only terminal states here. That is
+        why these must not be passed to `PolicyState.after`.
+        """
+        return cls(
+            rows["obs"], rows["action"], rows["reward"], rows["next_obs"], rows["terminated"]
+        )
 
 
 class PolicyState(nn.Module):
-    """Its methods are pure functions of a `memory` [B, size], so that they can be exported."""
+    """The rule by which a policy remembers earlier steps, and feeds that to its actor.
 
-    kind: ClassVar[str]
-    adapts: ClassVar[bool] = False  # to the task, so that it is tested on held-out ones
-    episodes = 1  # of one task, over which it remembers
-    size: int
+    What is remembered is one vector per episode, the `memory` [B, size], which starts at zero. The
+    caller holds it, and the methods are pure functions of it, so that they can be exported.
+    """
+
+    kind: ClassVar[str]  # the name of the class in policy files
+    adapts: ClassVar[bool] = False  # whether it infers the task, and so is tested on held-out ones
+    episodes = 1  # the number of episodes of one task over which it remembers
+    size: int  # of the memory
 
     def __init__(self, **description: Any) -> None:
-        """A subclass passes on the arguments that rebuild it."""
+        """Keep the arguments that rebuild the subclass, for a policy file."""
         super().__init__()
         self.description = description
 
     def describe(self) -> dict[str, Any]:
+        """Return the state's `kind` and the arguments that rebuild it, for a policy file."""
         return {"kind": self.kind, **self.description}
 
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:
-        """Those of the actor."""
+        """Return the actor's inputs, from the memory and the raw observations."""
         raise NotImplementedError
 
     def after(self, memory: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
+        """Return the memory after one more step."""
         raise NotImplementedError
 
 
 class ObservationAugmenter(PolicyState):
-    """A frozen recall that only adds to the observation, so any learner can train behind it."""
+    """A policy state that only appends values to the observation.
 
-    layout: ObservationLayout  # of the result
-    noise_size = 0
+    Once it is trained and frozen, any learner can train on the longer observations.
+    """
+
+    layout: ObservationLayout  # of the augmented observations
+    noise_size = 0  # the number of random values that it needs at each step of training
 
     def augmented(self, memory: Tensor, obs: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Training passes standard normal `noise` [B, noise_size]."""
+        """Return the longer observations. Training passes standard normal noise [B, noise_size]."""
         raise NotImplementedError
 
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:

@@ -1,4 +1,4 @@
-"""The values of discrete actions. As an actor, it takes the best, one-hot."""
+"""DQN's network, which gives a value for each discrete action."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,17 @@ from mpirl.nets.conv import ImageEncoder
 
 
 def one_hot_of_best(scores: Tensor) -> Tensor:
+    """Return one-hot rows [B, choices] that mark the highest of each row's `scores`."""
     choices = torch.arange(scores.shape[-1], device=scores.device)
     return (scores.argmax(dim=-1, keepdim=True) == choices).float()
 
 
 class QNetwork(Actor):
-    """With `dueling`, Q = V + A - mean A (Wang et al. 2016). With `image`, an encoder is first."""
+    """A network of the values of discrete actions. Called, it returns the best action, one-hot.
+
+    With `dueling`, it computes Q = V + A - mean A from a state value V and advantages A (Wang et
+    al. 2016). With the shape of an `image`, a convolutional encoder comes before the MLP.
+    """
 
     kind = "q"
 
@@ -31,15 +36,19 @@ class QNetwork(Actor):
     ) -> None:
         encoder = ImageEncoder(image, rng) if image else None
         inputs, *hidden, actions = sizes
-        super().__init__([encoder.size if encoder else inputs, *hidden, actions + dueling], rng)
-        self.sizes, self.dueling, self.image = list(sizes), dueling, image and list(image)
+        features = inputs if encoder is None else encoder.size
+        outputs = actions + 1 if dueling else actions
+        super().__init__([features, *hidden, outputs], rng)
+        self.sizes = list(sizes)
+        self.dueling = dueling
+        self.image = list(image) if image else None
         self.encoder = encoder or nn.Identity()
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"dueling": self.dueling, "image": self.image}
 
     def values(self, obs: Tensor) -> Tensor:
-        """Shape [B, actions]."""
+        """Return the value of each action, shape [B, actions]."""
         outputs = self.mlp(self.encoder(obs)).squeeze(0)
         if not self.dueling:
             return outputs

@@ -1,7 +1,4 @@
-"""Policies that are distributions. Called, each gives its most likely action.
-
-`head` gives a distribution's parameters [B, ...], on which the other methods work.
-"""
+"""The actors of on-policy algorithms, each of which gives a distribution over actions."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,38 +16,51 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class StochasticActor(Actor, ABC):
+    """An actor that gives a distribution over actions. Called, it returns the likeliest action.
+
+    Acting uses `outputs`, `noise` and `draw`. Learning uses `head`, which returns the parameters
+    of the distribution, and passes these to `log_prob`, `entropy` and `kl`.
+    """
+
     def __init__(self, sizes: Sequence[int], rng: np.random.Generator | None = None) -> None:
         super().__init__(sizes, rng)
         for weights in self.mlp.layers()[-1]:
             weights.detach().mul_(LAST_LAYER_SCALE)
 
     def outputs(self, obs: Tensor) -> Tensor:
+        """Return the network's outputs [B, actions]: a Gaussian's means, or the logits."""
         return self.mlp(obs).squeeze(0)
 
     @abstractmethod
-    def head(self, obs: Tensor) -> Tensor: ...
+    def head(self, obs: Tensor) -> Tensor:
+        """Return the parameters [B, ...] of the distribution for each observation."""
 
     @abstractmethod
     def noise(self, rng: np.random.Generator, steps: int) -> np.ndarray:
-        """For `draw`. Shape [steps, actions]."""
+        """Return the random numbers [steps, actions] that `draw` needs in so many steps."""
 
     @abstractmethod
     def draw(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Sampled actions."""
+        """Return sampled actions, from the network's `outputs` and a row of `noise` for each."""
 
     @abstractmethod
     def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
-        """Shape [B], as are the next two."""
+        """Return the log-probability [B] of each action under the distributions `head`."""
 
     @abstractmethod
-    def entropy(self, head: Tensor) -> Tensor: ...
+    def entropy(self, head: Tensor) -> Tensor:
+        """Return the entropy [B] of each of the distributions `head`."""
 
     @abstractmethod
-    def kl(self, old: Tensor, new: Tensor) -> Tensor: ...
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        """Return KL(old || new), shape [B], between two results of `head`."""
 
 
 class Gaussian(StochasticActor):
-    """A linear mean and a deviation that is the same in every state. Samples are not clipped."""
+    """A Gaussian actor whose mean is the network's output and whose std is the same in all states.
+
+    Its samples are not clipped. Its head holds the means and then the log standard deviations.
+    """
 
     kind = "gaussian"
 
@@ -78,16 +88,18 @@ class Gaussian(StochasticActor):
         return (-0.5 * squares - log_std - _LOG_SQRT_2PI).sum(dim=-1)
 
     def entropy(self, head: Tensor) -> Tensor:
-        return (head.chunk(2, dim=-1)[1] + (_LOG_SQRT_2PI + 0.5)).sum(dim=-1)
+        _, log_std = head.chunk(2, dim=-1)
+        return (log_std + (_LOG_SQRT_2PI + 0.5)).sum(dim=-1)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, dim=-1), new.chunk(2, dim=-1)
+        old_mean, old_log_std = old.chunk(2, dim=-1)
+        mean, log_std = new.chunk(2, dim=-1)
         spread = ((2 * old_log_std).exp() + (old_mean - mean).square()) * (-2 * log_std).exp()
         return (log_std - old_log_std + 0.5 * (spread - 1)).sum(dim=-1)
 
 
 class Categorical(StochasticActor):
-    """Actions are one-hot, and the head holds their log-probabilities."""
+    """An actor for discrete actions, which are one-hot. Its head holds their log-probabilities."""
 
     kind = "categorical"
 
@@ -101,7 +113,9 @@ class Categorical(StochasticActor):
         return rng.gumbel(size=(steps, self.sizes[-1]))
 
     def draw(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        return (outputs + noise).argmax(axis=-1, keepdims=True) == np.arange(self.sizes[-1])
+        # The largest of the logits plus Gumbel noise is a sample of their softmax.
+        chosen = (outputs + noise).argmax(axis=-1, keepdims=True)
+        return chosen == np.arange(self.sizes[-1])
 
     def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
         return (head * action).sum(dim=-1)

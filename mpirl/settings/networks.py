@@ -1,4 +1,4 @@
-"""The settings of networks, and of what they see."""
+"""The settings of the networks, and of how observations become their inputs."""
 
 from dataclasses import dataclass
 
@@ -13,21 +13,37 @@ class NetworkSettings(Settings):
 
     hidden: Width = setting(256, "Width of the hidden layers.")
     layers: Layers = setting(2, "Number of hidden layers.")
-    grad_clip: Positive | None = setting(None, "Largest norm of a rank's gradient.")
-    weight_decay: NonNegative = setting(0.0, "L2 penalty on the networks, added inside Adam.")
+    grad_clip: Positive | None = setting(
+        None, "Clip the norm of each rank's gradient to this, before the ranks average them."
+    )
+    weight_decay: NonNegative = setting(
+        0.0, "Weight of an L2 penalty on the networks' weights, added to their gradients."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings(Settings):
-    """Settings of a policy's inputs."""
+    """Settings of how observations become the inputs of the networks."""
 
-    normalize_observations: bool = setting(True, "Standardize inputs by running statistics.")
-    norm_eps: Positive = setting(
-        1e-4, "Floor on the standard deviation of an input.", only_with=_NORMALIZING
+    normalize_observations: bool = setting(
+        True, "Standardize observations by their running mean and standard deviation."
     )
-    norm_clip: Positive = setting(10.0, "Clip on standardized inputs.", only_with=_NORMALIZING)
-    clip_obs: Positive | None = setting(None, "Clip on raw observations and goals.")
-    relative_goals: bool = setting(False, "Feed the goal minus the achieved goal. It needs goals.")
+    norm_eps: Positive = setting(
+        1e-4,
+        "The least standard deviation that an observed value is divided by.",
+        only_with=_NORMALIZING,
+    )
+    norm_clip: Positive = setting(
+        10.0, "Clip standardized observations to plus or minus this.", only_with=_NORMALIZING
+    )
+    clip_obs: Positive | None = setting(
+        None, "Clip raw observations and goals to plus or minus this."
+    )
+    relative_goals: bool = setting(
+        False,
+        "On a task with goals, give the networks the desired minus the achieved goal "
+        "in place of the desired goal.",
+    )
     observe_achieved_goal: bool = setting(
-        True, "Feed the achieved goal too. To turn it off needs goals."
+        True, "On a task with goals, give the networks the achieved goal as well."
     )

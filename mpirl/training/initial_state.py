@@ -8,7 +8,7 @@ from mpirl.config.files import read_config
 from mpirl.engine.stage import Fork
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import shared, together
-from mpirl.policy.policy import load_policy
+from mpirl.policy.loading import load_policy
 from mpirl.storage.state import State
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import changed_settings

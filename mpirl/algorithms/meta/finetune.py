@@ -21,6 +21,7 @@ from mpirl.mpi import faults
 from mpirl.nets.actor_critic import Critics, GaussianActor
 from mpirl.nets.models.conditioned import ConditionedActor, ConditionedMLP
 from mpirl.nets.models.task_belief import TaskBelief, posterior
+from mpirl.policy.loading import policy_from_snapshot
 from mpirl.policy.policy import Policy
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
@@ -98,7 +99,7 @@ class FinetuneStage(OffPolicyStage):
 
     def __init__(self, job: Job, path: Path, task: int) -> None:
         self._file = PEARL_MODEL_FILE.read(path)
-        meta = Policy.from_snapshot(self._file["policy"])
+        meta = policy_from_snapshot(self._file["policy"])
         self.meta = meta.networks.to(job.device)  # the encoder keeps its own, frozen normalizer
 
         def make_learner(settings: SAC, kit: Kit) -> SACLearner:
