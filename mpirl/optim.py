@@ -1,13 +1,17 @@
-"""Adam on one flat vector, whose gradient is averaged over the ranks."""
+"""Data-parallel Adam: each rank computes a gradient, and all take the same step along the mean.
+
+`MpiOptimizer._average_gradient` is the one place where gradients are summed over the ranks.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mpirl import logger
 from mpirl.accel import native
@@ -21,16 +25,23 @@ from mpirl.storage.state import Stateful
 
 __all__ = ["MpiOptimizer"]
 
-SYNC_CHECK_INTERVAL = 100
+SYNC_CHECK_INTERVAL = 100  # steps between two checks that all ranks hold the same weights
+
+# The parameters that an optimizer has moved into its flat vector. None is moved a second time,
+# since a captured graph would go on reading the memory that it had before.
+_moved_parameters = WeakIdKeyDictionary()
 
 
 class MpiOptimizer(Stateful):
     """Data-parallel Adam for any torch model whose parameters share one dtype and device.
 
     Each rank's gradient is clipped to the norm `grad_clip`, and the ranks' gradients are averaged,
-    each counting `weight`; `max_grad_norm` clips that average. The parameters become views into one
-    flat tensor, so move the model to its device first. They must start equal on all ranks: see
-    `mpirl.mpi.sync_from_root`.
+    each counting `weight`; `max_grad_norm` clips that average. `weight_decay` is an L2 penalty, as
+    in `torch.optim.Adam`, or with `decoupled_weight_decay` the decay of `torch.optim.AdamW`. The
+    attribute `lr` may be changed between steps.
+
+    The parameters become views into one flat vector, so move the model to its device first. They
+    must start equal on all ranks: see `mpirl.mpi.sync_from_root`. Optimizers may share parameters.
     """
 
     saved = ("_steps", "_mean", "_mean_square")
@@ -45,6 +56,7 @@ class MpiOptimizer(Stateful):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         comm: Any = None,
     ) -> None:
@@ -56,49 +68,132 @@ class MpiOptimizer(Stateful):
         if not (lr >= 0 and weight >= 0 and (grad_clip is None or grad_clip > 0)):
             raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
         self.lr = lr
-        self._grad_clip, self._weight, self._max_norm = grad_clip, weight, max_grad_norm
-        self._adam: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps}
-        self._adam["weight_decay"] = weight_decay
-        self._world = as_world(comm)
-        self._share: float | None = None  # of the total weight; found by the first step
+        self._betas, self._eps = betas, eps
+        self._l2_penalty = 0.0 if decoupled_weight_decay else weight_decay
+        self._decoupled_decay = weight_decay if decoupled_weight_decay else 0.0
+        self._grad_clip, self._max_grad_norm = grad_clip, max_grad_norm
+        self._world, self._rank_weight = as_world(comm), weight
 
-        self._flat = torch.cat([p.detach().reshape(-1) for p in self._parameters])
-        self._gradient, self._mean, self._mean_square = (
-            torch.zeros_like(self._flat) for _ in range(3)
-        )
-        self._vectors = self._flat, self._gradient, self._mean, self._mean_square
+        # With all weights in one vector, a step is one message between ranks and one pass of Adam.
+        self._weights = torch.cat([p.detach().reshape(-1) for p in self._parameters])
+        self._gradient = torch.zeros_like(self._weights)
+        self._mean = torch.zeros_like(self._weights)  # Adam's first moment
+        self._mean_square = torch.zeros_like(self._weights)  # and its second
         self._steps = 0
-        self._flat_views = self._views(self._flat)
-        self._bind_parameters()
-        self._gradient_views = self._views(self._gradient)
-        self._gather([p.grad for p in self._parameters])
+        self._weight_views = self._split_by_parameter(self._weights)
+        self._gradient_views = self._split_by_parameter(self._gradient)
+        for parameter, view in zip(self._parameters, self._weight_views, strict=True):
+            if parameter not in _moved_parameters:
+                parameter.data = view
+                _moved_parameters[parameter] = True
+        self._set_gradient([p.grad for p in self._parameters])
 
     def zero_grad(self) -> None:
-        self._gather([None] * len(self._parameters))
+        """Set the gradient of every parameter to zero."""
+        self._set_gradient([None] * len(self._parameters))
 
     def step(self) -> None:
         """Step along the gradient that `backward` left. Collective."""
-        self._gather([p.grad for p in self._parameters])
-        self._bind_parameters()
-        record_call(self._step)
+        self._step_along([p.grad for p in self._parameters])
 
     def minimize(self, loss: Tensor) -> None:
         """Step down `loss`, computing no gradient for other parameters than these. Collective."""
-        self._gather(gradients_into(self._gradient_views, loss, self._parameters))
-        self._bind_parameters()
-        record_call(self._step)
+        self._step_along(gradients_into(self._gradient_views, loss, self._parameters))
 
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([p.numel() for p in self._parameters])
-        return [piece.view(p.shape) for piece, p in zip(pieces, self._parameters, strict=True)]
+    def _step_along(self, gradients: Iterable[Tensor | None]) -> None:
+        self._set_gradient(gradients)
+        held_elsewhere = [
+            (parameter.detach(), view)
+            for parameter, view in zip(self._parameters, self._weight_views, strict=True)
+            if parameter.data_ptr() != view.data_ptr()
+        ]
+        record_call(self._step, held_elsewhere)
+        # Autograd did not see the step. Told of it, it refuses a loss built from the old weights.
+        torch.autograd.graph.increment_version(self._parameters)
 
-    def _bind_parameters(self) -> None:
-        """Make each a view of the flat tensor: again, if another optimizer has taken it since."""
-        for parameter, view in zip(self._parameters, self._flat_views, strict=True):
-            if parameter.data_ptr() != view.data_ptr():
-                parameter.data = view.copy_(parameter.detach())
+    def _step(self, held_elsewhere: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Take one step along `_gradient`. A captured graph calls this anew in each replay.
 
-    def _gather(self, gradients: Iterable[Tensor | None]) -> None:
+        `held_elsewhere` pairs each parameter that lives outside `_weights`, such as in another
+        optimizer's vector, with its place in this one.
+        """
+        for parameter, view in held_elsewhere:
+            view.copy_(parameter)
+        if self._steps % SYNC_CHECK_INTERVAL == 0:
+            what = f"weights at optimizer step {self._steps}"
+            check_synced(self._weights, self._world, what=what)
+        use_kernels = bool(current_backend().isa) and self._weights.dtype == torch.float32
+        self._average_gradient(use_kernels)
+        self._apply_adam(use_kernels)
+        for parameter, view in held_elsewhere:
+            parameter.copy_(view)
+
+    def _average_gradient(self, use_kernels: bool) -> None:
+        """Replace this rank's gradient by the weighted mean of all ranks' clipped gradients."""
+        gradient: Any = self._arrays[1] if use_kernels else self._gradient
+        size = len(gradient)
+        norm = native.norm(size, gradient) if use_kernels else math.sqrt(gradient.dot(gradient))
+        if not math.isfinite(norm):
+            raise TrainingError(f"the gradient is NaN or infinite in update {self._steps + 1}")
+        scale = self._rank_share
+        if self._grad_clip is not None:
+            self._log_norm(norm, self._grad_clip)
+            if norm > self._grad_clip:
+                scale *= self._grad_clip / norm
+        if scale != 1:
+            gradient *= scale
+        if self._world.size > 1:
+            self._sum_over_ranks(gradient)
+        if self._max_grad_norm:
+            norm = native.norm(size, gradient) if use_kernels else gradient.norm().item()
+            gradient *= self._max_grad_norm / max(norm, self._max_grad_norm)
+
+    def _sum_over_ranks(self, vector: Tensor | np.ndarray) -> None:
+        """Replace a vector by its sum over the ranks, on whichever device it is. Collective."""
+        world = self._world
+        if isinstance(vector, np.ndarray):
+            world.allreduce(vector)
+        elif vector.is_cpu:
+            world.allreduce(vector.numpy())
+        elif vector.is_cuda and world.cuda_aware:
+            torch.cuda.synchronize(vector.device)  # MPI knows nothing of torch's streams
+            world.sum_on_device(vector)
+        else:
+            vector.copy_(torch.from_numpy(world.allreduce(vector.cpu().numpy())))
+
+    def _apply_adam(self, use_kernels: bool) -> None:
+        self._steps += 1
+        beta1, beta2 = self._betas
+        if self._decoupled_decay:
+            self._weights.mul_(1 - self.lr * self._decoupled_decay)
+        if use_kernels:
+            weights, gradient, mean, mean_square = self._arrays
+            numbers = self.lr, beta1, beta2, self._eps, self._l2_penalty, self._steps
+            native.adam(len(weights), weights, gradient, mean, mean_square, *numbers)
+            return
+        # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
+        torch._fused_adam_(
+            [self._weights],
+            [self._gradient],
+            [self._mean],
+            [self._mean_square],
+            [],
+            [torch.tensor(self._steps, dtype=torch.float32, device=self._weights.device)],
+            lr=self.lr,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=self._l2_penalty,
+            eps=self._eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _log_norm(self, norm: float, grad_clip: float) -> None:
+        logger.logkv_mean("gradnorm", norm)
+        if grad_clip != math.inf:
+            logger.logkv_mean("gradclipfrac", float(norm > grad_clip))
+
+    def _set_gradient(self, gradients: Iterable[Tensor | None]) -> None:
         """Bring gradients into the flat vector, unless `backward` wrote them there already."""
         triples = zip(self._parameters, self._gradient_views, gradients, strict=True)
         for parameter, view, gradient in triples:
@@ -108,69 +203,19 @@ class MpiOptimizer(Stateful):
                 view.copy_(gradient.to_dense())
             parameter.grad = view
 
-    def _step(self) -> None:
-        if self._steps % SYNC_CHECK_INTERVAL == 0:
-            check_synced(self._flat, self._world, what=f"weights at optimizer step {self._steps}")
-        fast = current_backend().isa and self._flat.dtype == torch.float32
-        (self._step_natively if fast else self._step_with_torch)()
+    def _split_by_parameter(self, vector: Tensor) -> list[Tensor]:
+        pieces = vector.split([p.numel() for p in self._parameters])
+        return [piece.view(p.shape) for piece, p in zip(pieces, self._parameters, strict=True)]
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
-        return [vector.numpy() for vector in self._vectors]
+        """The weights, the gradient and Adam's moments, as the C kernels take them."""
+        return [v.numpy() for v in (self._weights, self._gradient, self._mean, self._mean_square)]
 
-    def _step_natively(self) -> None:
-        flat, gradient, mean, mean_square = self._arrays
-        scale = self._clip_factor(native.norm(len(gradient), gradient)) * self._weight_share()
-        if scale != 1:
-            gradient *= scale
-        self._world.allreduce(gradient)
-        if self._max_norm:
-            gradient *= self._max_norm / max(native.norm(len(gradient), gradient), self._max_norm)
-        self._steps += 1
-        numbers = self.lr, *self._adam.values(), self._steps
-        native.adam(len(flat), flat, gradient, mean, mean_square, *numbers)
-
-    def _step_with_torch(self) -> None:
-        norm = math.sqrt(self._gradient.dot(self._gradient).item())
-        scale = self._clip_factor(norm) * self._weight_share()
-        if scale != 1:
-            self._gradient.mul_(scale)
-        if self._world.size > 1:
-            self._sum_gradients()
-        if self._max_norm:
-            self._gradient.mul_(self._max_norm / max(self._gradient.norm().item(), self._max_norm))
-        self._steps += 1
-        # torch.optim.Adam would make this call too, after seconds spent importing the compiler.
-        steps = torch.tensor(self._steps, dtype=torch.float32, device=self._flat.device)
-        flat, gradient, mean, mean_square = ([vector] for vector in self._vectors)
-        options = {"lr": self.lr, "amsgrad": False, "maximize": False, **self._adam}
-        torch._fused_adam_(flat, gradient, mean, mean_square, [], [steps], **options)
-
-    def _sum_gradients(self) -> None:
-        gradient, world = self._gradient, self._world
-        if gradient.is_cpu:
-            world.allreduce(gradient.numpy())
-        elif gradient.is_cuda and world.cuda_aware:
-            torch.cuda.synchronize(gradient.device)  # MPI knows nothing of torch's streams
-            world.sum_on_device(gradient)
-        else:
-            gradient.copy_(torch.from_numpy(world.allreduce(gradient.cpu().numpy())))
-
-    def _clip_factor(self, norm: float) -> float:
-        if not math.isfinite(norm):
-            raise TrainingError(f"the gradient is NaN or infinite in update {self._steps + 1}")
-        if self._grad_clip is None:
-            return 1.0
-        logger.logkv_mean("gradnorm", norm)
-        if self._grad_clip == math.inf:
-            return 1.0
-        logger.logkv_mean("gradclipfrac", float(norm > self._grad_clip))
-        return self._grad_clip / max(norm, self._grad_clip)
-
-    def _weight_share(self) -> float:
-        if self._share is None:
-            total = self._world.allreduce(np.array([self._weight], dtype=float)).item()
-            if total == 0:
-                raise ValueError("at least one rank needs a positive weight")
-            self._share = self._weight / total
-        return self._share
+    @cached_property
+    def _rank_share(self) -> float:
+        """This rank's share in the mean gradient. Collective, so it waits for the first step."""
+        total = self._world.allreduce(np.array([self._rank_weight], dtype=float)).item()
+        if total == 0:
+            raise ValueError("at least one rank needs a positive weight")
+        return self._rank_weight / total
