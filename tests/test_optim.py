@@ -1,13 +1,17 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from mpirl import logger
+from mpirl import accel, logger
+from mpirl.accel.backend import ComputeBackend, computing_with
+from mpirl.accel.capture import GraphCapture
 from mpirl.errors import TrainingError
 from mpirl.mpi import sync_from_root
 from mpirl.mpi.world import get_world
+from mpirl.nets.mlp import MLP
 from mpirl.optim import MpiOptimizer
 
 
@@ -26,12 +30,55 @@ def fit(network, optimizer, data, steps):
 DATA = torch.linspace(-2, 3, 36).reshape(12, 3).sin()
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.1])
-def test_one_rank_steps_as_torch_adam_does(decay):
+@pytest.fixture(params=["torch", *accel.usable_isas()[:1]])
+def kernels(request):
+    with computing_with(ComputeBackend(request.param)):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("kind", "decay"), [(torch.optim.Adam, 0.0), (torch.optim.Adam, 0.1), (torch.optim.AdamW, 0.1)]
+)
+def test_one_rank_steps_as_torch_does(kernels, kind, decay):
     ours, theirs = model(), model()
-    fit(ours, MpiOptimizer(ours.parameters(), lr=0.01, weight_decay=decay), DATA, 20)
-    fit(theirs, torch.optim.Adam(theirs.parameters(), lr=0.01, weight_decay=decay), DATA, 20)
+    options = {"weight_decay": decay, "decoupled_weight_decay": kind is torch.optim.AdamW}
+    fit(ours, MpiOptimizer(ours.parameters(), lr=0.01, **options), DATA, 20)
+    fit(theirs, kind(theirs.parameters(), lr=0.01, weight_decay=decay), DATA, 20)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_shared_weight_takes_the_steps_of_both_optimizers_in_replays(kernels):
+    def trained(kind, wrap):
+        trunk, *heads = (nn.Parameter(torch.eye(3) * scale) for scale in (1.0, 2.0, 3.0))
+        optimizers = [kind([trunk, head], lr=0.01) for head in heads]
+
+        def update(data):
+            for target, (head, optimizer) in enumerate(zip(heads, optimizers, strict=True)):
+                optimizer.zero_grad()
+                (data @ trunk @ head - target).square().mean().backward()
+                optimizer.step()
+
+        update = wrap(update)
+        for shift in range(6):
+            update(DATA + shift)
+        return trunk, heads
+
+    expected = trained(torch.optim.Adam, lambda update: update)
+    torch.testing.assert_close(trained(MpiOptimizer, GraphCapture), expected)
+
+
+@pytest.mark.parametrize("through", ["step", "minimize"])
+def test_a_loss_built_before_a_step_is_refused(kernels, through):
+    network = MLP([3, 4, 4, 1], rng=np.random.default_rng(0))
+    inputs = nn.Parameter(DATA.clone())
+    optimizer, stale = MpiOptimizer(network.parameters()), network(inputs).mean()
+    if through == "step":
+        network(DATA).mean().backward()
+        optimizer.step()
+    else:
+        optimizer.minimize(network(DATA).mean())
+    with pytest.raises(RuntimeError, match="modified"):
+        stale.backward() if through == "step" else MpiOptimizer([inputs]).minimize(stale)
 
 
 def test_it_survives_what_torch_code_does_to_parameters():

@@ -107,6 +107,7 @@ class Kit:
             grad_clip=self._settings.grad_clip or math.inf,  # so that the norm is always logged
             weight=len(self.job.hosted),
             weight_decay=self._settings.weight_decay if decay else 0.0,
+            decoupled_weight_decay=self._settings.decoupled_weight_decay,
             comm=self.job.world,
             **options,
         )

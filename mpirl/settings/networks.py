@@ -19,6 +19,12 @@ class NetworkSettings(Settings):
     weight_decay: NonNegative = setting(
         0.0, "Weight of an L2 penalty on the networks' weights, added to their gradients."
     )
+    decoupled_weight_decay: bool = setting(
+        False,
+        "Apply weight_decay as AdamW does: each step shrinks the weights by the learning rate "
+        "times weight_decay, and the gradient gets no penalty.",
+        only_with=Condition("weight_decay above 0", lambda s: s.weight_decay > 0),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

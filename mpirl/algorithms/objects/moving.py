@@ -72,6 +72,7 @@ class MovingObjectSettings(NetworkSettings):
             critic_lr=self.object_lr,
             grad_clip=self.grad_clip,
             weight_decay=self.weight_decay,
+            decoupled_weight_decay=self.decoupled_weight_decay,
             gamma=self.object_gamma,
             noise_eps=self.object_noise_eps,
             random_eps=self.object_random_eps,
