@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -88,6 +89,32 @@ def mpirun():
     Returns a CompletedProcess, and fails the test if the job overruns or leaves a process behind.
     """
     return run_python
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """A counter of the C kernels' "forward" passes, and of backward passes that are "replays".
+
+    Only the replay of a captured graph runs a backward kernel outside of autograd.
+    """
+    import torch  # not at the top, since most ranks that tests launch never need it
+
+    from mpirl.accel.mlp_pass import native
+
+    calls, forward, backward = Counter(), native.forward, native.backward
+
+    def counted_forward(*arguments):
+        calls["forward"] += 1
+        return forward(*arguments)
+
+    def counted_backward(*arguments):
+        if torch._C._current_graph_task_id() == -1:
+            calls["replays"] += 1
+        return backward(*arguments)
+
+    monkeypatch.setattr(native, "forward", counted_forward)
+    monkeypatch.setattr(native, "backward", counted_backward)
+    return calls
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Real networks whose weights are set by hand, and a batch for known answers."""
+"""For known answers: networks whose weights are set by hand, a batch, and a plain forward pass."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,6 +18,18 @@ BATCH = Batch(
     terminated=torch.tensor([False, True]),
     rngs=[np.random.default_rng(0)],
 )
+
+
+def dense(mlp, *inputs):
+    """Compute an MLP from its flat weights alone. The result is [members, B, outputs]."""
+    outputs = []
+    for weights in mlp.flat.detach():
+        x = torch.cat(inputs, dim=-1)
+        for layer, (fan_in, fan_out) in enumerate(pairwise(mlp.sizes)):
+            matrix, bias, weights = weights.tensor_split([fan_in * fan_out, (fan_in + 1) * fan_out])
+            x = (x.relu() if layer else x) @ matrix.view(fan_in, fan_out) + bias
+        outputs.append(x)
+    return torch.stack(outputs)
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from runs import (
     DATA,
     as_vector,
     known,
+    last_stage,
     rows,
-    rows_on_any_layout,
     saved,
     tiny,
     weights,
@@ -20,6 +20,7 @@ from toy_envs import PointGoal
 import mpirl
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 from mpirl.commands import export
+from mpirl.storage.state import to_stored
 
 # The parts that algorithms share are dealt out among them, so that each part conforms too.
 MIRRORED = {"mirrors": [{"vectors": [0], "goal": [0], "action": [0]}], "noise_repeat": 2}
@@ -55,6 +56,7 @@ EXPORTED_ALIKE = {
     *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
     *("ddpg_bd", "maddpg_r", "maddpg_rae", "maddpg_bd"),
 }
+UNCAPTURED = {"cem", "bc", "dynamics", "td3 offline"}
 every_entry = pytest.mark.parametrize("entry", ENTRIES)
 
 STANDARD_KEYS = {
@@ -63,13 +65,13 @@ STANDARD_KEYS = {
 }
 
 
-def run(folder, entry, **settings):
+def run(folder, entry, train=tiny, **settings):
     alg = entry.split()[0]
     if "offline" in entry:
         settings.pop("total_updates_per_step", None)
     callback = settings.pop("callback", None)
     settings = known(alg, {"max_test_steps": 6} | settings)
-    return tiny(folder, alg, callback=callback, **PARTS.get(entry, {}) | settings)
+    return train(folder, alg, callback=callback, **PARTS.get(entry, {}) | settings)
 
 
 def run_four_workers(folder, entry, **settings):
@@ -81,11 +83,23 @@ def stop_at_epoch(epoch):
     return lambda row: row["epoch"] == epoch
 
 
-def assert_close(a, b):
-    """Conjugate gradients amplify rounding."""
-    amplified = "optimgain" in rows(a)[-1]
+def learned_weights(state):
+    """Return what a stage has trained, from its stored state."""
+    (name,) = state.keys() & {"learner", "network", "networks"}
+    vector = as_vector(state[name])
+    assert vector.any()
+    return vector
+
+
+def assert_close(a, b, *, same_ranks):
+    """Compare the weights and logs of two runs whose arithmetic differs in its rounding."""
+    amplified = "optimgain" in rows(a)[-1]  # by TRPO's conjugate gradients
     np.testing.assert_allclose(weights(a), weights(b), rtol=1e-4, atol=2e-3 if amplified else 1e-5)
-    return not amplified
+    tolerance = {"rel": 1e-2, "abs": 1e-3} if amplified else {"rel": 1e-3, "abs": 1e-4}
+    for ours, theirs in zip(rows(a), rows(b), strict=True):
+        if not same_ranks and "gradnorm" in ours:  # that of one rank's gradient
+            del ours["gradnorm"], theirs["gradnorm"]
+        assert ours == pytest.approx(theirs, **tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +110,9 @@ def layouts(tmp_path_factory):
     def train_all(ranks):
         live = {}
         for entry in ENTRIES if ranks < 4 else ["her"]:
-            policy = run_four_workers(root / f"{entry}-{ranks}", entry).policy
-            live[entry] = as_vector(policy and policy.snapshot()["weights"])
+            stage = run_four_workers(root / f"{entry}-{ranks}", entry, train=last_stage)
+            acting = as_vector(stage.policy and stage.policy.snapshot()["weights"])
+            live[entry] = np.concatenate([learned_weights(to_stored(stage)), acting])
             if ranks == 2:
                 broken = root / f"{entry}-broken"
                 assert not run_four_workers(broken, entry, callback=stop_at_epoch(2)).finished
@@ -113,9 +128,7 @@ def test_layouts_agree(entry, layouts):
     alone = layouts[0] / f"{entry}-1"
     assert saved(alone)["stages"][-1]["updates"] >= (200 if entry == "her" else 3)
     for ranks in (ranks for ranks, results in layouts[1].items() if entry in results[0]):
-        spread = layouts[0] / f"{entry}-{ranks}"
-        if assert_close(spread, alone):
-            assert rows(spread) == rows_on_any_layout(alone)
+        assert_close(layouts[0] / f"{entry}-{ranks}", alone, same_ranks=False)
 
 
 def test_cem_gives_the_same_bits_on_one_two_and_three_ranks(layouts):
@@ -125,9 +138,9 @@ def test_cem_gives_the_same_bits_on_one_two_and_three_ranks(layouts):
 
 @every_entry
 def test_ranks_stay_synced(entry, layouts):
-    for first, *others in layouts[1].values():
-        for other in others:
-            np.testing.assert_array_equal(other.get(entry), first.get(entry))
+    for ranks in (2, 3, 4) if entry == "her" else (2, 3):
+        first, *others = (live[entry] for live in layouts[1][ranks])
+        np.testing.assert_array_equal(others, [first] * (ranks - 1))
 
 
 @every_entry
@@ -171,12 +184,16 @@ def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precisi
         for alg in ("her", "sac")
     ],
 )
-def test_the_kernels_and_their_tape_agree_with_torch(entry, settings, tmp_path):
+def test_the_kernels_and_their_captured_graphs_agree_with_torch(
+    entry, settings, tmp_path, kernel_calls
+):
     settings = settings | {"workers": 2, "total_updates_per_step": 1}
-    tuned = run(tmp_path / "tuned", entry, **settings).path
     plain = run(tmp_path / "plain", entry, kernels="torch", **settings).path
-    if assert_close(tuned, plain):
-        assert rows(tuned) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows(plain)]
+    assert not kernel_calls
+    tuned = run(tmp_path / "tuned", entry, **settings).path
+    assert kernel_calls["forward"] or entry == "cem"
+    assert kernel_calls["replays"] or entry in UNCAPTURED
+    assert_close(tuned, plain, same_ranks=True)
     assert ("gradclipfrac" in rows(tuned)[-1]) == ("grad_clip" in settings and entry != "cem")
 
 
@@ -197,8 +214,7 @@ def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
     assert "not kept" not in (tmp_path / "log.txt").read_text()
     if entry != "dqfd":  # which pre-trains again
         ours, theirs = (saved(folder)["stages"][-1] for folder in (tmp_path, source))
-        (name,) = ours.keys() & {"learner", "network", "networks"}
-        np.testing.assert_array_equal(as_vector(ours[name]), as_vector(theirs[name]))
+        np.testing.assert_array_equal(learned_weights(ours), learned_weights(theirs))
 
 
 @pytest.mark.parametrize(

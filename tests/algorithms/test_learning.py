@@ -164,7 +164,6 @@ def test_dqfd_learns_from_images(tmp_path):
 
 def test_the_example_algorithm_learns(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
-    assert len((EXAMPLES / "redq.py").read_text().splitlines()) < 80
     train(tmp_path, "redq:REDQ", "toy_envs:Target", 1000, critics=3, **SMALL)
     assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from nets_by_hand import dense
 from runs import TASKS, as_vector, batch_of, last_stage, record, rows, saved, tiny
+from torch.distributions import Normal, kl_divergence
 from toy_envs import PointTasks
 
 import mpirl
@@ -86,7 +88,7 @@ def test_a_meta_batch_pairs_each_tasks_rows_with_its_own_context(tmp_path):
 
 
 def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
-    stage = last_stage(tmp_path, "pearl", reward_scale=5)
+    stage = last_stage(tmp_path, "pearl", reward_scale=5, policy_l2=0.5)
     learner, batch = stage.learner, batch_of(stage)
     assert set(batch.reward.tolist()) <= {0, -5}
     assert set(batch.extras["context"][..., -1].ravel().tolist()) <= {0, -1}
@@ -94,25 +96,40 @@ def test_pearls_losses_and_that_only_the_critics_reach_the_encoder(tmp_path):
     def seeded():
         return replace(batch, rngs=[np.random.default_rng(0)])
 
-    mean, variance = learner.belief.infer(batch.extras["context"])
-    z = mean + variance.sqrt() * seeded().noise(mean)
-    obs = with_z(batch.obs, z)
-    value_loss, actor_loss, _ = learner.policy_losses(obs, seeded())
-    encoder = [*learner.belief.parameters()]
-    assert torch.autograd.grad(value_loss + actor_loss, encoder, allow_unused=True) == (None,)
+    # An update draws the noise of z for its 4 tasks, and then that of the 24 actions.
+    rng = np.random.default_rng(0)
+    z_noise, noise = (torch.from_numpy(rng.standard_normal((n, 2), np.float32)) for n in (4, 24))
+    means, spreads = dense(learner.belief.encoder, batch.extras["context"])[0].chunk(2, dim=-1)
+    variances = spreads.exp().log1p()
+    variance = 1 / (1 / variances).sum(dim=1)  # of the product of each task's Gaussians
+    belief = Normal(variance * (means / variances).sum(dim=1), variance.sqrt())
+    z = (belief.loc + belief.scale * z_noise).repeat_interleave(6, dim=0)
 
-    action, log_prob = learner.actor.sample(obs, seeded().noise())
-    soft = learner.critics(obs, action).amin(dim=0) - log_prob
-    squares = sum(part.square().mean() for part in learner.actor.mlp(obs).chunk(2, dim=-1))
-    assert value_loss.item() == pytest.approx(
-        (learner.state_value(obs) - soft).square().mean().item()
-    )
-    assert actor_loss.item() == pytest.approx((1e-3 * squares - soft.mean()).item())
-    target = batch.reward + 0.99 * learner.target_value.first(with_z(batch.next_obs, z))
-    q_loss = (learner.critics(obs, batch.action) - target).square().mean(dim=1).sum().item()
-    before = encoder[0].detach().clone()
-    assert learner.update(seeded())["loss/critic"].item() == pytest.approx(q_loss)
-    assert not torch.equal(encoder[0], before)
+    target = batch.reward + 0.99 * dense(learner.target_value.mlp, batch.next_obs, z).ravel()
+    q_errors = dense(learner.critics.mlp, batch.obs, z, batch.action)[..., 0] - target
+    state_value = dense(learner.state_value.mlp, batch.obs, z).ravel()
+    mean, log_std = dense(learner.actor.mlp, batch.obs, z)[0].chunk(2, dim=-1)
+    unsquashed = mean + log_std.exp() * noise
+    action = unsquashed.tanh()
+    log_prob = Normal(mean, log_std.exp()).log_prob(unsquashed) - (1 - action.square()).log()
+
+    (encoder,) = learner.belief.parameters()
+    inferred = with_z(batch.obs, learner.belief.infer(batch.extras["context"])[0])
+    value_loss, actor_loss, _ = learner.policy_losses(inferred, seeded())
+    assert torch.autograd.grad(value_loss + actor_loss, encoder, allow_unused=True) == (None,)
+    before = encoder.detach().clone()
+    losses = learner.update(seeded())
+    assert not torch.equal(encoder, before)
+
+    # The other two losses use the critics as they are after their step.
+    soft = dense(learner.critics.mlp, batch.obs, z, action).amin(dim=0).ravel() - log_prob.sum(1)
+    expected = {
+        "loss/critic": q_errors.square().mean(dim=1).sum(),
+        "loss/kl": 0.1 * kl_divergence(belief, Normal(0, 1)).sum(),
+        "loss/value": (state_value - soft).square().mean(),
+        "loss/actor": 0.5 * (mean.square().mean() + log_std.square().mean()) - soft.mean(),
+    }
+    torch.testing.assert_close({key: losses[key] for key in expected}, expected)
 
 
 def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_path):
@@ -224,6 +241,13 @@ def test_incremental_and_batch_posteriors_agree_in_any_order(aggregation):
         memory = process.after(memory, Transition(*(x[row, None] for x in steps)), None)
     at_once = process.infer(process.standardized(row_of(steps))[None], torch.ones(1, 6, 1))
     torch.testing.assert_close(process.posterior(memory), at_once)
+
+    # The statistics are still those of a standard normal, so the encoder sees the rows as they are.
+    outcomes = steps.next_obs - steps.obs, steps.reward
+    total = dense(process.encoder, steps.obs, steps.action, *outcomes).sum(dim=1)
+    pooled = {"mean": total / 6, "sum": total, "tanh": total.tanh()}[aggregation]
+    mean, log_variance = dense(process.head, pooled)[0].chunk(2, dim=1)
+    torch.testing.assert_close(at_once, (mean, log_variance.exp()))
     assert not torch.allclose(empty[0], at_once[0], atol=1e-3)
 
 

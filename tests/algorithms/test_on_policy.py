@@ -11,6 +11,7 @@ from runs import (
     DATA,
     TINY_CURIOSITY,
     as_vector,
+    episodes,
     params,
     record,
     rows,
@@ -191,9 +192,11 @@ def test_what_cannot_work_is_refused(alg, settings, message, tmp_path):
 
 
 def test_the_bonuses():
-    features, after, predicted = torch.tensor([[[0.0, 0]], [[1, 0]], [[0, 1]]])
-    kinds = {"squared": 2, "cosine": 1, "relative": 2}
-    assert {k: curiosity.bonus_of(k, features, after, predicted).item() for k in kinds} == kinds
+    # The prediction is off by (-3, -2), and the features moved by (2, 2).
+    features, after, predicted = torch.tensor([[[1.0, 2]], [[3, 4]], [[0, 2]]])
+    expected = {"squared": 13, "cosine": 1 - 8 / (5 * 2), "relative": 13 / 8}
+    got = {kind: curiosity.bonus_of(kind, features, after, predicted).item() for kind in expected}
+    assert got == pytest.approx(expected)
     assert curiosity.bonus_of("relative", after, after, predicted).isfinite()
     assert curious.mixed(1, 2, 0.01) == pytest.approx(1.99)
     bonuses, last = np.array([1.0, 4, 2, 3, 0.1, 0.2, 0.3]), np.arange(7) == 3
@@ -217,7 +220,11 @@ def test_an_external_weight_of_one_reproduces_trpo_bit_for_bit(tmp_path):
     np.testing.assert_array_equal(learner(tmp_path / "icm"), learner(tmp_path / "trpo"))
     for alg in ("icm", "ppo"):
         row = rows(tmp_path / alg)[-1]
-        assert row["curiosity/bonus"] > 0 >= row["train/return"]
+        assert row["curiosity/bonus"] > 0
+        # The task pays whole numbers, so any bonus in the logged returns would show.
+        returns = [float(episode_return) for episode_return, _ in episodes(tmp_path / alg)[0]]
+        assert len(returns) == 12 and set(returns) <= set(range(-20, 1))
+        assert row["train/return"] == pytest.approx(np.mean(returns[-3:]))
 
 
 def test_the_bonus_is_higher_where_the_model_has_seen_nothing(tmp_path, monkeypatch):
@@ -279,9 +286,9 @@ def test_visited_transitions_and_histograms_can_be_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_LOG_FORMAT", "csv,tensorboard")
     tiny(tmp_path / "run", "icm", curiosity_histograms=True)
     convert.main([str(tmp_path / "run"), str(tmp_path / "seen.npz")])
-    episodes = load_episodes(tmp_path / "seen.npz")
-    assert len(episodes) == TINY_CURIOSITY["total_curiosity_buffer_size"]
-    assert set(episodes.rewards) <= {0, -1}
+    seen = load_episodes(tmp_path / "seen.npz")
+    assert len(seen) == TINY_CURIOSITY["total_curiosity_buffer_size"]
+    assert set(seen.rewards) <= {0, -1}
     values = [v for e in read_events(*(tmp_path / "run/tb").iterdir()) for v in e.summary.value]
     histograms = [v.histo for v in values if v.tag == "curiosity/forward_model.flat"]
     assert len(histograms) == 4 and sum(histograms[0].bucket) == histograms[0].num == 266

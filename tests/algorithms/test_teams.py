@@ -3,12 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from nets_by_hand import BATCH, critics
-from runs import batch_of, last_stage, rows, score, tiny
+from nets_by_hand import dense
+from runs import as_vector, batch_of, last_stage, rows, tiny
 from toy_envs import PointGoal
 
 import mpirl
-from mpirl.algorithms.ddpg import ddpg_actor_loss
 from mpirl.envs.making import make_env
 from mpirl.storage.state import to_stored
 
@@ -76,54 +75,68 @@ def test_stored_object_actions_count_only_in_actuated_transitions(alg, tmp_path)
     assert losses(slice(1, None, 2))["loss/critic"] != unchanged["loss/critic"]
 
 
-@pytest.mark.parametrize("alg", FAMILY)
-@torch.no_grad()
-def test_the_objects_action_and_the_critics_loss_follow_the_table(alg, tmp_path):
-    with torch.enable_grad():
-        stage, batch = stage_and_batch(tmp_path, alg)
-    learner, normalizer = stage.learner, stage.normalizer
-    partner, drawn = (
-        learner.object_agent,
-        stage.workers[0].experience.minibatches(1, 24, stage.rngs[0]),
-    )
-    drawn = {name: torch.from_numpy(column) for name, column in drawn.items()}
-    extras = {name: column[0] for name, column in partner.prepare(drawn).items()}
-    batch = replace(batch, extras=extras | {"actuated": batch.extras["actuated"]})
-    states = [drawn[name][0] for name in ("obs", "next_obs", "third_obs") if name in drawn]
-    passive = [torch.zeros(24, 2)] * 2
+def action_of(actor, obs):
+    return dense(actor.mlp, obs)[0].tanh()
+
+
+def object_by_hand(stage, alg, states):
+    """Return the object's inputs to the robot's critic, its passive actions and its chosen ones.
+
+    Each is a pair, for a step and the next. `states` are the raw observations around those steps.
+    """
+    nothing = [torch.zeros(len(states[0]), 0)] * 2
     if alg == "maddpg_bd":
         (model,) = stage.shapers[0].by_view
-        z = [*map(model.normalizer, states)]
-        passive, chosen = [*map(model.infer, z[:2], z[1:])], [*map(model.actor, z[:2])]
-    else:
-        chosen = partner.actor(extras["z"]), partner.target_actor(extras["next_z"])
+        z = [model.normalizer(state) for state in states]
+        passive = [dense(model.inverse, z[t], z[t + 1])[0] for t in (0, 1)]
+        return nothing, passive, [action_of(model.actor, z[t]) for t in (0, 1)]
+    agent = stage.learner.object_agent
+    # The view has the keys in alphabetical order: achieved goal, desired goal, observation.
+    z = [agent.normalizer(state[:, [2, 3, 4, 5, 0, 1]]) for state in states[:2]]
+    passive = [torch.zeros(len(states[0]), 2)] * 2
     if alg == "maddpg_rae":
-        at = [state[:, normalizer.layout.achieved] for state in states]
-        motions = (torch.cat([at[t], (at[t + 1] - at[t]) / 0.05], dim=1) for t in (0, 1))
-        passive = [partner.inverse(motion)[0] for motion in motions]
-
-    joint, robot = partner.joined(batch), learner.target_actor(batch.next_obs)
-    following = partner.complete_next(joint, robot)
-    for got, if_passive, if_actuated in (
-        (joint.action, passive[0], batch.action[:, 2:]),
-        (partner.complete(joint, robot), passive[0], chosen[0]),
-        (following, passive[1], chosen[1]),
-    ):
-        np.testing.assert_allclose(got[::2, 2:], if_passive[::2], atol=1e-6)
-        np.testing.assert_allclose(got[1::2, 2:], if_actuated[1::2], atol=1e-6)
-    side, floor = learner.critic_groups[0], -100 if alg == "maddpg_bd" else -50
-    next_value = side.values(joint.next_obs, following, side.target_critic)
-    target = (batch.reward + 0.98 * next_value).clamp(floor, 0)
-    expected = (side.values(joint.obs, joint.action) - target).square().mean().item()
-    with torch.enable_grad():
-        partner.fit = lambda batch: {}
-        assert learner.update(batch)["loss/critic"].item() == pytest.approx(expected)
+        at = [state[:, 2:4] for state in states]
+        passive = [dense(agent.inverse, at[t], (at[t + 1] - at[t]) / 0.05)[0] for t in (0, 1)]
+    chosen = action_of(agent.actor, z[0]), action_of(agent.target_actor, z[1])
+    return z if alg == "maddpg" else nothing, passive, chosen
 
 
-def test_an_actor_is_charged_for_its_own_action_alone():
-    action, critic = torch.tensor([[0.5, 1.0]] * 2), critics(1.0, slope=2, inputs=3)
-    loss = ddpg_actor_loss(critic, BATCH.obs, action, 4, slice(0, 1))
-    assert loss.item() == pytest.approx(4 * 0.25 - 3)
+@pytest.mark.parametrize("alg", FAMILY)
+def test_the_objects_action_and_the_robots_losses_follow_the_table(alg, tmp_path):
+    stage, batch = stage_and_batch(tmp_path, alg, action_l2=4, lr=0.02)
+    learner, actuated = stage.learner, batch.extras["actuated"]
+    agent, group = learner.object_agent, learner.critic_groups[0]
+    drawn = stage.workers[0].experience.minibatches(1, 24, stage.rngs[0])
+    drawn = {name: torch.from_numpy(column) for name, column in drawn.items()}
+    with torch.no_grad():
+        extras = {name: column[0] for name, column in agent.prepare(drawn).items()}
+    batch = replace(batch, extras=extras | {"actuated": actuated})
+    states = [drawn[name][0] for name in ("obs", "next_obs", "third_obs") if name in drawn]
+    seen, passive, chosen = object_by_hand(stage, alg, states)
+
+    def team_action(robot, if_passive, if_actuated):
+        return torch.cat([robot, (1 - actuated) * if_passive + actuated * if_actuated], dim=1)
+
+    robot = action_of(learner.actor, batch.obs)
+    next_robot = action_of(learner.target_actor, batch.next_obs)
+    stored = team_action(batch.action[:, :2], passive[0], batch.action[:, 2:])
+    proposed = team_action(robot, passive[0], chosen[0])
+    following = team_action(next_robot, passive[1], chosen[1])
+    joint = agent.joined(batch)
+    torch.testing.assert_close(joint.action, stored)
+    torch.testing.assert_close(agent.complete(joint, robot), proposed)
+    torch.testing.assert_close(agent.complete_next(joint, next_robot), following)
+
+    next_value = dense(group.target_critic.mlp, batch.next_obs, seen[1], following).ravel()
+    target = (batch.reward + 0.98 * next_value).clamp(-100 if alg == "maddpg_bd" else -50, 0)
+    errors = dense(group.critic.mlp, batch.obs, seen[0], stored).ravel() - target
+    agent.fit = lambda batch: {}
+    losses = learner.update(batch)
+    assert losses["loss/critic"].item() == pytest.approx(errors.square().mean().item(), rel=1e-5)
+    # The actor follows the critic as it is after its step, and is charged for its own action alone.
+    value = dense(group.critic.mlp, batch.obs, seen[0], proposed).mean()
+    actor_loss = 4 * robot.square().mean() - value
+    assert losses["loss/actor"].item() == pytest.approx(actor_loss.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("rate", [0, 0.5, 1])
@@ -158,9 +171,14 @@ def test_three_states_follow_each_other_within_an_episode(tmp_path):
 )
 def test_robots_run_end_to_end(alg, env, settings, tmp_path):
     short = {"total_test_rollouts": 1, "max_test_steps": 3, "preset": "none"}
-    policy = tiny(tmp_path, alg, env=env, **short | settings).policy
+    policy = tiny(tmp_path, alg, env=env, policy_save_interval=100, **short | settings).policy
     assert rows(tmp_path)[-1]["loss/critic"] > 0
-    assert score(policy, make_env(env, {}), 1)[0] <= 0
+    assert rows(tmp_path)[-1]["test/length"] == 3
+    passive = make_env(env, {})
+    obs, _ = passive.reset(seed=0)
+    assert passive.action_space.contains(policy(obs))  # the object's actions are no part of it
+    untrained = mpirl.load_policy(tmp_path / "policy_0.pt")
+    assert not np.array_equal(*(as_vector(p.actor.state_dict()) for p in (policy, untrained)))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,10 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from runs import as_vector, tiny
 from torch.testing import assert_close
 
+import mpirl
 from mpirl import accel, optim
 from mpirl.accel import mlp_pass, squash
 from mpirl.accel.backend import TORCH, ComputeBackend, computing_with
@@ -129,6 +131,30 @@ def test_real_weights_agree_to_their_precision(backend):
     for mine, exact in zip(found, expected, strict=True):
         error = (mine - exact).norm() / exact.norm()
         assert (1e-4 < error < 0.1) if backend.bfloat16 else (error < 1e-5)
+
+
+@pytest.mark.parametrize("alg", ["sac", "dqn", "ppo"])
+def test_a_run_with_wide_networks_agrees_with_torch(
+    backend, alg, tmp_path, monkeypatch, kernel_calls
+):
+    """A layer of 83 fills several of the kernels' tiles, and part of another.
+
+    Adam turns the rounding of a tiny gradient into a whole step of that weight. So this compares
+    the distance between the two runs with the distance that their policies have moved.
+    """
+    monkeypatch.setattr(accel, "usable_isas", lambda: (backend.isa,))
+    wide = {"hidden": 83, "layers": 3, "total_test_rollouts": 0, "policy_save_interval": 100}
+    plain = tiny(tmp_path / "plain", alg, kernels="torch", **wide)
+    tuned = tiny(
+        tmp_path / "tuned", alg, kernels=backend.kernels, precision=backend.precision, **wide
+    )
+    assert kernel_calls["replays"]
+    start, ours, exact = (
+        as_vector(policy.actor.state_dict())
+        for policy in (mpirl.load_policy(plain.path / "policy_0.pt"), tuned.policy, plain.policy)
+    )
+    error = np.linalg.norm(ours - exact) / np.linalg.norm(exact - start)
+    assert (1e-3 < error < 0.3) if backend.bfloat16 else (error < 1e-3)
 
 
 def test_a_nan_is_not_skipped(backend):

@@ -18,7 +18,7 @@ PATHS = ("avx2", "avx512", "avx512_bf16")
 
 
 def pretend(patch, count):
-    patch.setattr(accel, "usable_paths", lambda: PATHS[:count])
+    patch.setattr(accel, "usable_isas", lambda: PATHS[:count])
     patch.setattr(hardware, "has_bfloat16", lambda device: count == 3)
 
 
