@@ -1,14 +1,14 @@
-"""The faults that mpirl reports in one line, without a traceback."""
+"""These are the errors that mpirl reports in one line, without a traceback."""
 
 STOPPED_EARLY = 75  # the exit status EX_TEMPFAIL: try again later
 
 
 class UsageError(ValueError):
-    """Bad input, such as a flag, a file or an environment. The command exits with status 2."""
+    """The user gave a bad flag, file or environment. A command then exits with status 2."""
 
 
 class TrainingError(RuntimeError):
-    """A fault during a run whose message says all there is to know, such as a NaN reward."""
+    """A run met a fault that its message explains in full, such as a NaN reward."""
 
 
 class WriteError(OSError, TrainingError):
@@ -19,5 +19,5 @@ class WriteError(OSError, TrainingError):
 
 
 def one_line(error: BaseException) -> str:
-    """Somebody else's exception, as the tail of a message."""
+    """Return an exception's type and message on one line, for quoting in another message."""
     return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,4 +1,4 @@
-"""The one way to write a file: whole or not at all, and never over one that must be kept."""
+"""mpirl writes each file whole or not at all, and never over one that must be kept."""
 
 import errno
 import itertools
@@ -20,17 +20,20 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def always(path: Path) -> bool:
-    """The rule for a file that belongs to mpirl, or that the user asked to have replaced."""
+    """Allow replacing any file: the rule for mpirl's own, and for an output that the user named."""
     return True
 
 
 def never(path: Path) -> bool:
-    """The rule for a file that may hold work which cannot be repeated."""
+    """Allow replacing no file: the rule where one may hold work that cannot be repeated."""
     return False
 
 
 def if_made_by_mpirl(path: Path) -> bool:
-    """The rule for a name that mpirl chose: the file must say that it is mpirl's, or be a run's."""
+    """Allow replacing a file that is signed by mpirl or lies in a run folder.
+
+    This is the rule for a name that mpirl chose, which a file of the user's may have too.
+    """
     if not path.is_file():
         return False
     if all(path.with_name(name).exists() for name in (LOCK_FILE, "params.json")):
@@ -87,7 +90,10 @@ def replacing(
 
 @contextmanager
 def writing(path: Path, may_replace: Replaceable = always) -> Iterator[BinaryIO]:
-    """Do `replacing` for the output of a command: make its folder, and give a fault as one line."""
+    """Yield a file for a command's output, as `replacing` does, but make its folder first.
+
+    A fault of the file system becomes a `UsageError` of one line.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():  # which `replacing` would find out only when the work is done
@@ -108,7 +114,7 @@ def require_writable(path: Path, may_replace: Replaceable = always) -> None:
         )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UsageError(f"cannot write to {path}: {folder} is no folder that can be written")
+        raise UsageError(f"cannot write to {path}: {folder} is not a folder that can be written")
 
 
 def _place_for(path: Path, may_replace: Replaceable) -> Path:

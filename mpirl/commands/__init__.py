@@ -1,1 +1,1 @@
-"""The command line: one file per command, each with `main(arguments) -> exit status`."""
+"""Each command of the command line is a module here, whose `main` returns the exit status."""

@@ -31,63 +31,93 @@ episodes, and exits with status 75."""
 
 
 def main(arguments: list[str]) -> int:
-    asked = _parser().parse_args(arguments)
-    if not (asked.run or asked.env):
-        raise UsageError("name the --env to record in")
+    """Run `mpirl collect` with these command-line arguments, and return the exit status."""
+    args = _parser().parse_args(arguments)
+    if not (args.run or args.env):
+        raise UsageError("name the --env to record in, since there is no --policy to tell it")
     with signals.catching():
         from mpirl.mpi.faults import together
         from mpirl.mpi.world import get_world
 
-        world, output = get_world(), asked.output.absolute()
+        world = get_world()
+        output = args.output.absolute()
         with together(world):
             require_writable(output, never)
-            task = Task.of(asked)
-            if asked.keyboard and world.size > 1:
-                raise UsageError("there is one keyboard, so run this without mpirun")
-        if asked.keyboard:
-            return _by_hand(asked, task, output)
-        return _by_driver(asked, task, output, world)
+            task = Task.of(args)
+            if args.keyboard and world.size > 1:
+                raise UsageError("--keyboard needs a single process: run this without mpirun")
+        if args.keyboard:
+            return _by_hand(args, task, output)
+        return _by_driver(args, task, output, world)
 
 
 def _parser() -> Parser:
     parser = Parser("collect", _DESCRIPTION)
-    parser.add_argument("output", type=user_path, metavar="OUT", help="a new .npz")
+    parser.add_argument(
+        "output",
+        type=user_path,
+        metavar="OUT",
+        help="the .npz file to write the dataset to; it must not exist yet",
+    )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--policy", dest="run", type=user_path, metavar="RUN", help="act by a saved policy")
-    add("--random", action="store_true", help="act at random")
-    add("--expert", action="store_true", help="act by the task's scripted expert")
-    add("--keyboard", action="store_true", help="act by hand; r ends an episode, Escape saves")
+    add(
+        "--policy",
+        dest="run",
+        type=user_path,
+        metavar="RUN",
+        help="record a saved policy, given as a run folder or a policy file",
+    )
+    add("--random", action="store_true", help="record uniformly random actions")
+    add("--expert", action="store_true", help="record the environment's scripted expert")
+    add(
+        "--keyboard",
+        action="store_true",
+        help="record what you play on the keyboard; r ends an episode, and Escape saves",
+    )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--steps", type=number(int, 1, 10**9), metavar="N", help="exactly so many")
-    add("--episodes", type=number(int, 1, 10**7), metavar="N", help="exactly so many")
-    parser.add_argument("--successes_only", action="store_true", help="drop failed episodes")
+    add(
+        "--steps",
+        type=number(int, 1, 10**9),
+        metavar="N",
+        help="record exactly N environment steps in total",
+    )
+    add(
+        "--episodes",
+        type=number(int, 1, 10**7),
+        metavar="N",
+        help="record exactly N episodes in total",
+    )
+    parser.add_argument(
+        "--successes_only", action="store_true", help="keep only the episodes that end in success"
+    )
     add_task_flags(parser)
     return parser
 
 
-def _driver(asked: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any], Any]:
+def _driver(args: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any], Any]:
+    """Return the function that chooses the actions: an expert, a random choice or a policy."""
     from mpirl.datasets.experts import expert_for
     from mpirl.envs.stepping import FlatEnv
 
     flat = FlatEnv(env, task.env)
-    if asked.expert:
+    if args.expert:
         expert = expert_for(task.env)
         if task.kwargs.get("actuated") or task.kwargs.get("n_objects", 1) != 1:
             raise UsageError("the scripted experts move one passive object")
         return expert
-    if asked.random:
+    if args.random:
         return lambda _: env.action_space.sample()
     import torch
 
     from mpirl.policy.loading import load_policy
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
-    policy = load_policy(asked.run)
+    policy = load_policy(args.run)
     require_fit(policy, flat, task.env)
     return policy
 
 
-def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "World") -> int:
+def _by_driver(args: argparse.Namespace, task: Task, output: Path, world: "World") -> int:
     """Record a policy, an expert or random actions, and return the exit status. Collective."""
     from mpirl.mpi.faults import shared, together
     from mpirl.playback.collecting import DatasetCollector
@@ -96,9 +126,10 @@ def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "Worl
     with ExitStack() as cleanup:
         with together(world):
             env = cleanup.enter_context(task.make())
-            quota, driver = _quota(asked, env, world.size), _driver(asked, task, env)
+            quota = _quota(args, env, world.size)
+            driver = _driver(args, task, env)
         cap = EpisodeCap(env, task.max_steps)
-        collector = DatasetCollector(env, driver, asked.seed, cap, world)
+        collector = DatasetCollector(env, driver, args.seed, cap, world)
         collector.fill(quota)
         _save(quota, task, output)  # only rank 0's quota holds episodes
     if any(world.allgather(collector.has_cut)) and world.rank == 0:
@@ -120,7 +151,7 @@ def _by_driver(asked: argparse.Namespace, task: Task, output: Path, world: "Worl
     return 1
 
 
-def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
+def _by_hand(args: argparse.Namespace, task: Task, output: Path) -> int:
     """Record what is played on the keyboard. However that ends, what there is gets saved."""
     from mpirl.datasets.recording import EpisodeRecorder
     from mpirl.playback.rendering import make_drawing_env
@@ -132,9 +163,12 @@ def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
             raise KeyboardInterrupt  # which ends a show as Escape does
 
     with make_drawing_env(task.env, task.make) as env:
-        quota, recorder = _quota(asked, env, ranks=1), EpisodeRecorder(env, offer)
-        plain: Any = {"episodes": None, "fps": None, "frame_skip": 1, "video": None}
-        show = Show(env=recorder, name=task.env, seed=asked.seed, max_steps=task.max_steps, **plain)
+        quota = _quota(args, env, ranks=1)
+        recorder = EpisodeRecorder(env, offer)
+        defaults: Any = {"episodes": None, "fps": None, "frame_skip": 1, "video": None}
+        show = Show(
+            env=recorder, name=task.env, seed=args.seed, max_steps=task.max_steps, **defaults
+        )
         try:
             with suppress(KeyboardInterrupt):
                 show.drive_by_hand()
@@ -146,16 +180,16 @@ def _by_hand(asked: argparse.Namespace, task: Task, output: Path) -> int:
     return 0
 
 
-def _quota(asked: argparse.Namespace, env: "Env", ranks: int) -> "Quota":
+def _quota(args: argparse.Namespace, env: "Env", ranks: int) -> "Quota":
     from mpirl.datasets.quota import Quota
     from mpirl.envs.actions import actions_of
     from mpirl.envs.spaces import ObservationLayout
     from mpirl.memory import node_memory
 
     return Quota(
-        asked.steps,
-        asked.episodes,
-        successes_only=asked.successes_only,
+        args.steps,
+        args.episodes,
+        successes_only=args.successes_only,
         spaces=(ObservationLayout.of(env.observation_space), actions_of(env.action_space)),
         memory=node_memory(),
         players=ranks,

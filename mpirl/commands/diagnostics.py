@@ -75,14 +75,12 @@ def hardware_findings(world: World) -> Iterator[Finding]:
         "unset OMP_NUM_THREADS, which leaves cores idle",
         needs_cure=threads != cores,
     )
-    paths = shared_isas(world)
+    isas = shared_isas(world)
     yield _finding(
         "kernels",
-        f"every rank has {', '.join(paths)}"
-        if paths
-        else "missing on some rank, so torch computes",
+        f"every rank has {', '.join(isas)}" if isas else "missing on some rank, so torch computes",
         "for faster updates, install mpirl again with a C compiler, and use x86-64 CPUs with AVX2",
-        needs_cure=not paths,
+        needs_cure=not isas,
     )
     lacking = world.allgather(has_bfloat16(torch.device("cpu"))).count(False)
     yield _finding(
@@ -104,7 +102,8 @@ def hardware_findings(world: World) -> Iterator[Finding]:
 
 
 def _format_range(counts: list[int]) -> str:
-    low, high = min(counts), max(counts)
+    low = min(counts)
+    high = max(counts)
     return str(low) if low == high else f"{low} to {high}"
 
 

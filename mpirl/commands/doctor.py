@@ -34,6 +34,7 @@ with mujoco.Renderer(model, 8, 8) as renderer:
 
 
 def main(arguments: list[str]) -> int:
+    """Run `mpirl doctor` with these command-line arguments, and return the exit status."""
     Parser("doctor", __doc__).parse_args(arguments)
     if launcher_rank() > 0:
         _probe([*_RANK_COMMAND, "hardware"], os.environ)

@@ -29,20 +29,21 @@ task gets a trial of several episodes in place of each, on a held-out task, and 
 
 
 def main(arguments: list[str]) -> int:
-    asked = _parser().parse_args(arguments)
+    """Run `mpirl eval` with these command-line arguments, and return the exit status."""
+    args = _parser().parse_args(arguments)
     from mpirl.envs.quiet import stdout_to_stderr
     from mpirl.mpi.world import get_world
 
     with stdout_to_stderr():
-        result = _evaluate(asked)
+        result = _evaluate(args)
         gc.collect()  # a simulator may print as it is destroyed
     if get_world().rank == 0:
-        print(json.dumps(result, default=repr) if asked.json else _as_text(result))
+        print(json.dumps(result, default=repr) if args.json else _as_text(result))
     return 0
 
 
-def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
-    """Collective."""
+def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
+    """Play the episodes, split over the ranks, and return the summary of all. Collective."""
     import torch
 
     from mpirl.envs.stepping import FlatEnv
@@ -57,13 +58,14 @@ def _evaluate(asked: argparse.Namespace) -> dict[str, Any]:
     world = get_world()
     with ExitStack() as cleanup:
         with together(world):
-            reserve_test_episodes(asked.episodes, "episodes")
-            policy, task = load_policy(asked.run), Task.of(asked)
+            reserve_test_episodes(args.episodes, "episodes")
+            policy = load_policy(args.run)
+            task = Task.of(args)
             env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)
         cap = EpisodeCap(env.env, task.max_steps)
-        episodes = Tester(env, asked.seed, cap).trials(policy, asked.episodes, world)
-    result = {"env": task.env, "env_kwargs": task.kwargs, "seed": asked.seed} | _summary(episodes)
+        episodes = Tester(env, args.seed, cap).trials(policy, args.episodes, world)
+    result = {"env": task.env, "env_kwargs": task.kwargs, "seed": args.seed} | _summary(episodes)
     if result["cut"] and world.rank == 0:
         print(f"{result['cut']} of the episodes were {cap.explain('max_steps')}", file=sys.stderr)
     return result
@@ -73,9 +75,19 @@ def _parser() -> Parser:
     parser = Parser("eval", _DESCRIPTION)
     add_run_argument(parser)
     add = parser.add_argument
-    add("--episodes", type=number(int, 1, 10**6), default=100, metavar="N", help="by default 100")
+    add(
+        "--episodes",
+        type=number(int, 1, 10**6),
+        default=100,
+        metavar="N",
+        help="the number of episodes to score, over all ranks; by default 100",
+    )
     add_task_flags(parser)
-    add("--json", action="store_true", help="print one JSON object, with every episode's scores")
+    add(
+        "--json",
+        action="store_true",
+        help="print the result as one JSON object, with every episode's scores",
+    )
     return parser
 
 
@@ -101,7 +113,7 @@ def _summary(episodes: list[dict[str, float]]) -> dict[str, Any]:
 
 def _as_text(result: dict[str, Any]) -> str:
     returns = result["returns"]
-    spread = f"deviation {result['return_std']:.3g}, from {min(returns):.5g} to {max(returns):.5g}"
+    spread = f"std {result['return_std']:.3g}, from {min(returns):.5g} to {max(returns):.5g}"
     lines = [
         f"{result['episodes']} episodes of {result['env']}, seed {result['seed']}",
         f"  return        {result['return']:.5g} ({spread})",

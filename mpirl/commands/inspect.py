@@ -12,11 +12,19 @@ Facts = dict[str, Any]
 
 
 def main(arguments: list[str]) -> int:
+    """Run `mpirl inspect` with these command-line arguments, and return the exit status."""
     parser = Parser("inspect", __doc__)
-    parser.add_argument("path", type=user_path, metavar="PATH")
+    parser.add_argument(
+        "path", type=user_path, metavar="PATH", help="the dataset file, policy file or run folder"
+    )
     path = parser.parse_args(arguments).path
-    describe = _run if path.is_dir() else _policy if _is_torch_file(path) else _dataset
-    for name, value in describe(path).items():
+    if path.is_dir():
+        facts = _run(path)
+    elif _is_torch_file(path):
+        facts = _policy(path)
+    else:
+        facts = _dataset(path)
+    for name, value in facts.items():
         print(f"{name:19}{value}")
     return 0
 
@@ -45,7 +53,8 @@ def _dataset(path: Path) -> Facts:
     from mpirl.datasets.files import load_episodes
 
     episodes = load_episodes(path)
-    starts, successes = np.append(0, episodes.ends[:-1]), episodes.successes()
+    starts = np.append(0, episodes.ends[:-1])
+    successes = episodes.successes()
     kwargs = json.dumps(episodes.env_kwargs) if episodes.env_kwargs else ""
     facts: Facts = {
         "dataset": f"{len(episodes):,} steps in {len(starts):,} episodes",

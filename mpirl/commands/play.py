@@ -24,44 +24,45 @@ environment plays in the terminal."""
 
 
 def main(arguments: list[str]) -> int:
-    asked = _parser().parse_args(arguments)
-    if asked.run is None and not (asked.env and (asked.random or asked.keyboard)):
+    """Run `mpirl play` with these command-line arguments, and return the exit status."""
+    args = _parser().parse_args(arguments)
+    if args.run is None and not (args.env and (args.random or args.keyboard)):
         raise UsageError("name a RUN to play, or an --env with --random or --keyboard")
     from mpirl.envs.stepping import FlatEnv
     from mpirl.playback.rendering import has_display, make_drawing_env
     from mpirl.playback.show import Show
     from mpirl.playback.video import check_video
 
-    if asked.video:
-        check_video(asked.video)
+    if args.video:
+        check_video(args.video)
     policy = None
-    if not (asked.random or asked.keyboard):
+    if not (args.random or args.keyboard):
         from mpirl.policy.loading import load_policy
 
-        policy = load_policy(asked.run)
-    task = Task.of(asked)
-    in_terminal = not (asked.video or asked.keyboard or has_display())
+        policy = load_policy(args.run)
+    task = Task.of(args)
+    in_terminal = not (args.video or args.keyboard or has_display())
     with make_drawing_env(task.env, task.make, prefer_text=in_terminal) as env:
         show = Show(
             env=env,
             name=task.env,
-            seed=asked.seed,
-            episodes=asked.episodes,
+            seed=args.seed,
+            episodes=args.episodes,
             max_steps=task.max_steps,
-            fps=asked.fps,
-            frame_skip=asked.frame_skip,
-            video=asked.video,
+            fps=args.fps,
+            frame_skip=args.frame_skip,
+            video=args.video,
         )
-        if asked.keyboard:
+        if args.keyboard:
             show.drive_by_hand()
         elif policy is None:
-            env.action_space.seed(asked.seed)
+            env.action_space.seed(args.seed)
             show.play(lambda _: env.action_space.sample())
         else:
             require_fit(policy, FlatEnv(env, task.env), task.env)
             show.play(policy)
-    if asked.video:
-        print(f"wrote {asked.video}")
+    if args.video:
+        print(f"wrote {args.video}")
     return 0
 
 
@@ -69,23 +70,39 @@ def _parser() -> Parser:
     parser = Parser("play", _DESCRIPTION)
     add_run_argument(parser, nargs="?")
     driver = parser.add_mutually_exclusive_group()
-    driver.add_argument("--random", action="store_true", help="act at random")
-    driver.add_argument("--keyboard", action="store_true", help="act by hand, with no time limit")
+    driver.add_argument(
+        "--random", action="store_true", help="take random actions, in place of a policy's"
+    )
+    driver.add_argument(
+        "--keyboard",
+        action="store_true",
+        help="choose the actions yourself on the keyboard, with no time limit",
+    )
     add = parser.add_argument
-    add("--video", type=user_path, metavar="FILE", help="record to an .mp4 or a .gif")
+    add(
+        "--video",
+        type=user_path,
+        metavar="FILE",
+        help="record a video to this .mp4 or .gif file, in place of opening a window",
+    )
     add(
         "--episodes",
         type=number(int, 1, 10**6),
         metavar="N",
-        help="by default one, or all in which a policy adapts; in a window until you quit",
+        help="the number of episodes to play; by default a window plays until you quit, and a "
+        "video has one episode, or as many as a meta-RL policy takes to adapt",
     )
     add_task_flags(parser)
-    add("--fps", type=number(float, 1, 1000), help="frames a second; by default the environment's")
+    add(
+        "--fps",
+        type=number(float, 1, 1000),
+        help="the frames per second of the window or video; by default the environment's own",
+    )
     add(
         "--frame_skip",
         type=number(int, 1, 1000),
         default=1,
         metavar="N",
-        help="take N steps for each frame",
+        help="show a frame only after every N environment steps; by default 1",
     )
     return parser

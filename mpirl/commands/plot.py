@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mpirl.commands.parser import Parser, names, user_path
 from mpirl.commands.run_flags import ABOUT_RUNS, add_run_flags
-from mpirl.files import if_made_by_mpirl, require_writable
+from mpirl.files import always, if_made_by_mpirl, require_writable
 
 _DESCRIPTION = f"""\
 {__doc__}
@@ -28,13 +28,15 @@ def main(arguments: list[str]) -> int:
     steps = UPDATES if all(run.is_offline for run in runs) else progress_key(runs)
     axis = {"steps": steps, "seconds": SECONDS}.get(args.x, args.x)
     keys = list(dict.fromkeys(args.key))
+    # A name that the user did not choose may belong to a file of theirs, now or after drawing.
+    may_replace = always if args.output else if_made_by_mpirl
     if len(runs) == 1 and not args.by:
         from mpirl.results.run_figure import PICTURE, draw_run
 
         (run,) = runs
         beside_log = run.path / PICTURE if run.path.is_dir() else run.path.with_suffix(".png")
         output = args.output or _if_free(beside_log)
-        draw_run(run, output, axis, keys, args.smooth)
+        draw_run(run, output, axis, keys, args.smooth, may_replace)
     else:
         from mpirl.results.group_figure import draw_groups
         from mpirl.results.groups import group_runs
@@ -43,7 +45,7 @@ def main(arguments: list[str]) -> int:
             scores = shared_scores(runs)
             keys = [key for key in scores if key.startswith("test/")] or scores
         output = args.output or _if_free(_FIGURE_OF_MANY_RUNS)
-        draw_groups(group_runs(runs, args.by), output, axis, keys, args.smooth)
+        draw_groups(group_runs(runs, args.by), output, axis, keys, args.smooth, may_replace)
     print(f"wrote {output}")
     return 0
 

@@ -7,7 +7,10 @@ from mpirl.training.checkpoints import read_newest_checkpoint
 
 
 def saved_steps(folder: Path) -> int:
-    """In the units of the stages' budgets, so that a stage which only updates advances too."""
+    """Return the work done by a run's newest checkpoint, summed over its stages.
+
+    It counts in the units of the stages' budgets, so that a stage which only updates advances too.
+    """
     checkpoint = read_newest_checkpoint(folder)
     return sum(stage["done"] for stage in checkpoint.learner["stages"]) if checkpoint else 0
 

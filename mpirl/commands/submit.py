@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from mpirl.commands.local_imports import allow_local_imports
 from mpirl.commands.parser import Parser
 from mpirl.commands.slurm_script import (
     IDLE_RESTARTS,
@@ -121,7 +122,7 @@ def _check_run(flags: list[str], ranks: int) -> Path:
     from mpirl.training.folder import require_no_sweep, require_usable
     from mpirl.training.save_path import SavePath
 
-    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+    allow_local_imports()
     request = Request(parse_flags(flags), ranks)
     folder = request.path("log_path")
     if folder is None:

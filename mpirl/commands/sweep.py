@@ -3,11 +3,11 @@
 import argparse
 import os
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
 from mpirl.commands.compare import add_score_flags
+from mpirl.commands.local_imports import allow_local_imports
 from mpirl.commands.parser import Parser, number, user_path
 from mpirl.commands.submit import add_slurm_flags, check_slurm_flags
 from mpirl.commands.train import parse_flags
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     file = user_path(arguments[0]) if arguments and not arguments[0].startswith("-") else None
     args, flags = _parser().parse_known_args(arguments[1:] if file else arguments)
     _check_flags(args)
-    sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+    allow_local_imports()
     folder, options = _read_options(file, args, flags)
     from mpirl.sweeps.sweep import Sweep  # imports torch, which help need not
 

@@ -1,4 +1,4 @@
-"""Making and checking environments. Importing this registers mpirl's own, as `mpirl/NAME`."""
+"""This package makes and checks environments. Importing it registers our own as `mpirl/NAME`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Actions as flat float32 vectors: within [-1, 1], or one-hot. Each kind describes itself."""
+"""Inside mpirl an action is a flat float32 vector: within [-1, 1], or one-hot if it is discrete."""
 
 from typing import Any
 
@@ -9,11 +9,14 @@ from mpirl.errors import UsageError
 
 
 class ActionScale:
-    """Maps [-1, 1] to the environment's bounds, dimension by dimension."""
+    """Converts continuous actions between [-1, 1] and the environment's bounds, by dimension."""
 
     def __init__(self, low: Any, high: Any, dtype: str) -> None:
-        self.low, self.high = np.array(low, dtype=dtype), np.array(high, dtype=dtype)
-        self.size, self.shape, self.dtype = self.low.size, self.low.shape, self.low.dtype
+        self.low = np.array(low, dtype=dtype)
+        self.high = np.array(high, dtype=dtype)
+        self.size = self.low.size
+        self.shape = self.low.shape
+        self.dtype = self.low.dtype
         self._half_range = (self.high.astype(float) - self.low) / 2
         self._middle = self.low + self._half_range
 
@@ -21,49 +24,63 @@ class ActionScale:
         return f"actions from {self.low.tolist()} to {self.high.tolist()}"
 
     def describe(self) -> dict[str, Any]:
+        """Return plain data from which `described_actions` builds this object again."""
         return {"low": self.low.tolist(), "high": self.high.tolist(), "dtype": str(self.dtype)}
 
     def space(self) -> spaces.Space[Any]:
+        """Return the gymnasium space of these actions."""
         return spaces.Box(self.low, self.high, dtype=self.dtype)
 
     def random(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw a flat action uniformly from [-1, 1]."""
         return rng.uniform(-1, 1, self.size)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
+        """Convert flat actions [..., size] into the environment's shape, type and bounds."""
         shaped = action.reshape(action.shape[:-1] + self.shape)
         scaled = (self._middle + self._half_range * shaped).astype(self.dtype)
         return np.minimum(np.maximum(scaled, self.low), self.high)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
-        """Of a batch. What lies out of bounds is clipped."""
+        """Convert a batch of the environment's actions to [B, size], clipped to [-1, 1]."""
         unit = (actions - self._middle) / np.where(self._half_range > 0, self._half_range, 1)
         return unit.clip(-1, 1).reshape(len(actions), -1).astype(np.float32)
 
 
 class ActionChoice:
-    """One of `count` actions, which the environment numbers from `start`."""
+    """Converts discrete actions between one-hot vectors and the environment's integers.
 
-    shape, dtype = (), np.dtype(np.int64)
+    There are `count` actions, which the environment numbers from `start`.
+    """
+
+    shape = ()
+    dtype = np.dtype(np.int64)
 
     def __init__(self, count: int, start: int = 0) -> None:
-        self.size, self.start = count, start
+        self.size = count
+        self.start = start
 
     def __str__(self) -> str:
         return f"one of the actions {self.start} to {self.start + self.size - 1}"
 
     def describe(self) -> dict[str, Any]:
+        """Return plain data from which `described_actions` builds this object again."""
         return {"count": self.size, "start": self.start}
 
     def space(self) -> spaces.Space[Any]:
+        """Return the gymnasium space of these actions."""
         return spaces.Discrete(self.size, start=self.start)
 
     def random(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw one of the actions uniformly, as a one-hot vector."""
         return (np.arange(self.size) == rng.integers(self.size)).astype(np.float32)
 
     def to_env(self, action: np.ndarray) -> Any:
+        """Convert one-hot actions [..., size] into the environment's integers."""
         return action.argmax(axis=-1) + self.start
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """Convert a batch of the environment's integers to one-hot vectors [B, size]."""
         return (actions[:, None] == self.start + np.arange(self.size)).astype(np.float32)
 
 
@@ -72,6 +89,7 @@ MAX_CHOICES = 10_000
 
 
 def actions_of(space: spaces.Space[Any]) -> Actions:
+    """Return the converter for an action space, or refuse a space that is not supported."""
     if isinstance(space, spaces.Discrete) and space.n <= MAX_CHOICES:
         return ActionChoice(int(space.n), int(space.start))
     if not isinstance(space, spaces.Box) or not np.issubdtype(space.low.dtype, np.floating):
@@ -86,4 +104,5 @@ def actions_of(space: spaces.Space[Any]) -> Actions:
 
 
 def described_actions(description: dict[str, Any]) -> Actions:
+    """Build an action converter from what its `describe` returned."""
     return ActionChoice(**description) if "count" in description else ActionScale(**description)

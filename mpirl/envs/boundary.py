@@ -47,6 +47,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.required_settings = [] if live_normalizers else bypass_normalizers(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Begin an episode. `seed` also seeds the global generators that a user's code may use."""
         Boundary.resets += 1
         with self._isolated:
             if seed is not None and self._state is not None:
@@ -58,6 +59,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         return _without_tensors(result) if self._state else result
 
     def step(self, action: Any) -> Any:
+        """Step with a copy of the action, and return the results checked and in standard types."""
         with self._isolated:
             result = self.env.step(own_copy(action))
         heartbeat()
@@ -76,16 +78,19 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, bool(terminated), bool(truncated), dict(info or {})
 
     def render(self) -> Any:
+        """Render the environment, under its own global generators and working directory."""
         with self._isolated:
             return self.env.render()
 
     def close(self) -> None:
+        """Close the environment, and give the process's global state back to the caller."""
         with self._isolated:
             self.env.close()
         restore_callers_state()
 
     @property
     def is_users_code(self) -> bool:
+        """Whether the environment has code that is not known to leave global state alone."""
         return self._state is not None
 
     @cached_property
@@ -104,7 +109,9 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.reset(seed=seed)
         limits = time_limit_wrappers(self.env)
         at_reset = [limit._elapsed_steps for limit in limits]
-        steps, terminated, truncated = 0, False, False
+        steps = 0
+        terminated = False
+        truncated = False
         while not (terminated or truncated) and steps < min(declared, _MOST_MEASURED_STEPS):
             _, _, terminated, truncated, _ = self.step(self.action_space.sample())
             steps += 1

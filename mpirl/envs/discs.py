@@ -23,6 +23,7 @@ class Plane(gymnasium.Env[Any, Any]):
         raise NotImplementedError
 
     def render(self) -> Any:
+        """Draw the discs as an RGB array."""
         picture = Image.new("RGB", (PIXELS, PIXELS), "#f6f6f2")
         scale = PIXELS / 2 / self.extent  # pixels per unit of length
         for centre, radius, colour in self.discs():

@@ -1,4 +1,4 @@
-"""What the wrappers around a goal environment do to its goals and to its rewards.
+"""These functions find out what wrappers do to a goal environment's goals and rewards.
 
 `compute_reward` knows nothing of the wrappers outside the layer that defines it.
 """

@@ -1,7 +1,8 @@
-"""The reward and the ending of a goal environment, for goals that it never had.
+"""Hindsight needs a goal environment's reward and termination for goals that it never had.
 
-Users write these functions for single goals, for batches or for both, and some are silently wrong
-on a batch. A short random rollout at the start shows how each must be called.
+Users write `compute_reward` and `compute_terminated` for single goals, for batches or for both, and
+some are silently wrong on a batch. A short random rollout at the start shows how each must be
+called.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ PROBE_EPISODE_STEPS = 7
 
 
 def has_goals(env: FlatEnv) -> bool:
+    """Tell whether an environment has achieved and desired goals, and a `compute_reward`."""
     return env.layout.goal_size > 0 and optional(env.env, "compute_reward") is not None
 
 
@@ -57,10 +59,11 @@ def _goals_changed() -> UsageError:
 
 
 class _GoalFunction:
-    """`compute_reward` or `compute_terminated`, called in the way that it understands."""
+    """A user's `compute_reward` or `compute_terminated`, called in the form that it accepts."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self._users_function = name, function
+        self.name = name
+        self._users_function = function
         self._needs_batches = False  # with a list of infos, as Stable-Baselines3 calls it
         self.takes_batches = False
 
@@ -69,6 +72,7 @@ class _GoalFunction:
             return self._users_function(*arguments)
 
     def try_rows(self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Info]) -> None:
+        """Find out whether the function takes single goals or only batches, or refuse it."""
         try:
             self._by_row(achieved, desired, infos)
         except NotImplementedError:
@@ -81,10 +85,12 @@ class _GoalFunction:
             raise UsageError(f"the environment's {self.name} fails: {one_line(error)}") from error
 
     def try_batch(self, fields: InfoFields, *rows: np.ndarray) -> None:
+        """Find out whether the function gives a batch the same answers as its single rows."""
         complete = ~np.isnan(rows[-1]).any(axis=1)  # only these are ever passed as a batch
         rows = tuple(part[complete] for part in rows)
         expected = self(fields, *rows)
-        self.takes_batches, agrees = True, False
+        self.takes_batches = True
+        agrees = False
         with suppress(Exception):  # whatever the reason, it cannot take a batch
             agrees = np.allclose(self(fields, *rows), expected, rtol=1e-4, atol=1e-6)
         self.takes_batches = agrees and bool(complete.any())
@@ -112,39 +118,48 @@ class _GoalFunction:
 
 
 class GoalTask:
-    """Rewards and endings for rows of flat goals and of `info_fields`."""
+    """Computes a goal environment's rewards and terminations for any batch of goals.
+
+    Its methods take flat achieved and desired goals [B, goal_size], and each step's `info` as a row
+    that `info_fields` has encoded.
+    """
 
     def __init__(
         self,
         env: FlatEnv,
         for_new_goal: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        """`for_new_goal` is for observations that hold values which depend on the goal.
+        """Probe `env` with a few random steps, to learn how its goal functions must be called.
 
-        From such observations and new goals, it computes all that comes before their two goals.
+        `for_new_goal` is for observations with values that depend on the goal. From such
+        observations and new goals, it computes all that comes before their two goals.
         """
         self.for_new_goal = for_new_goal
         self.layout = layout = env.layout
-        self._leaf, self.goal_size = layout.leaves[-1], layout.goal_size
+        self._leaf = layout.leaves[-1]
+        self.goal_size = layout.goal_size
         self._reward_wrappers = reward_wrappers(env.env)
         steps, own_goals = _random_steps(env, np.random.default_rng(0))
         seen = np.stack([step.next_obs for step in steps])
         if own_goals is not None:
             self._require_shift(own_goals, seen)
         achieved, desired = _pairings(seen[:, layout.achieved], seen[:, layout.desired])
-        goals, infos = self._as_goals(achieved, desired), [step.info for step in steps] * 3
+        goals = self._as_goals(achieved, desired)
+        infos = [step.info for step in steps] * 3
 
-        asked: set[str] = set()
+        read_keys: set[str] = set()
         self._functions: dict[str, _GoalFunction] = {}
         for name in ("compute_reward", "compute_terminated"):
             if method := optional(env.env, name):
                 function = _GoalFunction(name, method)
                 with suppress(NotImplementedError):
-                    function.try_rows(goals[0], goals[1], [WatchedInfo(i, asked) for i in infos])
+                    function.try_rows(
+                        goals[0], goals[1], [WatchedInfo(i, read_keys) for i in infos]
+                    )
                     self._functions[name] = function
         if "compute_reward" not in self._functions:
             raise UsageError("the environment's compute_reward is not implemented")
-        self.info_fields = InfoFields(asked, infos)
+        self.info_fields = InfoFields(read_keys, infos)
         info = np.stack([*map(self.info_fields.encode, infos)])
 
         self.notes: list[str] = []
@@ -185,18 +200,20 @@ class GoalTask:
             raise _goals_changed()
 
     def _explains_rewards(self, steps: list[Step], rewards: np.ndarray, info: np.ndarray) -> bool:
-        """Tell whether each step paid for its goal, be it the one shown before or after it."""
+        """Tell whether `compute_reward` gives each step's reward, for its goal before or after."""
         achieved = np.stack([step.next_obs[self.layout.achieved] for step in steps])
         earlier_goals = np.stack([step.obs[self.layout.desired] for step in steps])
         candidates = np.stack([rewards, self.reward(achieved, earlier_goals, info)])
-        paid = [step.reward for step in steps]
-        return bool(np.isclose(candidates, paid, atol=1e-3).any(axis=0).all())
+        env_rewards = [step.reward for step in steps]
+        return bool(np.isclose(candidates, env_rewards, atol=1e-3).any(axis=0).all())
 
     @property
     def tells_ending(self) -> bool:
+        """Whether the environment has a `compute_terminated`."""
         return "compute_terminated" in self._functions
 
     def reward(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
+        """Return the reward of each row, shape [B], after the environment's reward wrappers."""
         function = self._functions["compute_reward"]
         rewards = function(self.info_fields, *self._as_goals(achieved, desired), info)
         if not np.isfinite(rewards).all():
@@ -204,11 +221,12 @@ class GoalTask:
         return through_wrappers(rewards, self._reward_wrappers)
 
     def terminated(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
+        """Tell for each row whether the episode terminates, by `compute_terminated`."""
         function = self._functions["compute_terminated"]
         return function(self.info_fields, *self._as_goals(achieved, desired), info) > 0
 
     def reaches(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Whether the reward is as good as that for standing right on the goal."""
+        """Tell for each row whether its reward is as good as that for being right at the goal."""
         return self.reward(achieved, desired, info) >= self.reward(desired, desired, info)
 
     def set_goals(self, obs: np.ndarray, chosen: np.ndarray, goals: np.ndarray) -> None:
@@ -218,13 +236,15 @@ class GoalTask:
         obs[chosen, self.layout.desired] = goals
 
     def widened(self, layout: ObservationLayout) -> "GoalTask":
-        """For goals that begin with this task's, and go on with values that it ignores."""
+        """Return a copy for a layout whose goals have extra values at the end, which it ignores."""
         task = copy(self)
         task.layout = layout
         return task
 
     def _as_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """In the shape and type of the environment's space."""
-        shape, dtype = (len(achieved), *self._leaf.shape), self._leaf.dtype
-        achieved, desired = achieved[:, : self.goal_size], desired[:, : self.goal_size]
+        """Convert flat goals into the shape and type of the environment's goal space."""
+        shape = (len(achieved), *self._leaf.shape)
+        dtype = self._leaf.dtype
+        achieved = achieved[:, : self.goal_size]
+        desired = desired[:, : self.goal_size]
         return achieved.reshape(shape).astype(dtype), desired.reshape(shape).astype(dtype)

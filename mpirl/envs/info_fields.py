@@ -1,4 +1,4 @@
-"""The fields of `info` that a goal environment's functions read, stored as one row of numbers."""
+"""Hindsight stores the fields of `info` that a goal environment's functions read, as numbers."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -26,21 +26,26 @@ class WatchedInfo(Info):
         return super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Look a key up as `dict.get` does, and note that it was asked for."""
         return self[key] if key in self else default  # noqa: SIM401
 
 
+def _keys_of_numbers(infos: Sequence[Info]) -> list[str]:
+    """List the keys under which every one of `infos` holds a single number."""
+    number = int | float | np.number | np.bool_
+    return [key for key in infos[0] if all(isinstance(info.get(key), number) for info in infos)]
+
+
 class InfoFields:
-    """Laid out from `examples`. NaN stands for a field that a step did not report."""
+    """Converts between a step's `info` and the row of numbers that a replay buffer stores.
+
+    The row holds the `asked` keys, in the shapes that they have in `examples`. NaN stands for a
+    field that a step did not report.
+    """
 
     def __init__(self, asked: Collection[str], examples: Sequence[Info]) -> None:
         # A function that reads one field may read others in a rarer branch: keep every number.
-        numbers = (
-            key
-            for key in (examples[0] if asked else ())
-            if all(
-                isinstance(info.get(key), int | float | np.number | np.bool_) for info in examples
-            )
-        )
+        numbers = _keys_of_numbers(examples) if asked else []
         self.asked = set(asked)
         self._blanks: dict[str, np.ndarray] = {}
         for key in sorted({*asked, *numbers}):
@@ -51,6 +56,7 @@ class InfoFields:
         self.size = sum(blank.size for blank in self._blanks.values())
 
     def encode(self, info: Info) -> np.ndarray:
+        """Return the stored fields of one `info` as a float32 row, shape [size]."""
         parts = [
             np.ravel(info[key]) if key in info else np.full(blank.size, np.nan)
             for key, blank in self._blanks.items()
@@ -58,8 +64,9 @@ class InfoFields:
         return np.concatenate([np.zeros(0), *parts], dtype=np.float32)
 
     def decode(self, rows: np.ndarray) -> Info:
-        """From one row, an `info`; from several, a dict of arrays."""
-        info, start = {}, 0
+        """Turn one row back into an `info`, or several rows into a dict of arrays."""
+        info = {}
+        start = 0
         for key, blank in self._blanks.items():
             values = rows[..., start : start + blank.size].reshape(rows.shape[:-1] + blank.shape)
             start += blank.size

@@ -1,4 +1,4 @@
-"""Looking into the wrappers around an environment, be they gymnasium's or the old gym's."""
+"""These functions look into the wrappers around an environment, gymnasium's or the old gym's."""
 
 from typing import Any
 

@@ -37,7 +37,8 @@ def make_env(
     `seed` fixes what its constructor draws from the global random generators. `live_normalizers`
     leaves gymnasium's normalizing wrappers on, for a stored run that learned behind them.
     """
-    name, state = env_name(source), ProcessState(np.random.MT19937(0))
+    name = env_name(source)
+    state = ProcessState(np.random.MT19937(0))
     try:
         env = _construct(source, own_copy(dict(kwargs)), state, seed)
     except UsageError:
@@ -69,7 +70,10 @@ def _construct(source: EnvSource, kwargs: dict[str, Any], state: ProcessState, s
 
 
 def _is_well_behaved(name: str, env: Env) -> bool:
-    """A factory of the user's may put code of its own into gymnasium's wrappers."""
+    """Tell whether an environment, its wrappers and its factory all come from known packages.
+
+    The factory counts, since a user's may put code of its own into gymnasium's wrappers.
+    """
     packages = {package_of(type(layer)) for layer in layers_of(env)}
     module, _, _ = name.rpartition(":")
     if module:
@@ -78,7 +82,7 @@ def _is_well_behaved(name: str, env: Env) -> bool:
 
 
 def env_name(source: EnvSource) -> str:
-    """What logs call an environment. For a function of a module, it is a valid `--env`."""
+    """Return an environment's name for logs. For a module's function, it is a valid `--env`."""
     if isinstance(source, str):
         return source
     factory = getattr(source, "func", source)  # sees through functools.partial

@@ -44,13 +44,14 @@ def bypass_normalizers(env: Env) -> list[str]:
             _require_clip(layer, "reward", ())
         else:
             continue
-        layer.reset, layer.step = layer.env.reset, layer.env.step
+        layer.reset = layer.env.reset
+        layer.step = layer.env.step
     needed = {"normalize_observations": observations, "normalize_rewards": rewards}
     return [name for name, is_needed in needed.items() if is_needed]
 
 
 def _keeps_updating(normalizer: Any) -> bool:
-    """Frozen statistics are a fixed function of the observation, which does no harm."""
+    """Tell whether a normalizer's statistics still change. Frozen ones do no harm."""
     return vars(normalizer).get("_update_running_mean", True)
 
 

@@ -1,4 +1,4 @@
-"""Environments of the old `gym` package, through shimmy. Only the user's code imports `gym`."""
+"""Environments of the old `gym` package run through shimmy. Only the user's code imports `gym`."""
 
 import inspect
 import sys
@@ -11,10 +11,12 @@ from mpirl.errors import UsageError
 
 
 def is_env(env: object) -> bool:
+    """Tell whether an object is an environment of the old gym."""
     return "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
 
 
 def knows(env_id: str) -> bool:
+    """Tell whether the old gym has been imported, and has this id in its registry."""
     if "gym" not in sys.modules:
         return False
     registry = sys.modules["gym"].envs.registry
@@ -22,6 +24,7 @@ def knows(env_id: str) -> bool:
 
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
+    """Make an environment that is registered with the old gym, as a gymnasium environment."""
     made = sys.modules["gym"].make(env_id, **kwargs)
     limit = made.spec.max_episode_steps
     # These assume the API of their own release of gym, which the environment may not have.
@@ -32,6 +35,7 @@ def make(env_id: str, kwargs: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
 
 
 def adapt(env: Any) -> gymnasium.Env[Any, Any]:
+    """Wrap an old gym environment, of either of gym's two APIs, as a gymnasium environment."""
     try:
         from shimmy.openai_gym_compatibility import GymV21CompatibilityV0, GymV26CompatibilityV0
     except ImportError as error:

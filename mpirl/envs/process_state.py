@@ -38,7 +38,8 @@ class ProcessState:
         python_seed, torch_seed, space_seed = np.random.randint(2**31, size=3).tolist()  # noqa: NPY002
         random.seed(python_seed)
         torch.default_generator.manual_seed(torch_seed)
-        self._spaces, self._space_generator = spaces, np.random.default_rng(space_seed)
+        self._spaces = spaces
+        self._space_generator = np.random.default_rng(space_seed)
         self._install_spaces()
 
     def __enter__(self) -> None:

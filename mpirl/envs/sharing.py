@@ -39,8 +39,9 @@ def _observations(env: FlatEnv, others: Sequence[FlatEnv]) -> list[np.ndarray]:
 
 
 def _follows(env: FlatEnv, other: FlatEnv) -> bool:
-    """For a simulator that does not repeat itself: does `env` go on from where `other` stands?"""
-    rng, misses = np.random.default_rng(0), 0
+    """Tell whether `env` goes on from where `other` stands, if seeded episodes do not repeat."""
+    rng = np.random.default_rng(0)
+    misses = 0
     for trial in range(_TRIALS):
         env.reset(2 * trial)
         own = _after_random_steps(env, rng, _STEPS)

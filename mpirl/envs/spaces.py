@@ -1,4 +1,4 @@
-"""Observations as flat float32 vectors, whose layout describes itself as data."""
+"""Inside mpirl an observation is a flat float32 vector, and a layout says where its parts lie."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -18,7 +18,11 @@ _ARRAY_SPACES = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDi
 
 @dataclass(frozen=True)
 class Leaf:
-    """One array within an observation. With `classes`, its integers are encoded one-hot."""
+    """A leaf is one array within a nested observation, found by the keys in `path`.
+
+    A discrete leaf is encoded one-hot: for each of its integers, `classes` holds the number of
+    possible values, and `first_class` the lowest.
+    """
 
     path: tuple[str | int, ...]
     shape: tuple[int, ...]
@@ -28,14 +32,16 @@ class Leaf:
 
     @property
     def size(self) -> int:
+        """The number of values that the leaf takes in a flat observation."""
         return sum(self.classes) or math.prod(self.shape)
 
     @property
     def name(self) -> str:
+        """The leaf's name in messages, such as `observation['velocity']`."""
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
     def encode(self, observation: Any) -> np.ndarray:
-        """Shape [..., size], where the leading axes are those of a batch."""
+        """Take this leaf from an observation or a batch, as float32 of shape [..., size]."""
         value = np.asarray(reduce(getitem, self.path, observation), dtype=np.float32)
         if value.ndim == 0 and self.shape == (1,):
             value = value[None]
@@ -62,7 +68,8 @@ def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[
             f"observations in a {type(space).__name__} space are not supported: "
             "use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
         )
-    shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
+    shape = tuple(map(int, space.shape or ()))
+    dtype = str(space.dtype)
     # Goals stay numbers, since they go back to `compute_reward`.
     is_goal = len(path) == 1 and path[0] in GOAL_KEYS
     if is_goal or isinstance(space, spaces.Box | spaces.MultiBinary):
@@ -74,13 +81,17 @@ def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[
 
 @dataclass(frozen=True)
 class ObservationLayout:
-    """Where each part of an observation lies. Goals come last: achieved, then desired."""
+    """Converts between an environment's nested observations and flat float32 vectors.
+
+    Goals come last in the vector: the achieved goal, then the desired one.
+    """
 
     leaves: tuple[Leaf, ...]
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "ObservationLayout":
-        order = {(key,): place for place, key in enumerate(GOAL_KEYS, start=1)}
+        """Return the layout of a gymnasium observation space, or refuse an unsupported one."""
+        order = {(key,): position for position, key in enumerate(GOAL_KEYS, start=1)}
         leaves = sorted(_leaves(space), key=lambda leaf: order.get(leaf.path, 0))  # type: ignore[arg-type]
         layout = cls(tuple(leaves))
         if not 0 < layout.size <= MAX_OBSERVATION_SIZE:
@@ -92,13 +103,13 @@ class ObservationLayout:
 
     @classmethod
     def flat(cls, size: int, goal_size: int = 0) -> "ObservationLayout":
-        """Of `size` values, and then two goals."""
+        """Return the layout of `size` plain values, followed by two goals of `goal_size` each."""
         goals = [Leaf((key,), (goal_size,), "float32") for key in GOAL_KEYS if goal_size]
         return cls((Leaf(("observation",), (size,), "float32"), *goals))
 
     @classmethod
     def from_description(cls, description: list[dict[str, Any]]) -> "ObservationLayout":
-        """Undo `describe`. Some stored policies hold lists in place of its tuples."""
+        """Build a layout from what `describe` returned, even if its tuples became lists."""
 
         def restored(value: Any) -> Any:
             return tuple(value) if isinstance(value, list) else value
@@ -108,34 +119,38 @@ class ObservationLayout:
         )
 
     def describe(self) -> list[dict[str, Any]]:
+        """Return the layout as plain data, for a policy file or a dataset."""
         return [asdict(leaf) for leaf in self.leaves]
 
     @cached_property
     def size(self) -> int:
+        """The number of values in a flat observation, with its goals."""
         return sum(leaf.size for leaf in self.leaves)
 
     @cached_property
     def goal_size(self) -> int:
-        """0 unless the observation holds an achieved and a desired goal of one shape."""
+        """The number of values in one goal; 0 without achieved and desired goals of one shape."""
         last = self.leaves[-2:]
         has_goals = [leaf.path for leaf in last] == [(key,) for key in GOAL_KEYS]
         return last[0].size if has_goals and last[0].shape == last[1].shape else 0
 
     @property
     def own_size(self) -> int:
-        """Without the goals."""
+        """The number of values in a flat observation before its goals."""
         return self.size - 2 * self.goal_size
 
     @property
     def achieved(self) -> slice:
+        """The slice of a flat observation that holds the achieved goal."""
         return slice(self.own_size, self.size - self.goal_size)
 
     @property
     def desired(self) -> slice:
+        """The slice of a flat observation that holds the desired goal."""
         return slice(self.size - self.goal_size, self.size)
 
     def encode(self, observation: Any) -> np.ndarray:
-        """A new array, so that an environment may reuse its own."""
+        """Flatten an observation or a batch into a new array, shape [..., size]."""
         parts = []
         for leaf in self.leaves:
             try:
@@ -147,7 +162,7 @@ class ObservationLayout:
         return np.concatenate(parts, axis=-1)
 
     def _with_equal_batch_axes(self, parts: list[np.ndarray]) -> list[np.ndarray]:
-        """A single number that comes as an array of one value looks like a batch of one."""
+        """Reshape leaves in which a single number came as an array, and so looks like a batch."""
         batch_shape = min((part.shape[:-1] for part in parts), key=len)
         for leaf, part in zip(self.leaves, parts, strict=True):
             if part.shape[:-1] not in (batch_shape, (*batch_shape, 1)):
@@ -159,8 +174,9 @@ class ObservationLayout:
         return [part.reshape(*batch_shape, -1) for part in parts]
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
-        """From a batch [B, size] to that of each leaf, whose one-hots are numbers again."""
-        ends, arrays = np.cumsum([leaf.size for leaf in self.leaves]), []
+        """Split a flat batch [B, size] into an array for each leaf, with one-hots as integers."""
+        ends = np.cumsum([leaf.size for leaf in self.leaves])
+        arrays = []
         for leaf, part in zip(self.leaves, np.split(flat, ends[:-1], axis=1), strict=True):
             if leaf.classes:
                 one_hots = np.split(part, np.cumsum(leaf.classes)[:-1], axis=1)
@@ -169,7 +185,7 @@ class ObservationLayout:
         return arrays
 
     def nest(self, arrays: list[np.ndarray]) -> Any:
-        """The leaves' arrays as the environment gives them, with dicts standing in for tuples."""
+        """Nest the leaves' arrays as the environment does, but with dicts in place of tuples."""
         root: dict[Any, Any] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
             *parents, last = ("", *leaf.path)
@@ -177,5 +193,5 @@ class ObservationLayout:
         return root[""]
 
     def decode(self, flat: np.ndarray) -> Any:
-        """Undo `encode`, on a batch [B, size]."""
+        """Turn a flat batch [B, size] back into nested observations."""
         return self.nest(self.split(flat))

@@ -1,4 +1,4 @@
-"""An environment that speaks in flat, finite vectors and in actions within [-1, 1] or one-hot."""
+"""`FlatEnv` steps an environment in flat, finite observations, and in normalized actions."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.success import reported_success
 from mpirl.errors import TrainingError, UsageError
 
-Options = dict[str, Any] | None  # of a reset
+Options = dict[str, Any] | None  # the `options` of an environment's `reset`
 
 
 class Step(NamedTuple):
-    """One transition. `next_obs` is the true last observation, also at a time limit."""
+    """A step is one transition. `next_obs` is the true last observation, also at a time limit."""
 
     obs: np.ndarray
     action: np.ndarray
@@ -27,6 +27,7 @@ class Step(NamedTuple):
 
     @property
     def ends_episode(self) -> bool:
+        """Whether the episode terminated or was truncated at this step."""
         return self.terminated or self.truncated
 
     @property
@@ -39,17 +40,20 @@ class FlatEnv:
     """An environment whose observations and actions are flat float32 vectors."""
 
     def __init__(self, env: Env, name: str) -> None:
-        self.env, self.name = env, name
+        self.env = env
+        self.name = name
         self.layout = ObservationLayout.of(env.observation_space)
         self.actions = actions_of(env.action_space)
         self.obs = np.zeros(self.layout.size, dtype=np.float32)
         self.steps = 0  # for messages; the owner may set it
 
     def reset(self, seed: int, options: Options = None) -> None:
+        """Begin an episode, and put its first observation in `obs`."""
         observation, _ = self.env.reset(seed=seed, options=options)
         self._observe(observation)
 
     def step(self, action: np.ndarray) -> Step:
+        """Take an action that is within [-1, 1] or one-hot, and return the transition."""
         observation, reward, terminated, truncated, info = self.env.step(
             self.actions.to_env(action)
         )
@@ -74,12 +78,19 @@ class FlatEnv:
 
 
 class FlatWrapper(FlatEnv):
-    """Changes what a learner sees of `inner`. A subclass sets `obs` in `reset` and `step`."""
+    """A base for wrappers that change what a learner sees of the `FlatEnv` in `inner`.
+
+    A subclass sets `obs` in its `reset` and `step`.
+    """
 
     def __init__(self, inner: FlatEnv, layout: ObservationLayout) -> None:
         super().__init__(inner.env, inner.name)
-        self.inner, self.layout, self.obs = inner, layout, np.zeros(layout.size, dtype=np.float32)
+        self.inner = inner
+        self.layout = layout
+        self.obs = np.zeros(layout.size, dtype=np.float32)
 
     def inner_step(self, action: np.ndarray) -> Step:
-        self.inner.steps, self.steps = self.steps, self.steps + 1
+        """Step the wrapped environment, and keep its count of steps equal to this one's."""
+        self.inner.steps = self.steps
+        self.steps = self.steps + 1
         return self.inner.step(action)

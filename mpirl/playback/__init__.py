@@ -1,1 +1,1 @@
-"""Showing an environment: its frames, video files, a window and the keyboard."""
+"""This package shows and records episodes: as frames, as video, in a window or as a dataset."""

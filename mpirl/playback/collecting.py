@@ -16,19 +16,26 @@ from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 
 class DatasetCollector:
-    """Records the episodes of a driver. They are seeded by their number, whichever rank plays."""
+    """Records the episodes that a policy, an expert or random actions play, on all ranks.
+
+    An episode is seeded by its number, whichever rank plays it.
+    """
 
     def __init__(self, env: Env, driver: Driver, seed: int, cap: EpisodeCap, world: World) -> None:
         self._finished: list[Episodes] = []
         self._recorder = EpisodeRecorder(env, self._finished.append)
-        self._driver, self._seed, self._cap, self._world = driver, seed, cap, world
+        self._driver = driver
+        self._seed = seed
+        self._cap = cap
+        self._world = world
         self.has_cut = False  # whether this rank cut an episode at the cap
         self.fault: Exception | None = None  # what the environment or the driver raised here
 
     def fill(self, quota: Quota) -> None:
-        """Each round every rank plays one trial, and rank 0's quota takes them in order.
+        """Play episodes until rank 0's `quota` is met or gives up. Collective.
 
-        Collective. After a signal or a fault on any rank, the finished episodes still count.
+        In each round every rank plays one trial, and the quota takes them in order. After a signal
+        or a fault on any rank, the finished episodes still count.
         """
         world = self._world
         for trial in count(world.rank, world.size):
@@ -68,10 +75,10 @@ class DatasetCollector:
         length = trial_length(self._driver)
         earlier = self._world.rank * length  # episodes of this round, each of a step or more
         steps_left = allowance.steps - earlier
-        for place in range(length):
-            if steps_left <= 0 or earlier + place >= allowance.episodes:
+        for index in range(length):
+            if steps_left <= 0 or earlier + index >= allowance.episodes:
                 return
-            number = trial * length + place
+            number = trial * length + index
             action_seed = episode_seed(seeded_rng(self._seed, SeedDomain.WORKER, number))
             self._recorder.action_space.seed(action_seed)
             episode = DrivenEpisode(self._recorder, self._seed, number, self._cap, self._driver)

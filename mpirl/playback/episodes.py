@@ -1,4 +1,4 @@
-"""Episodes that are played to be seen or recorded, by a policy or by any other driver."""
+"""A driver, such as a policy, an expert or a person, plays episodes to be shown or recorded."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -14,16 +14,18 @@ Driver = Callable[[Any], Any]  # from an observation to an action, both as the e
 
 
 class RawEnv:
-    """An environment in its own observations and actions, whatever their spaces."""
+    """An adapter that steps an environment in its own observations and actions, of any space."""
 
     def __init__(self, env: Env) -> None:
         self.env = env
         self.obs: Any = None
 
     def reset(self, seed: int, options: Options = None) -> None:
+        """Begin an episode, and put its first observation in `obs`."""
         self.obs, _ = self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Step:
+        """Take an action, update `obs` and return the transition."""
         before = self.obs
         self.obs, reward, terminated, truncated, info = self.env.step(action)
         return Step(before, action, float(reward), self.obs, terminated, truncated, info)
@@ -39,7 +41,8 @@ class DrivenEpisode(Episode):
         policy = driver if isinstance(driver, Policy) else None
         stepped = RawEnv(env) if policy is None else FlatEnv(env, f"episode {number}")
         super().__init__(stepped, *begin_episode(env, policy, seed, number), cap, policy)
-        self.drawn_env, self.number = env, number
+        self.drawn_env = env
+        self.number = number
         self.rewards: list[float] = []
 
     def advance(self, driver: Driver, steps: int | None = 1) -> None:
@@ -48,6 +51,7 @@ class DrivenEpisode(Episode):
         self.rewards += [step.reward for step in islice(self.play(act), steps)]
 
     def summary(self) -> str:
+        """Return one line with the episode's number, return, length and success."""
         parts = [f"episode {self.number}: return {self.total_reward:.6g}", f"{self.length} steps"]
         if self.success is not None:
             parts.append("success" if self.success else "no success")

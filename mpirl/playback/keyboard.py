@@ -1,4 +1,4 @@
-"""From the keys that are down to an action. Keys go by pygame's names."""
+"""A keyboard mapping turns the keys that are held down into an action. Keys have pygame's names."""
 
 import re
 import string
@@ -16,36 +16,48 @@ Legend = list[tuple[str, str]]  # keys, and what they do
 
 
 class Keyboard(Protocol):
-    def legend(self) -> Legend: ...
+    """A mapping from the keys that a person holds down to an environment's action."""
+
+    def legend(self) -> Legend:
+        """List the keys and what each does, for the window to show."""
 
     def press(self, key: str) -> None:
-        """Called once as a key goes down."""
+        """Take note of a key at the moment it goes down."""
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        """None to let the environment wait. `begun` says whether the episode has taken a step."""
+        """Return the action for the `held` keys, or None to let the environment wait.
+
+        `begun` says whether the episode has taken a step.
+        """
 
 
 def keyboard_for(env: Env) -> Keyboard:
+    """Return the keyboard mapping that suits an environment's action space."""
     space = env.action_space
     if isinstance(space, spaces.Box):
         is_fetch = type(env.unwrapped).__module__.startswith("gymnasium_robotics.envs.fetch")
-        return Axes(space, ["x", "y", "z", "fingers"] if is_fetch else [])
+        return AxisKeys(space, ["x", "y", "z", "fingers"] if is_fetch else [])
     if not isinstance(space, spaces.Discrete):
         raise UsageError(f"the keyboard drives Box and Discrete actions, but these are {space}")
     if hasattr(env.unwrapped, "get_action_meanings"):
-        return Joystick(env.unwrapped.get_action_meanings())
-    return Choices(space)
+        return JoystickKeys(env.unwrapped.get_action_meanings())
+    return ChoiceKeys(space)
 
 
-class Axes:
-    """A pair of keys for each dimension of a Box. At rest, it is as near to 0 as it can be."""
+class AxisKeys:
+    """A keyboard mapping for continuous actions, with a pair of keys for each dimension.
+
+    While neither key is held, a dimension is as near to 0 as its bounds allow.
+    """
 
     _PAIRS = (("left", "right"), ("down", "up"), ("s", "w"), ("a", "d"), ("q", "e"), ("z", "x"))
     _GENTLE = 0.2
 
     def __init__(self, space: spaces.Box, names: list[str]) -> None:
-        self._space, self._first = space, 0
-        low, high = space.low.ravel(), space.high.ravel()
+        self._space = space
+        self._first = 0
+        low = space.low.ravel()
+        high = space.high.ravel()
         self._rest = np.clip(0.0, low, high)
         self._ends = [
             np.where(np.abs(bound) < 1e30, bound, self._rest + sign)
@@ -54,6 +66,7 @@ class Axes:
         self._names = names or [f"action {i}" for i in range(low.size)]
 
     def legend(self) -> Legend:
+        """List the key pairs of the dimensions that are being driven, and the other keys."""
         pairs = zip(self._PAIRS, self._names[self._first :], strict=False)
         more = [("tab", "next dimensions")] if len(self._names) > len(self._PAIRS) else []
         return [
@@ -64,12 +77,15 @@ class Axes:
         ]
 
     def press(self, key: str) -> None:
+        """On Tab, move the key pairs on to the next dimensions."""
         if key == "tab":
             following = self._first + len(self._PAIRS)
             self._first = following if following < len(self._names) else 0
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        action, pushed = self._rest.astype(float), "space" in held
+        """Push each dimension towards the bound whose key is held. Wait for a first push."""
+        action = self._rest.astype(float)
+        pushed = "space" in held
         strength = self._GENTLE if held & {"left shift", "right shift"} else 1.0
         for i, pair in zip(range(self._first, len(action)), self._PAIRS, strict=False):
             for key, end in zip(pair, self._ends, strict=True):
@@ -82,8 +98,11 @@ class Axes:
         return np.clip(action.reshape(space.shape).astype(space.dtype), space.low, space.high)
 
 
-class Choices:
-    """A key for each action. No action is known to mean rest, so the task waits for a key."""
+class ChoiceKeys:
+    """A keyboard mapping for discrete actions, with one key for each.
+
+    No action is known to mean rest, so the environment waits for a key.
+    """
 
     _KEYS = re.sub(f"[{PAUSE}{STEP}{RESTART}]", "", string.digits + string.ascii_lowercase)
 
@@ -96,21 +115,24 @@ class Choices:
         self._latest = ""
 
     def legend(self) -> Legend:
+        """List each action's key, or only their range if there are many."""
         lines = [(key, f"action {action}") for key, action in self._actions.items()]
         if len(lines) <= 8:
             return lines
         return [(f"0 ... {lines[-1][0]}", f"{len(lines)} actions, but no n, p, r")]
 
     def press(self, key: str) -> None:
+        """Remember the action key that went down last, which wins over other held keys."""
         self._latest = key if key in self._actions else self._latest
 
     def action(self, held: Set[str], begun: bool) -> Any:
+        """Return the action of a held key, or None if none is held."""
         down = [key for key in (self._latest, *self._actions) if key in held]
         return self._actions[down[0]] if down else None
 
 
-class Joystick:
-    """Atari's, whose actions have names such as NOOP and UPLEFTFIRE."""
+class JoystickKeys:
+    """A keyboard mapping for Atari games, whose actions have names such as UPLEFTFIRE."""
 
     _PARTS = (
         ("up", "UP"),
@@ -124,13 +146,14 @@ class Joystick:
         self._needs = [{key for key, part in self._PARTS if part in name} for name in meanings]
 
     def legend(self) -> Legend:
+        """List the keys of the joystick and its button."""
         return [("arrows", "joystick"), ("space", "fire")]
 
     def press(self, key: str) -> None:
-        pass
+        """Do nothing, since only held keys count."""
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        """The action that uses the most of the held keys, and no others."""
+        """Return the action that uses the most of the held keys, and no others."""
         if not (begun or any(key in held for key, _ in self._PARTS)):
             return None
         return int(np.argmax([len(keys) if keys <= held else -1 for keys in self._needs]))

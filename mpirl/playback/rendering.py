@@ -1,4 +1,4 @@
-"""Environments that draw, and their frames as RGB arrays."""
+"""These functions make environments that render, and take their frames as RGB arrays."""
 
 import os
 import sys
@@ -27,14 +27,15 @@ _GL_CURE = (
 
 
 def has_display() -> bool:
+    """Tell whether a window can be opened, as far as the environment variables show."""
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
 def make_drawing_env(name: str, make: Callable[..., Env], *, prefer_text: bool = False) -> Env:
     """Make an environment that draws pixels or text. `make` takes the keyword `render_mode`."""
-    asked = os.environ.get("MUJOCO_GL", "")
-    if asked in _GL_LIBRARIES and not find_library(_GL_LIBRARIES[asked]):
-        raise UsageError(f"MUJOCO_GL={asked}, but that library is missing: {_GL_CURE}")
+    backend = os.environ.get("MUJOCO_GL", "")
+    if backend in _GL_LIBRARIES and not find_library(_GL_LIBRARIES[backend]):
+        raise UsageError(f"MUJOCO_GL={backend}, but that library is missing: {_GL_CURE}")
     env = make()
     if env.render_mode in (PIXELS, TEXT):
         return env
@@ -46,7 +47,7 @@ def make_drawing_env(name: str, make: Callable[..., Env], *, prefer_text: bool =
 
 
 def check_drawing(env: Env) -> None:
-    """Draw a first frame, which is when a missing library shows."""
+    """Reset the environment and render a first frame, to report a missing library at once."""
     uses_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
     if uses_mujoco:
         _prepare_mujoco()
@@ -67,7 +68,7 @@ def check_drawing(env: Env) -> None:
 
 
 def take_frame(env: Env) -> np.ndarray:
-    """Shape [height, width, 3]."""
+    """Render the environment's current state as uint8, shape [height, width, 3]."""
     drawn: Any = env.render()
     if env.render_mode == TEXT:
         from mpirl.playback.text_frames import text_frame  # training need not load matplotlib
@@ -81,6 +82,7 @@ def take_frame(env: Env) -> np.ndarray:
 
 
 def frame_rate(env: Env) -> float:
+    """Return the frames per second that the environment declares, or 30."""
     return env.metadata.get("render_fps") or 30
 
 

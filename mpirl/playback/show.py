@@ -21,7 +21,7 @@ from mpirl.playback.rendering import (
     has_display,
     take_frame,
 )
-from mpirl.playback.video import Recorder, recording
+from mpirl.playback.video import FrameSink, recording
 from mpirl.rollout.episodes import EpisodeCap
 from mpirl.rollout.evaluation import trial_length
 
@@ -30,7 +30,10 @@ _CLEAR_TERMINAL = "\x1b[H\x1b[2J"
 
 @dataclass(frozen=True, kw_only=True)
 class Show:
-    """The fields are the flags of `mpirl play`; None stands for a flag's default."""
+    """Plays an environment's episodes into a video, a window or the terminal.
+
+    The fields are the flags of `mpirl play`; None stands for a flag's default.
+    """
 
     env: Env
     name: str
@@ -42,6 +45,7 @@ class Show:
     video: Path | None
 
     def play(self, driver: Driver) -> None:
+        """Let a policy or another driver play: into `video` if it is set, or else on screen."""
         cap = self._cap_for(driver)
         if self.video is not None:
             check_drawing(self.env)
@@ -53,7 +57,10 @@ class Show:
             self._watch(driver, cap)
 
     def drive_by_hand(self) -> None:
-        """A person needs longer than a policy: a Fetch episode is over in two seconds."""
+        """Let a person play on the keyboard, without the environment's time limit.
+
+        A person needs longer than a policy: a Fetch episode would be over in two seconds.
+        """
         self._watch(
             keyboard_for(self.env), self._in_place_of_time_limit(self.max_steps or sys.maxsize)
         )
@@ -76,9 +83,9 @@ class Show:
         return self.fps or frame_rate(self.env)
 
     def _episodes(
-        self, most: int | None, cap: EpisodeCap, driver: object
+        self, limit: int | None, cap: EpisodeCap, driver: object
     ) -> Iterator[DrivenEpisode]:
-        numbers = count() if most is None else range(most)
+        numbers = count() if limit is None else range(limit)
         return (DrivenEpisode(self.env, self.seed, number, cap, driver) for number in numbers)
 
     def _play_through(self, driver: Driver, cap: EpisodeCap, show: Callable[[], None]) -> None:
@@ -92,18 +99,20 @@ class Show:
 
     def _print_frame(self) -> None:
         is_watched = sys.stdout.isatty()
-        print(f"{_CLEAR_TERMINAL * is_watched}{self.env.render()}", flush=True)
-        time.sleep(is_watched / self._fps)
+        clear = _CLEAR_TERMINAL if is_watched else ""
+        print(f"{clear}{self.env.render()}", flush=True)
+        if is_watched:
+            time.sleep(1 / self._fps)
 
     def _watch(self, driver: Driver | Keyboard, cap: EpisodeCap) -> None:
         if not has_display():
             raise UsageError(NO_DISPLAY)
         require_extra("pygame", "a window", "video")
-        from mpirl.playback.watching import Watching
+        from mpirl.playback.watching import WindowPlayer
         from mpirl.playback.window import Window
 
         check_drawing(self.env)
-        video: AbstractContextManager[Recorder | None] = (
+        video: AbstractContextManager[FrameSink | None] = (
             nullcontext() if self.video is None else recording(self.video, self._fps)
         )
         with (
@@ -111,5 +120,5 @@ class Show:
             video as record,
             suppress(KeyboardInterrupt),
         ):
-            watching = Watching(window, driver, self._fps, self.frame_skip, record)
-            watching.play(self._episodes(self.episodes, cap, driver))
+            player = WindowPlayer(window, driver, self._fps, self.frame_skip, record)
+            player.play(self._episodes(self.episodes, cap, driver))

@@ -1,5 +1,6 @@
-"""Frames to an MP4 or a GIF, which appears only once it is whole."""
+"""Frames are written to an MP4 or a GIF file, which appears only once it is whole."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -16,10 +17,12 @@ from mpirl.logger.formats import require_extra
 MAX_GIF_PIXELS = 10**9  # over all frames, since they are kept in memory
 _GIF_FPS = 50  # viewers slow down a GIF that asks for more
 _LEAST_SIDE = 200  # a smaller frame is enlarged, which keeps its pixels sharp
-Recorder = Callable[[np.ndarray], None]
+_PALETTE_FRAMES = 16  # a GIF's colours are chosen from at most so many frames
+FrameSink = Callable[[np.ndarray], None]  # adds a frame to a video
 
 
 def check_video(path: Path) -> None:
+    """Refuse a video file name of an unknown format, or one whose encoder is not installed."""
     if path.suffix.lower() == ".mp4":
         require_extra("av", "an MP4 video", "video")
     elif path.suffix.lower() != ".gif":
@@ -27,8 +30,8 @@ def check_video(path: Path) -> None:
 
 
 @contextmanager
-def recording(path: Path, fps: float) -> Iterator[Recorder]:
-    """Yields a function that adds a frame. All are fitted to the size of the first."""
+def recording(path: Path, fps: float) -> Iterator[FrameSink]:
+    """Yield a function that adds a frame to the video at `path`, at the first frame's size."""
     check_video(path)
     with writing(path) as file:
         encoder = _Gif(file, fps) if path.suffix.lower() == ".gif" else _Mp4(file, fps)
@@ -37,9 +40,8 @@ def recording(path: Path, fps: float) -> Iterator[Recorder]:
         def add(frame: np.ndarray) -> None:
             nonlocal size
             image = Image.fromarray(frame)
-            image = ImageOps.scale(
-                image, -(-_LEAST_SIDE // min(image.size)), Image.Resampling.NEAREST
-            )
+            factor = math.ceil(_LEAST_SIDE / min(image.size))
+            image = ImageOps.scale(image, factor, Image.Resampling.NEAREST)
             size = size or image.size
             encoder.add(image if image.size == size else ImageOps.pad(image, size))
 
@@ -48,6 +50,8 @@ def recording(path: Path, fps: float) -> Iterator[Recorder]:
 
 
 class _Mp4:
+    """An encoder that writes frames to an H.264 video as they come."""
+
     def __init__(self, file: BinaryIO, fps: float) -> None:
         import av
 
@@ -62,7 +66,8 @@ class _Mp4:
 
         width, height = (side + side % 2 for side in image.size)  # that format needs even sides
         if not self._frames:
-            self._stream.width, self._stream.height = width, height
+            self._stream.width = width
+            self._stream.height = height
         frame = av.VideoFrame.from_image(image.crop((0, 0, width, height)))
         self._container.mux(self._stream.encode(frame))
         self._frames += 1
@@ -73,8 +78,11 @@ class _Mp4:
 
 
 class _Gif:
+    """An encoder that keeps frames in memory, and writes them as one GIF at the end."""
+
     def __init__(self, file: BinaryIO, fps: float) -> None:
-        self._file, self._fps = file, fps
+        self._file = file
+        self._fps = fps
         self._images: list[Image.Image] = []
         self._offered = 0
 
@@ -91,7 +99,8 @@ class _Gif:
 
     def finish(self) -> None:
         # With one palette and no dithering, what stands still neither flickers nor takes space.
-        samples = [np.asarray(image) for image in self._images[:: -(-len(self._images) // 16)]]
+        stride = math.ceil(len(self._images) / _PALETTE_FRAMES)
+        samples = [np.asarray(image) for image in self._images[::stride]]
         palette = Image.fromarray(np.vstack(samples)[::2, ::2]).quantize(255)
         first, *rest = (
             im.quantize(palette=palette, dither=Image.Dither.NONE) for im in self._images

@@ -1,4 +1,4 @@
-"""A window with the environment's frames, the keys, and a plot of the episode's rewards."""
+"""The window of `mpirl play` shows the frames, the keys and a plot of the episode's rewards."""
 
 import os
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _PAPER, _INK, _FAINT, _ACCENT = "#181A1F", "#E8E8E8", "#9098A3", "#56B4E9"
 
 
 class Window:
+    """A pygame window that shows an environment's frames beside a panel, and reports keys."""
+
     def __init__(self, title: str, first_frame: np.ndarray) -> None:
         try:
             pygame.display.init()
@@ -45,7 +47,10 @@ class Window:
         pygame.display.quit()
 
     def next_press(self) -> str | None:
-        """Bring `held` up to the next key that goes down, so that no quick tap is lost."""
+        """Return the next key that went down, or None if there is none.
+
+        `held` is updated only up to that key, so that no quick tap is lost.
+        """
         while event := pygame.event.poll():
             if event.type == pygame.QUIT:
                 return QUIT
@@ -60,11 +65,13 @@ class Window:
     def draw(
         self, frame: np.ndarray, status: Sequence[str], rewards: Sequence[float], legend: Legend
     ) -> None:
+        """Show a frame, and beside it the status lines, the rewards' plot and the keys' legend."""
         self._screen.fill(_PAPER)
         picture = pygame.image.frombytes(frame.tobytes(), (frame.shape[1], frame.shape[0]), "RGB")
-        place = picture.get_rect().fit(self._view)
-        self._screen.blit(pygame.transform.smoothscale(picture, place.size), place)
-        left, top = self._view.right + _MARGIN, _MARGIN
+        target = picture.get_rect().fit(self._view)
+        self._screen.blit(pygame.transform.smoothscale(picture, target.size), target)
+        left = self._view.right + _MARGIN
+        top = _MARGIN
         for line in status:
             self._write(line, left, top, _INK)
             top += _LINE
@@ -82,8 +89,10 @@ class Window:
         self._screen.blit(self._font.render(text, True, colour), (left, top))
 
     def _plot(self, rewards: np.ndarray, area: pygame.Rect) -> None:
-        low, high = rewards.min(initial=0), rewards.max(initial=0)
-        high += low == high
+        low = rewards.min(initial=0)
+        high = rewards.max(initial=0)
+        if low == high:
+            high += 1
         self._write(f"{high:.3g}", area.left, area.top, _FAINT)
         self._write(f"{low:.3g}", area.left, area.bottom - 14, _FAINT)
         box = pygame.Rect(area.left + 52, area.top, area.width - 52, area.height)

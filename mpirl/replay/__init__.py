@@ -1,1 +1,1 @@
-"""Replay buffers, and the samplers that draw from them."""
+"""This package holds the replay buffers, and the samplers that draw minibatches from them."""

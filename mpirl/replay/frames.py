@@ -1,4 +1,4 @@
-"""A buffer for images, which stores each frame once, as uint8."""
+"""The replay buffer for image observations stores each frame once, as uint8."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,54 +13,65 @@ _IMAGES = "obs", "next_obs"
 
 
 class FrameBuffer(ReplayBuffer):
-    """An observation is a stack of the last `depth` frames. A step adds one frame to a ring, and
-    an episode's start `depth`. A transition goes when its oldest frame is overwritten.
+    """A replay buffer for observations that are stacks of the last `depth` image frames.
+
+    The frames lie in a ring of their own. A step adds one frame to it, and an episode's start adds
+    `depth`. A transition is dropped when its oldest frame is overwritten.
     """
 
     def __init__(self, capacity: int, widths: Mapping[str, int], depth: int = 1) -> None:
         super().__init__(capacity, {k: v for k, v in widths.items() if k not in _IMAGES})
-        self.widths, self.depth = dict(widths), depth
+        self.widths = dict(widths)
+        self.depth = depth
         self._frames = np.zeros((capacity + depth, widths["obs"] // depth), dtype=np.uint8)
         self._first_frame = np.zeros(capacity, dtype=np.int64)  # of each transition
         self._frames_added = self._first_whole = 0
 
     @staticmethod
     def row_bytes(widths: Mapping[str, int], depth: int = 1) -> int:
+        """Return the memory that one transition takes, with its one new frame."""
         others = {k: v for k, v in widths.items() if k not in _IMAGES}
         return ReplayBuffer.row_bytes(others) + 8 + widths["obs"] // depth
 
     @property
     def oldest(self) -> int:
+        """The id of the oldest transition whose frames are all still stored."""
         return max(super().oldest, self._first_whole)
 
     def add(self, **values: Any) -> None:
+        """Append one transition, and store only those of its frames that are new."""
         before, after = (values[name].reshape(self.depth, -1) for name in _IMAGES)
         if not np.array_equal(before[1:], after[:-1]):
-            raise UsageError(f"an observation is no stack of the last {self.depth} frames")
-        for frame in (*(before if self.added == self._episode_start else ()), after[-1]):
+            raise UsageError(f"an observation is not a stack of the last {self.depth} frames")
+        begins_episode = self.added == self._episode_start
+        new_frames = [*before, after[-1]] if begins_episode else [after[-1]]
+        for frame in new_frames:
             self._frames[self._frames_added % len(self._frames)] = frame
             self._frames_added += 1
         self._first_frame[self.added % self.capacity] = self._frames_added - self.depth - 1
         super().add(**values)
-        gone = self._frames_added - len(self._frames)
-        while self._first_frame[self.oldest % self.capacity] < gone:
+        overwritten = self._frames_added - len(self._frames)
+        while self._first_frame[self.oldest % self.capacity] < overwritten:
             self._first_whole = self.oldest + 1
 
     def extend(self, rows: Rows, last: np.ndarray) -> None:
-        for number, ends in enumerate(last):
-            self.add(**{name: column[number] for name, column in rows.items()})
+        """Append many transitions, one by one. `last` marks those that end an episode."""
+        for index, ends in enumerate(last):
+            self.add(**{name: column[index] for name, column in rows.items()})
             if ends:
                 self.end_episode()
 
-    def take(self, numbers: np.ndarray) -> Rows:
-        span = self._first_frame[numbers % self.capacity, None] + np.arange(self.depth + 1)
+    def take(self, transition_ids: np.ndarray) -> Rows:
+        """Return copies of these transitions, with their frames stacked again as float32."""
+        span = self._first_frame[transition_ids % self.capacity, None] + np.arange(self.depth + 1)
         frames = self._frames[span % len(self._frames)]
         stacks = (part.astype(np.float32) for part in (frames[:, :-1], frames[:, 1:]))
-        shape = len(numbers), self.widths["obs"]
+        shape = len(transition_ids), self.widths["obs"]
         images = {name: stack.reshape(shape) for name, stack in zip(_IMAGES, stacks, strict=True)}
-        return self.take_table(numbers) | images
+        return self.take_table(transition_ids) | images
 
     def state_dict(self) -> State:
+        """Return the stored transitions and their frames, for a checkpoint."""
         return super().state_dict() | {
             "depth": self.depth,
             "frames": to_stored(self._frames[: self._frames_added]),
@@ -70,7 +81,9 @@ class FrameBuffer(ReplayBuffer):
         }
 
     def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` returned."""
         super().load_state_dict(state)
-        self._frames_added, self._first_whole = state["frames_added"], state["first_whole"]
+        self._frames_added = state["frames_added"]
+        self._first_whole = state["first_whole"]
         self._frames[: self._frames_added] = state["frames"].numpy()
         self._first_frame[: self.added] = state["first_frame"].numpy()

@@ -1,4 +1,4 @@
-"""Reflects transitions through a task's symmetries, so that each teaches its mirror image too."""
+"""Mirrors augment replay data by reflecting sampled transitions through a task's symmetries."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -16,48 +16,52 @@ from mpirl.settings.replay import Mirror
 
 # The columns of a sample that hold observations.
 _OBSERVATIONS = ("obs", "next_obs", "third_obs", "n_step_obs", "between_obs", "served_obs")
-# For one place of an observation: its low, its high, and whether it is either 0 or 1.
+# For one value of an observation: its low, its high, and whether it is either 0 or 1.
 _BIT = np.array([[0.0], [1], [1]])
 _UNBOUNDED = np.array([[-np.inf], [np.inf], [0]])
 
 
 class Reflection:
-    """The map x -> sign x[order] + offset, on flat observations and on actions."""
+    """One symmetry of a task: x -> sign * x[order] + offset, on flat observations and actions."""
 
     def __init__(
         self, mirror: Mirror, layout: ObservationLayout, action_size: int, object_actions: int = 0
     ) -> None:
         own = layout.own_size
-        positions = _places(mirror.get("positions", []), own, "observation")
-        vectors = _places(mirror.get("vectors", []), own, "observation")
-        goal = _places(mirror.get("goal", []), layout.goal_size, "goal")
+        positions = _checked_indices(mirror.get("positions", []), own, "observation")
+        vectors = _checked_indices(mirror.get("vectors", []), own, "observation")
+        goal = _checked_indices(mirror.get("goal", []), layout.goal_size, "goal")
         positions += [part.start + i for part in (layout.achieved, layout.desired) for i in goal]
 
         self._order = np.arange(layout.size)
         for pair in mirror.get("swapped", []):
-            self._order[_places(pair, own, "observation")] = self._order[pair[::-1]]
+            self._order[_checked_indices(pair, own, "observation")] = self._order[pair[::-1]]
         self._sign = np.ones(layout.size, dtype=np.float32)
         self._sign[positions + vectors] = -1
         self._offset = np.zeros(layout.size, dtype=np.float32)
         self._offset[positions] = 2 * mirror.get("plane", 0.0)
         self._action_order = np.arange(action_size + object_actions)
         for pair in mirror.get("swapped_actions", []):
-            self._action_order[_places(pair, action_size, "action")] = self._action_order[
-                pair[::-1]
-            ]
+            indices = _checked_indices(pair, action_size, "action")
+            self._action_order[indices] = self._action_order[pair[::-1]]
         self._action_sign = np.ones(action_size + object_actions, dtype=np.float32)
-        self._action_sign[_places(mirror.get("action", []), action_size, "action")] = -1
+        self._action_sign[_checked_indices(mirror.get("action", []), action_size, "action")] = -1
         if object_actions:
-            turned = _places(mirror.get("object_action", []), object_actions, "object's action")
-            self._action_sign[action_size:][turned] = -1
+            negated = _checked_indices(
+                mirror.get("object_action", []), object_actions, "object's action"
+            )
+            self._action_sign[action_size:][negated] = -1
 
     def of_obs(self, obs: np.ndarray) -> np.ndarray:
+        """Return the mirror image of flat observations, shape [..., size]."""
         return obs[..., self._order] * self._sign + self._offset
 
     def of_action(self, action: np.ndarray) -> np.ndarray:
+        """Return the mirror image of flat actions, shape [..., size]."""
         return action[..., self._action_order] * self._action_sign
 
     def apply(self, rows: Rows, part: np.ndarray) -> None:
+        """Reflect the observations and actions of the rows at the indices `part`, in place."""
         for name in rows.keys() & _OBSERVATIONS:
             rows[name][part] = self.of_obs(rows[name][part])
         rows["action"][part] = self.of_action(rows["action"][part])
@@ -65,7 +69,7 @@ class Reflection:
     def fault(
         self, space: spaces.Space[Any], layout: ObservationLayout, actions: Actions
     ) -> str | None:
-        """Why the reflected samples could not be the environment's, if its spaces show that."""
+        """Say why reflected samples cannot lie in the environment's spaces, or return None."""
         return self._action_fault(actions) or self._observation_fault(space, layout)
 
     def _action_fault(self, actions: Actions) -> str | None:
@@ -77,10 +81,10 @@ class Reflection:
         # Samples hold actions scaled to [-1, 1], so the map must be that of the bounds too.
         bounds = np.stack([actions.low.ravel(), actions.high.ravel()])
         reflected = np.sort(self.of_action(bounds), axis=0)
-        for place in np.flatnonzero(~np.isclose(reflected, bounds).all(axis=0)):
+        for index in np.flatnonzero(~np.isclose(reflected, bounds).all(axis=0)):
             return (
-                f"place {place} of the action has the bounds {bounds[:, place]}, and its mirror "
-                f"image {reflected[:, place]}: make them equal with gymnasium's RescaleAction"
+                f"index {index} of the action has the bounds {bounds[:, index]}, and its mirror "
+                f"image {reflected[:, index]}: make them equal with gymnasium's RescaleAction"
             )
         return None
 
@@ -90,25 +94,26 @@ class Reflection:
         if layout.size > given.size:  # an algorithm has widened the goals
             goals = np.repeat(_UNBOUNDED, layout.size - given.own_size, axis=1)
             values = np.hstack([values[:, : given.own_size], goals])
-        bounds, is_bit = values[:2], values[2]
+        bounds = values[:2]
+        is_bit = values[2]
         reflected = np.sort(self.of_obs(bounds), axis=0)
         overlap = np.minimum(bounds[1], reflected[1]) > np.maximum(bounds[0], reflected[0])
         fits = np.isclose(reflected, bounds).all(axis=0) | (overlap & (is_bit == 0))
-        for place in np.flatnonzero(~fits):
-            if is_bit[place]:
+        for index in np.flatnonzero(~fits):
+            if is_bit[index]:
                 return (
-                    f"place {place} of the observation is 0 or 1, and its mirror image is not: "
+                    f"index {index} of the observation is 0 or 1, and its mirror image is not: "
                     "list the classes of a discrete value in swapped"
                 )
             return (
-                f"place {place} of the observation has the bounds {bounds[:, place]}, and its "
-                f"mirror image lies outside them, in {reflected[:, place]}"
+                f"index {index} of the observation has the bounds {bounds[:, index]}, and its "
+                f"mirror image lies outside them, in {reflected[:, index]}"
             )
         return None
 
 
 def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
-    """Three rows: the low and the high of each of a leaf's places, and whether it is 0 or 1."""
+    """Return [3, size]: the low and high of each value of a leaf, and whether it is 0 or 1."""
     space: Any = reduce(getitem, leaf.path, observation_space)  # type: ignore[arg-type]
     if leaf.classes or isinstance(space, spaces.MultiBinary):
         return np.repeat(_BIT, leaf.size, axis=1)
@@ -117,10 +122,11 @@ def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
     return np.repeat(_UNBOUNDED, leaf.size, axis=1)  # a discrete goal, which stays a number
 
 
-def _places(indices: Sequence[int], size: int, what: str) -> list[int]:
+def _checked_indices(indices: Sequence[int], size: int, what: str) -> list[int]:
+    """Return the indices as a list, and refuse any beyond the `size` values of `what`."""
     if indices and max(indices) >= size:
         raise UsageError(
-            f"mirrors: the {what} has {size} values, so it has no place {max(indices)}"
+            f"mirrors: the {what} has {size} values, so it has no index {max(indices)}"
         )
     return list(indices)
 
@@ -128,12 +134,15 @@ def _places(indices: Sequence[int], size: int, what: str) -> list[int]:
 def fitting(
     mirrors: Sequence[Mirror], layout: ObservationLayout, actions: int, object_actions: int = 0
 ) -> list[Reflection]:
-    """Leaves out those that state other sizes, as a preset's do on a variant of its task."""
+    """Build a `Reflection` for each mirror that fits the task's observations and actions.
+
+    A mirror that states other sizes is left out, as a preset's is on a variant of its task.
+    """
     sizes = [layout.own_size, layout.goal_size, actions]
     return [
-        Reflection(m, layout, actions, object_actions)
-        for m in mirrors
-        if m.get("sizes", sizes) == sizes
+        Reflection(mirror, layout, actions, object_actions)
+        for mirror in mirrors
+        if mirror.get("sizes", sizes) == sizes
     ]
 
 

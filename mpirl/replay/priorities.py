@@ -1,4 +1,7 @@
-"""Prioritized replay (Schaul et al. 2016), with one mass over demonstrations and a buffer."""
+"""Prioritized replay (Schaul et al. 2016) draws transitions by the size of their TD errors.
+
+Demonstrations and a buffer's own transitions share one distribution.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +16,10 @@ LAST_RESORT = 1e-30  # the priority of a row that is drawn only while there is n
 
 
 class SumTree:
-    """Each node holds the sum of its children, computed afresh, so that no error builds up."""
+    """A tree of partial sums, from which leaves are drawn in proportion to their values.
+
+    Each node holds the sum of its children, computed afresh, so that no error builds up.
+    """
 
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # from the leaves up, each [groups, FAN_OUT]
@@ -24,31 +30,40 @@ class SumTree:
 
     @property
     def total(self) -> float:
+        """The sum of all leaves."""
         return float(self._levels[-1].sum())
 
-    def set(self, places: np.ndarray, values: np.ndarray | float) -> None:
-        self.leaves[places] = values
+    def set(self, indices: np.ndarray, values: np.ndarray | float) -> None:
+        """Give the leaves at `indices` new values, and update the sums above them."""
+        self.leaves[indices] = values
         for level, above in zip(self._levels, self._levels[1:], strict=False):
-            places = np.unique(places // FAN_OUT)
-            above.ravel()[places] = level[places].sum(axis=1)
+            indices = np.unique(indices // FAN_OUT)
+            above.ravel()[indices] = level[indices].sum(axis=1)
 
-    def find(self, shares: np.ndarray) -> np.ndarray:
-        """The leaves in which these shares of the total, each in [0, 1), fall."""
-        places, rows = np.zeros(len(shares), dtype=np.int64), np.arange(len(shares))
-        mass = shares * self.total
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """Return the leaves at which the running sum passes these fractions of the total.
+
+        Each fraction lies in [0, 1).
+        """
+        indices = np.zeros(len(fractions), dtype=np.int64)
+        rows = np.arange(len(fractions))
+        mass = fractions * self.total
         for level in reversed(self._levels):
-            children = level[places]
+            children = level[indices]
             running = children.cumsum(axis=1)
             mass = mass.clip(0, np.nextafter(running[:, -1], 0))  # never round into an empty leaf
             child = (running <= mass[:, None]).sum(axis=1)
             mass -= running[rows, child] - children[rows, child]
-            places = places * FAN_OUT + child
-        return places
+            indices = indices * FAN_OUT + child
+        return indices
 
 
 @dataclass(frozen=True)
 class PriorityRule:
-    """p = (|error| + bonus)^alpha."""
+    """The rule that turns a TD error into a priority: p = (|error| + bonus)^alpha.
+
+    Demonstrations get `demo_bonus` in place of `bonus`.
+    """
 
     alpha: float
     bonus: float
@@ -56,10 +71,11 @@ class PriorityRule:
 
 
 class Priorities:
-    """A worker's priorities: a leaf for each demonstration, then one for each row of the buffer.
+    """The priorities of one worker's demonstrations and stored transitions.
 
-    New rows get the highest priority so far. All `workers` hold the same demonstrations, so each
-    has an equal part of their mass. With `needs_successor`, an episode's last row is not drawn.
+    The tree has a leaf for each demonstration, then one for each row of the buffer. New rows get
+    the highest priority so far. All `workers` hold the same demonstrations, so each has an equal
+    part of their mass. With `needs_successor`, an episode's last row is not drawn.
     """
 
     def __init__(
@@ -71,7 +87,9 @@ class Priorities:
         workers: int = 1,
         needs_successor: bool = False,
     ) -> None:
-        self._buffer, self._demos, self._rule = buffer, demos, rule
+        self._buffer = buffer
+        self._demos = demos
+        self._rule = rule
         self._demo_part = 1 / workers
         self._needs_successor = needs_successor
         self._tree = SumTree(demos + buffer.capacity)
@@ -81,15 +99,20 @@ class Priorities:
         self._drawn = np.zeros(0, dtype=np.int64)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """Numbers in the buffer, numbers of demonstrations, and N P(i) for both in that order."""
+        """Draw `count` transitions by priority, one from each equal slice of the total.
+
+        Return the ids of those from the buffer, the ids of the demonstrations, and for both in that
+        order N P(i): the probability of each, relative to a uniform draw.
+        """
         tree = self._tree
         self._catch_up()
-        places = tree.find((np.arange(count) + rng.random(count)) / count)
-        own, shown = places[places >= self._demos], places[places < self._demos]
-        self._drawn = np.concatenate([own, shown])
-        priorities = np.concatenate([tree.leaves[own], tree.leaves[shown] / self._demo_part])
+        indices = tree.find((np.arange(count) + rng.random(count)) / count)
+        own = indices[indices >= self._demos]
+        demo_ids = indices[indices < self._demos]
+        self._drawn = np.concatenate([own, demo_ids])
+        priorities = np.concatenate([tree.leaves[own], tree.leaves[demo_ids] / self._demo_part])
         rows = self._demos * self._demo_part + len(self._buffer)
-        return self._numbers(own), shown, priorities * rows / tree.total
+        return self._transition_ids(own), demo_ids, priorities * rows / tree.total
 
     def update(self, errors: np.ndarray) -> None:
         """Set the priorities of the last draw from its TD errors."""
@@ -98,11 +121,12 @@ class Priorities:
         priorities = (np.abs(errors) + bonus) ** self._rule.alpha
         self._highest = max(self._highest, float(priorities.max()))
         priorities[is_demo] *= self._demo_part
-        numbers = self._numbers(self._drawn[~is_demo])
-        priorities[~is_demo] = self._if_usable(numbers, priorities[~is_demo])
+        transition_ids = self._transition_ids(self._drawn[~is_demo])
+        priorities[~is_demo] = self._if_usable(transition_ids, priorities[~is_demo])
         self._tree.set(self._drawn, priorities)
 
     def state_dict(self) -> State:
+        """Return the priorities, for a checkpoint."""
         return {
             "leaves": to_stored(self._tree.leaves[: self._demos + self._known.stop]),
             "highest": self._highest,
@@ -111,30 +135,37 @@ class Priorities:
         }
 
     def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` returned."""
         leaves = state["leaves"].numpy().copy()
         # In the first checkpoints of format 1, each worker has the demonstrations' whole mass.
         leaves[: self._demos] *= self._demo_part / state.get("demo_part", 1.0)
         self._tree.set(np.arange(len(leaves)), leaves)
-        self._highest, self._known = state["highest"], range(*state["known"])
+        self._highest = state["highest"]
+        self._known = range(*state["known"])
 
     def _catch_up(self) -> None:
-        buffer, known = self._buffer, self._known
+        """Give priorities to the buffer's new transitions, and take them from dropped ones."""
+        buffer = self._buffer
+        known = self._known
         self._known = range(buffer.oldest, buffer.added)
         if known != self._known:
             gone = np.arange(known.start, min(known.stop, buffer.oldest))
             # The newest of the known rows may have got its successor.
             first = known.stop - 1 if self._needs_successor else known.stop
             new = np.arange(max(first, buffer.oldest), buffer.added)
-            for numbers, priority in ((gone, 0.0), (new, self._if_usable(new, self._highest))):
-                self._tree.set(self._demos + numbers % buffer.capacity, priority)
+            self._tree.set(self._demos + gone % buffer.capacity, 0.0)
+            self._tree.set(self._demos + new % buffer.capacity, self._if_usable(new, self._highest))
 
-    def _numbers(self, places: np.ndarray) -> np.ndarray:
-        """The numbers in the buffer of the rows that these leaves stand for."""
+    def _transition_ids(self, indices: np.ndarray) -> np.ndarray:
+        """Return the ids of the buffer's transitions that these leaves stand for."""
         buffer = self._buffer
-        return buffer.oldest + (places - self._demos - buffer.oldest) % buffer.capacity
+        return buffer.oldest + (indices - self._demos - buffer.oldest) % buffer.capacity
 
-    def _if_usable(self, numbers: np.ndarray, priority: np.ndarray | float) -> np.ndarray | float:
+    def _if_usable(
+        self, transition_ids: np.ndarray, priority: np.ndarray | float
+    ) -> np.ndarray | float:
+        """Return `priority`, or almost none for a transition that lacks a needed successor."""
         if not self._needs_successor:
             return priority
-        is_last = self._buffer.episode_range(numbers)[1] == numbers + 1
+        is_last = self._buffer.episode_range(transition_ids)[1] == transition_ids + 1
         return np.where(is_last, LAST_RESORT, priority)

@@ -1,4 +1,4 @@
-"""One worker's memory: a buffer and perhaps demonstrations, read through a sampler."""
+"""A worker's replay is its buffer and any demonstrations, read through a sampler."""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread most evenly over 
 
 
 def demo_rows(mean: float, worker: int, updates: range) -> np.ndarray:
-    """The number of demonstrations in a worker's minibatch for each of the `updates`.
+    """Return the number of demonstrations in a worker's minibatch for each of the `updates`.
 
-    Where `mean` is no whole number, the workers take turns to round it up. So every worker has
-    that mean in the long run, and every whole batch is within one row of its share.
+    Where `mean` is not a whole number, the workers take turns to round it up. So every worker has
+    that mean in the long run, and every whole batch is within one row of the fraction asked for.
     """
-    mean = round(mean, 9)  # a share such as 3/47 times its batch may miss the whole number
+    mean = round(mean, 9)  # a fraction such as 3/47 times its batch may miss the whole number
     turn = np.array(updates) * _GOLDEN_RATIO % 1
     before = np.floor(turn + worker * mean)
     return (np.floor(turn + (worker + 1) * mean) - before).astype(np.int64)
@@ -43,6 +43,7 @@ class Replay(Stateful):
     saves_buffer: bool = True  # false for one that each launch fills from a dataset
 
     def declared_state(self) -> Declaration:
+        """Name the attributes that a checkpoint holds."""
         declared = ("buffer", "sampler") if self.saves_buffer else ("sampler",)
         return (*declared, "priorities") if self.priorities else declared
 
@@ -60,57 +61,65 @@ class Replay(Stateful):
         return None
 
     def add(self, step: Step) -> None:
+        """Store one step of the environment."""
         self.buffer.add(**self.sampler.columns(step))
 
     def end_episode(self) -> None:
+        """Note that the next step begins a new episode."""
         self.buffer.end_episode()
 
     def minibatches(
-        self, count: int, size: int, rng: np.random.Generator, shown: np.ndarray | int = 0
+        self, count: int, size: int, rng: np.random.Generator, demo_counts: np.ndarray | int = 0
     ) -> Rows:
-        """Columns [count, size, ...], in which each minibatch ends with `shown` demonstrations.
+        """Draw `count` minibatches of `size` transitions, as columns [count, size, ...].
 
-        Priorities decide that number themselves. Then `count` is 1, and `chance` holds N P(i).
+        Each minibatch ends with its entry of `demo_counts` demonstrations. Priorities decide that
+        number themselves; then `count` is 1, and the column `probability` holds N P(i).
         """
         drawn = []
         if self.priorities:
-            own_numbers, demo_numbers, chance = self.priorities.draw(size, rng)
-            shown = len(demo_numbers)
+            own_ids, demo_ids, probability = self.priorities.draw(size, rng)
+            demo_counts = len(demo_ids)
         elif not self.buffer:
-            shown = size
-        is_demo = np.arange(size) >= size - np.broadcast_to(shown, count)[:, None]
-        for buffer, places in ((self.buffer, ~is_demo), (self.demos, is_demo)):
-            if not places.any():
+            demo_counts = size
+        is_demo = np.arange(size) >= size - np.broadcast_to(demo_counts, count)[:, None]
+        for buffer, is_from_buffer in ((self.buffer, ~is_demo), (self.demos, is_demo)):
+            if not is_from_buffer.any():
                 continue
             assert buffer is not None
             sampler = self._sampler_of(buffer)
             if self.priorities:
-                numbers = demo_numbers if buffer is self.demos else own_numbers
-                rows = sampler.read(buffer, numbers, rng)
+                transition_ids = demo_ids if buffer is self.demos else own_ids
+                rows = sampler.read(buffer, transition_ids, rng)
             else:
-                rows = sampler.sample(buffer, int(places.sum()), rng)
+                rows = sampler.sample(buffer, int(is_from_buffer.sum()), rng)
             drawn.append((buffer, rows))
         batches = _interleaved([self._complete(*part, rng) for part in drawn], is_demo)
         if self.demos:
             batches["demo"] = is_demo[..., None].astype(np.float32)
         if self.priorities:
-            batches["probability"] = chance.reshape(1, size, 1)
+            batches["probability"] = probability.reshape(1, size, 1)
         return batches
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
+        """Return the newest `count` transitions of the buffer, as `read` gives them."""
         buffer = self.buffer
-        return self.read(
-            buffer, np.arange(max(buffer.added - count, buffer.oldest), buffer.added), rng
-        )
+        first = max(buffer.added - count, buffer.oldest)
+        return self.read(buffer, np.arange(first, buffer.added), rng)
 
-    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
-        """These transitions as updates will see them: mirrored, and with hindsight goals."""
-        return reflect(self._sampler_of(buffer).read(buffer, numbers, rng), self.reflections, rng)
+    def read(
+        self, buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
+    ) -> Rows:
+        """Return these transitions as updates will see them: mirrored, with hindsight goals."""
+        return reflect(
+            self._sampler_of(buffer).read(buffer, transition_ids, rng), self.reflections, rng
+        )
 
     def _sampler_of(self, buffer: ReplayBuffer) -> UniformSampler:
         return self.sampler.for_demonstrations() if buffer is self.demos else self.sampler
 
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
+        """Add the columns that come from later steps, and mirror the rows."""
         if self.n_step > 1:
             rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
         if self.sampler.contents.successor:
@@ -119,7 +128,7 @@ class Replay(Stateful):
 
 
 def _interleaved(parts: Sequence[Rows], is_demo: np.ndarray) -> Rows:
-    """Minibatches shaped like `is_demo`, from own rows and demonstrations, or from one of them."""
+    """Arrange the buffer's rows, the demonstrations or both in the shape of `is_demo`."""
     if len(parts) == 1:
         return {name: v.reshape(*is_demo.shape, *v.shape[1:]) for name, v in parts[0].items()}
     own, demos = parts

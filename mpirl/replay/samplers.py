@@ -1,4 +1,4 @@
-"""A sampler decides what is stored of a step, which transitions are drawn, and how they read."""
+"""A sampler decides what is stored of a step, which transitions are drawn and how to read them."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -14,25 +14,31 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.settings.replay import Strategy
 from mpirl.storage.state import Stateful
 
-MOVING_CANDIDATES = 2  # looked at for each sample; where too few of them move, those repeat
-MOVING_SECOND_LOOK = 1024  # candidates, where a smaller number held none that moves
-FRONTIER_GOALS, FRONTIER_CANDIDATES = 64, 4096  # desired and achieved ones, compared at each draw
+# To find steps after which the achieved goal still moves, so many are tried for each sample. If too
+# few of them move, those are repeated. If none does, a second and larger draw is tried.
+MOVING_CANDIDATES = 2
+MOVING_SECOND_LOOK = 1024
+# To find the frontier, each draw compares so many desired goals with so many achieved ones.
+FRONTIER_GOALS = 64
+FRONTIER_CANDIDATES = 4096
 
 
-def off_the_last(buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The last stored transition of an episode gives way to another that has a successor."""
-    numbers = numbers.copy()
-    last = np.flatnonzero(buffer.episode_range(numbers)[1] == numbers + 1)
-    start, end = buffer.episode_range(numbers[last])
+def _with_successors(
+    buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Replace each id that is the last stored of its episode by a near one that is not."""
+    transition_ids = transition_ids.copy()
+    last = np.flatnonzero(buffer.episode_range(transition_ids)[1] == transition_ids + 1)
+    start, end = buffer.episode_range(transition_ids[last])
     neighbour = np.where(start - 2 >= buffer.oldest, start - 2, np.minimum(end, buffer.added - 1))
     earlier = rng.integers(start, np.maximum(end - 1, start + 1))
-    numbers[last] = np.where(end - start > 1, earlier, neighbour)
-    return numbers
+    transition_ids[last] = np.where(end - start > 1, earlier, neighbour)
+    return transition_ids
 
 
 @dataclass(frozen=True)
 class SampleContents:
-    """What each sample from a replay is to hold beyond its own transition."""
+    """The extra columns that each sample from a replay holds beyond its own transition."""
 
     # With n-step returns, the observations that the steps pass: a batch's `between_obs`.
     n_step_states: bool = False
@@ -49,13 +55,13 @@ _ONE_TRANSITION = SampleContents()
 
 
 class UniformSampler(Stateful):
-    """Draws every stored transition with the same chance, and reads it as it was stored."""
+    """A sampler that draws all stored transitions equally often, and reads them as stored."""
 
     def __init__(self, contents: SampleContents = _ONE_TRANSITION) -> None:
         self.contents = contents
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
-        """The columns that its buffer needs."""
+        """Return the names and widths of the columns that this sampler's buffer needs."""
         vectors = {"obs": obs_size, "next_obs": obs_size, "action": action_size}
         return {
             **vectors,
@@ -65,41 +71,53 @@ class UniformSampler(Stateful):
         }
 
     def columns(self, step: Step) -> dict[str, Any]:
+        """Return what the buffer is to store of one step, by column."""
         return step._asdict() | {name: step.info[name] for name in self.contents.info_keys}
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
-        """The columns of many steps of a dataset."""
+        """Return what the buffer is to store of a dataset's steps at these indices."""
         return episodes.transitions(steps)
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
+        """Draw `count` transitions, with replacement."""
         return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
 
-    def read(self, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator) -> Rows:
+    def read(
+        self, buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
+    ) -> Rows:
+        """Return the transitions with these ids, and the ids themselves as the column `number`."""
         if self.contents.successor:
-            numbers = off_the_last(buffer, numbers, rng)
-        return buffer.take(numbers) | {"number": numbers[:, None]}
+            transition_ids = _with_successors(buffer, transition_ids, rng)
+        return buffer.take(transition_ids) | {"number": transition_ids[:, None]}
 
     def following(self, later: Rows, first: Rows) -> Rows:
-        """Reads like `first` the transitions that follow it, as many for each of its rows."""
+        """Give the transitions `later` the same goals as the sampled ones that they follow.
+
+        `later` has equally many rows for each row of `first`. Without hindsight, nothing changes.
+        """
         return later
 
     def for_demonstrations(self) -> "UniformSampler":
-        """The sampler for transitions whose actions are imitated."""
+        """Return the sampler to use for transitions whose actions are imitated."""
         return self
 
 
 def goal_sources(
-    strategy: Strategy, buffer: ReplayBuffer, numbers: np.ndarray, rng: np.random.Generator
+    strategy: Strategy, buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """For each transition, the one of its episode whose outcome becomes its goal."""
-    start, end = buffer.episode_range(numbers)
+    """For each transition, choose the one of its episode whose outcome becomes its new goal."""
+    start, end = buffer.episode_range(transition_ids)
     if strategy == "final":
         return end - 1
-    return rng.integers(numbers if strategy == "future" else start, end)
+    return rng.integers(transition_ids if strategy == "future" else start, end)
 
 
 class HindsightSampler(UniformSampler):
-    """Replaces k of every k+1 goals by achieved ones (Andrychowicz et al. 2017)."""
+    """A sampler for hindsight experience replay (HER; Andrychowicz et al. 2017).
+
+    It replaces k of every k + 1 goals by achieved ones, and computes reward and termination anew.
+    The keyword arguments are the settings of the same names.
+    """
 
     saved = ("ends_on_success",)
 
@@ -116,18 +134,26 @@ class HindsightSampler(UniformSampler):
         goal_noise: float = 0.0,
     ) -> None:
         super().__init__(contents)
-        self.task, self.strategy, self.share = task, strategy, k / (k + 1)
-        self.moving_share, self.other_goal_share = moving_share, other_goal_share
-        self.frontier_share, self.goal_noise = frontier_share, goal_noise
+        self.task = task
+        self.strategy = strategy
+        self.relabelled_fraction = k / (k + 1)
+        self.moving_share = moving_share
+        self.other_goal_share = other_goal_share
+        self.frontier_share = frontier_share
+        self.goal_noise = goal_noise
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
         self.ends_on_success = False
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
+        """Return the buffer's columns, with `failed` and `info`, which relabelling needs."""
         extra = {"failed": 1, "info": self.task.info_fields.size}
         return super().widths(obs_size, action_size) | extra
 
     def columns(self, step: Step) -> dict[str, Any]:
-        """`failed` marks a termination that another goal would not have prevented."""
+        """Return what the buffer is to store of one step, by column.
+
+        `failed` marks a termination that another goal would not have prevented.
+        """
         info = self.task.info_fields.encode(step.info)
         failed = step.terminated and not self._ended_by_goal(
             step.obs, step.next_obs, step.success, info
@@ -140,59 +166,73 @@ class HindsightSampler(UniformSampler):
         return columns
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
-        rows, info = episodes.transitions(steps), info_rows(episodes, steps, self.task)
+        """Return what the buffer is to store of a dataset's steps at these indices."""
+        rows = episodes.transitions(steps)
+        info = info_rows(episodes, steps, self.task)
         failed = rows["terminated"].copy()
         for row in np.flatnonzero(failed):
-            obs, next_obs = rows["obs"][row], rows["next_obs"][row]
+            obs = rows["obs"][row]
+            next_obs = rows["next_obs"][row]
             failed[row] = not self._ended_by_goal(obs, next_obs, None, info[row])
         return rows | {"failed": failed, "info": info}
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
-        numbers = rng.integers(buffer.oldest, buffer.added, count)
+        """Draw `count` transitions, and relabel a fraction of them with achieved goals.
+
+        `moving_share` of them are steps after which the achieved goal still moves, and
+        `frontier_share` lead up to the outcomes that came nearest to desired goals.
+        """
+        transition_ids = rng.integers(buffer.oldest, buffer.added, count)
         if self.moving_share:
-            # The frontier takes its share of these places too, so there must be more of them.
-            chance = self.moving_share / max(1 - self.frontier_share, self.moving_share)
-            places = np.flatnonzero(rng.random(count) < chance)
+            # The frontier takes its fraction of these rows too, so there must be more of them.
+            probability = self.moving_share / max(1 - self.frontier_share, self.moving_share)
+            indices = np.flatnonzero(rng.random(count) < probability)
             moving = self._moving(buffer, MOVING_CANDIDATES * count, rng)
-            if len(places) and not len(moving) and MOVING_CANDIDATES * count < MOVING_SECOND_LOOK:
+            if len(indices) and not len(moving) and MOVING_CANDIDATES * count < MOVING_SECOND_LOOK:
                 moving = self._moving(buffer, MOVING_SECOND_LOOK, rng)
             if len(moving):
-                numbers[places] = np.resize(moving, len(places))
+                transition_ids[indices] = np.resize(moving, len(indices))
         if not self.frontier_share:
-            return self.read(buffer, numbers, rng)
-        places = np.flatnonzero(rng.random(count) < self.frontier_share)
-        sources = goal_sources(self.strategy, buffer, numbers, rng)
-        sources[places] = rng.choice(self._frontier(buffer, rng), len(places))
-        numbers[places] = rng.integers(
-            buffer.episode_range(sources[places])[0], sources[places] + 1
+            return self.read(buffer, transition_ids, rng)
+        indices = np.flatnonzero(rng.random(count) < self.frontier_share)
+        sources = goal_sources(self.strategy, buffer, transition_ids, rng)
+        sources[indices] = rng.choice(self._frontier(buffer, rng), len(indices))
+        transition_ids[indices] = rng.integers(
+            buffer.episode_range(sources[indices])[0], sources[indices] + 1
         )
-        return self.read(buffer, numbers, rng, sources)
+        return self.read(buffer, transition_ids, rng, sources)
 
     def read(
         self,
         buffer: ReplayBuffer,
-        numbers: np.ndarray,
+        transition_ids: np.ndarray,
         rng: np.random.Generator,
         sources: np.ndarray | None = None,
     ) -> Rows:
-        """`sources`, if given, are the transitions whose outcomes may become the goals."""
-        rows, layout = super().read(buffer, numbers, rng), self.task.layout
-        rows["relabelled"] = rng.random((len(numbers), 1)) < self.share
+        """Return the transitions with these ids, a fraction of them relabelled with new goals.
+
+        `sources`, if given, are the transitions whose outcomes may become the goals.
+        """
+        rows = super().read(buffer, transition_ids, rng)
+        layout = self.task.layout
+        rows["relabelled"] = rng.random((len(transition_ids), 1)) < self.relabelled_fraction
         if self.contents.served_goal:
             rows["served_obs"] = rows["obs"].copy()
         chosen = np.flatnonzero(rows["relabelled"])
         if len(chosen) == 0:
             return rows
-        numbers = rows["number"][chosen, 0]
+        transition_ids = rows["number"][chosen, 0]
         if sources is None:
-            sources = goal_sources(self.strategy, buffer, numbers, rng)
+            sources = goal_sources(self.strategy, buffer, transition_ids, rng)
         else:
-            start, end = buffer.episode_range(numbers)  # `off_the_last` may have changed episode
+            start, end = buffer.episode_range(
+                transition_ids
+            )  # a replaced id may be of another episode
             sources = sources[chosen].clip(start, end - 1)
         goal = buffer.take_part(sources, "next_obs", layout.achieved)
         if self.contents.served_goal:
-            ahead = sources >= numbers
-            self.task.set_goals(rows["served_obs"], chosen[ahead], goal[ahead])
+            is_later = sources >= transition_ids
+            self.task.set_goals(rows["served_obs"], chosen[is_later], goal[is_later])
         if self.goal_noise:
             goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:
@@ -202,13 +242,17 @@ class HindsightSampler(UniformSampler):
         return self._relabel(rows, chosen, goal)
 
     def following(self, later: Rows, first: Rows) -> Rows:
-        each = len(later["obs"]) // len(first["obs"])
-        chosen = np.flatnonzero(first["relabelled"].repeat(each))
-        goal = first["obs"][chosen // each, self.task.layout.desired]
+        """Relabel the transitions `later` with the new goals of the rows that they follow."""
+        steps_per_row = len(later["obs"]) // len(first["obs"])
+        chosen = np.flatnonzero(first["relabelled"].repeat(steps_per_row))
+        goal = first["obs"][chosen // steps_per_row, self.task.layout.desired]
         return self._relabel(later, chosen, goal) if len(chosen) else later
 
     def for_demonstrations(self) -> "HindsightSampler":
-        """An action is an example only for its own goal, and for those that it led up to."""
+        """Return a copy that relabels only with goals that an action led up to.
+
+        An imitated action is a good example for those goals and for its own, but for no others.
+        """
         sampler = copy(self)
         sampler.goal_noise = sampler.other_goal_share = 0.0
         if self.strategy == "episode":
@@ -216,6 +260,7 @@ class HindsightSampler(UniformSampler):
         return sampler
 
     def _relabel(self, rows: Rows, chosen: np.ndarray, goal: np.ndarray) -> Rows:
+        """Give the `chosen` rows new goals, and the rewards and terminations that follow."""
         layout = self.task.layout
         for name in ("obs", "next_obs"):
             self.task.set_goals(rows[name], chosen, goal)
@@ -225,8 +270,9 @@ class HindsightSampler(UniformSampler):
         return rows
 
     def _frontier(self, buffer: ReplayBuffer, rng: np.random.Generator) -> np.ndarray:
-        """For each of some desired goals, the step among many whose outcome came nearest."""
-        layout, stored = self.task.layout, (buffer.oldest, buffer.added)
+        """For a sample of desired goals, find the transitions whose outcomes came nearest."""
+        layout = self.task.layout
+        stored = (buffer.oldest, buffer.added)
         candidates = rng.integers(*stored, FRONTIER_CANDIDATES)
         achieved = buffer.take_part(candidates, "next_obs", layout.achieved)
         desired = buffer.take_part(rng.integers(*stored, FRONTIER_GOALS), "obs", layout.desired)
@@ -235,15 +281,17 @@ class HindsightSampler(UniformSampler):
         return candidates[distances.argmin(axis=1)]
 
     def _moving(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Of `count` random steps, those that start short of what their episode achieves."""
-        numbers = rng.integers(buffer.oldest, buffer.added, count)
-        achieved, last = self.task.layout.achieved, buffer.episode_range(numbers)[1] - 1
-        now = buffer.take_part(numbers, "obs", achieved)
+        """Draw `count` ids, and keep those whose achieved goal is not yet the episode's last."""
+        transition_ids = rng.integers(buffer.oldest, buffer.added, count)
+        achieved = self.task.layout.achieved
+        last = buffer.episode_range(transition_ids)[1] - 1
+        now = buffer.take_part(transition_ids, "obs", achieved)
         final = buffer.take_part(last, "next_obs", achieved)
-        info = buffer.take_part(numbers, "info", slice(None))
-        return numbers[~self.task.reaches(now, final, info)]
+        info = buffer.take_part(transition_ids, "info", slice(None))
+        return transition_ids[~self.task.reaches(now, final, info)]
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
+        """Tell for each row whether an episode with this goal would terminate there."""
         if self.task.tells_ending:
             return self.task.terminated(achieved, goal, info)
         return self.ends_on_success and self.task.reaches(achieved, goal, info)
@@ -251,7 +299,7 @@ class HindsightSampler(UniformSampler):
     def _ended_by_goal(
         self, obs: np.ndarray, next_obs: np.ndarray, success: float | None, info: np.ndarray
     ) -> bool:
-        """Whether a terminal step ended because its goal was reached.
+        """Tell whether a terminal step ended because its goal was reached.
 
         That is the goal that it was taken for, or the next one in a task that moves its goal first.
         """

@@ -1,4 +1,4 @@
-"""Moves transitions in bulk: from a dataset or a checkpoint into a buffer, and into a dataset."""
+"""These functions move transitions in bulk between buffers, datasets and checkpoints."""
 
 from collections.abc import Iterator
 
@@ -20,14 +20,16 @@ from mpirl.storage.state import State
 
 
 def fill(buffer: ReplayBuffer, sampler: UniformSampler, episodes: Episodes, steps: range) -> None:
+    """Add a range of a dataset's steps to a buffer, in the columns that `sampler` stores."""
     for chunk in episodes.chunks(steps):
         buffer.extend(sampler.recorded(episodes, chunk), episodes.last[chunk])
     buffer.end_episode()
 
 
 def restored(state: State) -> ReplayBuffer:
-    """A buffer that holds what a checkpoint does."""
-    capacity, widths = max(len(state["table"]), 1), state["widths"]
+    """Build a buffer from its state in a checkpoint, just large enough to hold it."""
+    capacity = max(len(state["table"]), 1)
+    widths = state["widths"]
     if "frames" in state:
         capacity = max(capacity, len(state["frames"]) - state["depth"])
         buffer: ReplayBuffer = FrameBuffer(capacity, widths, state["depth"])
@@ -37,21 +39,26 @@ def restored(state: State) -> ReplayBuffer:
     return buffer
 
 
-def _in_chunks(buffer: ReplayBuffer, most: int) -> Iterator[tuple[Rows, np.ndarray]]:
-    """The newest rows, and whether each is the last that is stored of its episode."""
+def _in_chunks(buffer: ReplayBuffer, newest: int) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Yield the `newest` transitions in chunks, and which are the last stored of an episode."""
     size = max(1, VALUES_AT_ONCE // buffer.widths["obs"])
-    for first in range(max(buffer.oldest, buffer.added - most), buffer.added, size):
-        numbers = np.arange(first, min(first + size, buffer.added))
-        yield buffer.take(numbers), buffer.episode_range(numbers)[1] == numbers + 1
+    for first in range(max(buffer.oldest, buffer.added - newest), buffer.added, size):
+        transition_ids = np.arange(first, min(first + size, buffer.added))
+        yield (
+            buffer.take(transition_ids),
+            buffer.episode_range(transition_ids)[1] == transition_ids + 1,
+        )
 
 
 def merge_buffer(buffer: ReplayBuffer, other: ReplayBuffer) -> None:
+    """Append the transitions of `other` to `buffer`; only the newest if not all fit."""
     buffer.end_episode()
     for rows, last in _in_chunks(other, buffer.capacity):
         buffer.extend(rows, last)
 
 
 def as_episodes(buffer: ReplayBuffer, layout: ObservationLayout, actions: Actions) -> Episodes:
+    """Return a buffer's transitions as a dataset, in the environment's own types and units."""
     parts = []
     for rows, last in _in_chunks(buffer, len(buffer)):
         terminations = rows["terminated"][:, 0] > 0

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from mpirl.errors import UsageError
-from mpirl.files import SIGNATURE, writing
+from mpirl.files import SIGNATURE, Replaceable, always, writing
 from mpirl.results.keys import EPISODES, SECONDS, STEPS, normalized
 from mpirl.results.text import printable
 
@@ -57,7 +57,9 @@ _LABELS = {
 
 
 @contextmanager
-def drawing(path: Path, panels: int, columns: int) -> Iterator[tuple[Figure, list[Axes]]]:
+def drawing(
+    path: Path, panels: int, columns: int, may_replace: Replaceable = always
+) -> Iterator[tuple[Figure, list[Axes]]]:
     """Yield a new figure and its panels, then save it to `path`. pyplot's state is left alone."""
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"cannot write a figure as {path.name}: use {', '.join(SUFFIXES)}")
@@ -71,7 +73,7 @@ def drawing(path: Path, panels: int, columns: int) -> Iterator[tuple[Figure, lis
         kind = path.suffix[1:].lower()
         # The names that mpirl chooses end in .png, and there it replaces only its own pictures.
         metadata = {"Software": SIGNATURE} if kind == "png" else None
-        with writing(path) as file:
+        with writing(path, may_replace) as file:
             figure.savefig(file, format=kind, metadata=metadata)
 
 

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from mpirl.errors import UsageError
+from mpirl.files import Replaceable, always
 from mpirl.results.curves import Curve
 from mpirl.results.estimates import bootstrap_interval, interquartile_mean
 from mpirl.results.figures import (
@@ -34,7 +35,12 @@ _LEGEND_CHARACTERS = 48  # that fit under one panel
 
 
 def draw_groups(
-    groups: Sequence[RunGroup], path: Path, axis: str, keys: Sequence[str], smooth: int = 1
+    groups: Sequence[RunGroup],
+    path: Path,
+    axis: str,
+    keys: Sequence[str],
+    smooth: int = 1,
+    may_replace: Replaceable = always,
 ) -> None:
     """Save a figure of `keys` against `axis`, with a panel for each key and environment."""
     labels = list(dict.fromkeys(group.label for group in groups))
@@ -47,7 +53,7 @@ def draw_groups(
     envs = list(dict.fromkeys(group.env for group in groups))
     cells = list(product(keys, envs))
     columns = len(envs) if len(keys) > 1 and len(envs) > 1 else columns_for(len(cells))
-    with drawing(path, len(cells), columns) as (figure, axes):
+    with drawing(path, len(cells), columns, may_replace) as (figure, axes):
         panels = dict(zip(cells, axes, strict=True))
         has_thin_lines = False
         for group in groups:

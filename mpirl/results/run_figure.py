@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
 from mpirl.errors import UsageError
+from mpirl.files import Replaceable, always
 from mpirl.results.curves import Curve
 from mpirl.results.figures import (
     COLOURS,
@@ -31,7 +32,12 @@ _ACTIVITIES = {
 
 
 def draw_run(
-    run: LoggedRun, path: Path, axis: str, keys: Sequence[str] = (), smooth: int = 1
+    run: LoggedRun,
+    path: Path,
+    axis: str,
+    keys: Sequence[str] = (),
+    smooth: int = 1,
+    may_replace: Replaceable = always,
 ) -> None:
     """Save a figure with a panel for each of `keys`, or by default for scores, losses and times."""
     wanted = {label_of(key): {key: ""} for key in keys} or _default_panels(run)
@@ -49,7 +55,7 @@ def draw_run(
     end = max(curve.x[-1] for lines in panels.values() for curve in lines.values())
     seconds = {} if keys else _seconds_spent(run, axis)
     count = len(panels) + 1 if seconds else len(panels)
-    with drawing(path, count, columns_for(count)) as (figure, axes):
+    with drawing(path, count, columns_for(count), may_replace) as (figure, axes):
         figure.suptitle(_title(run))
         for panel, (title, lines) in zip(axes, panels.items(), strict=False):
             _draw_lines(panel, lines, allow_log_scale=not keys)

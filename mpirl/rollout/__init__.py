@@ -1,1 +1,1 @@
-"""Workers, exploration and test episodes."""
+"""This package steps environments: it holds workers, exploration and test episodes."""

@@ -1,4 +1,4 @@
-"""An environment as a learner sees it from behind a frozen recall."""
+"""An augmented environment adds to each observation what a frozen model infers from the episode."""
 
 from typing import Any
 
@@ -13,32 +13,40 @@ from mpirl.rollout.seeding import SeedDomain, seeded_rng
 
 
 class AugmentedEnv(FlatWrapper):
-    """It depends on the episode's seed and actions alone, so a resume can rebuild it."""
+    """An environment whose observations are extended by an `ObservationAugmenter`.
+
+    What it adds depends on the episode's seed and actions alone, so a resume can rebuild it.
+    """
 
     def __init__(self, inner: FlatEnv, policy_state: ObservationAugmenter) -> None:
         super().__init__(inner, policy_state.layout)
-        self._recall, self._device = policy_state, next(policy_state.parameters()).device
+        self._augmenter = policy_state
+        self._device = next(policy_state.parameters()).device
 
     def reset(self, seed: int, options: Options = None) -> None:
+        """Begin an episode, and clear the augmenter's state."""
         self.inner.reset(seed, options)
         self._rng = seeded_rng(seed, SeedDomain.LATENT)
-        self._memory = self._row(np.zeros(self._recall.size))
-        self._show(None)
+        self._hidden_state = self._row(np.zeros(self._augmenter.size))
+        self._observe(None)
 
     def step(self, action: np.ndarray) -> Step:
-        before, step = self.obs, self.inner_step(action)
-        self._show(step)
+        """Take an action, and return the transition with augmented observations."""
+        before = self.obs
+        step = self.inner_step(action)
+        self._observe(step)
         return step._replace(obs=before, next_obs=self.obs)
 
     @torch.no_grad()
-    def _show(self, step: Step | None) -> None:
+    def _observe(self, step: Step | None) -> None:
+        """Advance the augmenter's state by `step`, if there is one, and set `obs`."""
         with computing_with(TORCH):
-            if step is not None:  # never done: the last observation needs its memory too
+            if step is not None:  # never done: the last observation needs its state too
                 parts = step.obs, step.action, step.reward, step.next_obs, False
                 transition = Transition(*map(self._row, parts))
-                self._memory = self._recall.after(self._memory, transition, None)
-            noise = self._row(self._rng.standard_normal(self._recall.noise_size))
-            seen = self._recall.augmented(self._memory, self._row(self.inner.obs), noise)
+                self._hidden_state = self._augmenter.after(self._hidden_state, transition, None)
+            noise = self._row(self._rng.standard_normal(self._augmenter.noise_size))
+            seen = self._augmenter.augmented(self._hidden_state, self._row(self.inner.obs), noise)
         self.obs = seen[0].cpu().numpy()
 
     def _row(self, values: Any) -> Tensor:

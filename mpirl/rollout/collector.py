@@ -1,4 +1,4 @@
-"""The one loop that steps a rank's workers, for every algorithm that learns while it acts."""
+"""One loop steps a rank's workers, for every algorithm that learns while it acts."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

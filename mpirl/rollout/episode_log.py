@@ -1,4 +1,4 @@
-"""What a worker reports of its training episodes, to the logger and to its monitor file."""
+"""A worker reports its training episodes to the logger and to its monitor file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from mpirl.storage.state import State, Stateful
 
 
 class EpisodeLog(Stateful):
-    """The return, length and success of one worker's training episodes."""
+    """Tracks and logs the return, length and success of one worker's training episodes."""
 
     saved = (
         "episodes",
@@ -28,9 +28,10 @@ class EpisodeLog(Stateful):
     def __init__(
         self, env_name: str, action_size: int, info_keywords: Sequence[str], prefix: str = ""
     ) -> None:
-        """An earlier stage has a `prefix` for its keys, and no monitor file."""
+        """A stage before the last gives a `prefix` for its keys, and gets no monitor file."""
         self._prefix = prefix
-        self._env_name, self._info_keywords = env_name, tuple(info_keywords)
+        self._env_name = env_name
+        self._info_keywords = tuple(info_keywords)
         self._monitor_bytes: int | None = None
         self._action_sums = np.zeros((3, action_size))  # of 1, the action and its square
         self.episodes = self.length = 0
@@ -40,14 +41,18 @@ class EpisodeLog(Stateful):
         self.ended: list[tuple[float, int]] | None = None  # if set, it gets returns and lengths
 
     def open(self, path: Path) -> None:
+        """Open the monitor file, which gets a line for each episode of the last stage."""
         if not self._prefix:
             columns = self._info_keywords
             self._monitor = MonitorFile(path, self._env_name, columns, self._monitor_bytes)
 
     def begin_episode(self) -> None:
-        self.length, self.episode_return = 0, 0.0
+        """Start counting a new episode's length and return."""
+        self.length = 0
+        self.episode_return = 0.0
 
     def add(self, step: Step) -> None:
+        """Count one step, and log the episode if the step ends it."""
         self.length += 1
         self.episode_return += step.reward
         self._action_sums += step.action ** np.arange(3)[:, None]
@@ -61,21 +66,24 @@ class EpisodeLog(Stateful):
             self._end_episode(step)
 
     def take_action_sums(self) -> np.ndarray:
-        """The sums since the last call."""
-        sums, self._action_sums = self._action_sums, np.zeros_like(self._action_sums)
+        """Return the actions' count, sum and sum of squares since the last call, [3, size]."""
+        sums = self._action_sums
+        self._action_sums = np.zeros_like(self._action_sums)
         return sums
 
     def end_epoch(self, *, task_reports_success: bool) -> None:
-        """Count as failures the episodes that ended without a word on success, if others have."""
+        """Count episodes that reported no success as failures, if the task ever reports it."""
         if task_reports_success:
             logger.logkv_mean(f"{self._prefix}train/success_rate", 0.0, self._silent_episodes)
         self._silent_episodes = 0
 
     def close(self) -> None:
+        """Close the monitor file."""
         if self._monitor is not None:
             self._monitor.close()
 
     def state_dict(self) -> State:
+        """Return the counts, and the size to which a resume cuts the monitor file back."""
         if self._monitor is not None:
             self._monitor_bytes = self._monitor.size()
         return super().state_dict()

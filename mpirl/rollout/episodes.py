@@ -1,4 +1,4 @@
-"""The one loop that plays a whole episode: for tests, `eval`, `play`, `collect` and `cem`."""
+"""One loop plays whole episodes: for tests, `eval`, `play`, `collect` and `cem`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -22,9 +22,11 @@ class SteppedEnv(Protocol):
 
     obs: Any
 
-    def reset(self, seed: int, options: Options = None) -> None: ...
+    def reset(self, seed: int, options: Options = None) -> None:
+        """Begin an episode, and put its first observation in `obs`."""
 
-    def step(self, action: Any) -> Step: ...
+    def step(self, action: Any) -> Step:
+        """Take an action, update `obs` and return the transition."""
 
 
 class EpisodeCap(Stateful):
@@ -37,11 +39,13 @@ class EpisodeCap(Stateful):
     saved = ("endless",)
 
     def __init__(self, env: Env, given: int | None = None) -> None:
-        self.given, self._time_limit = given, declared_time_limit(env)
+        self.given = given
+        self._time_limit = declared_time_limit(env)
         self.endless = False
 
     @property
     def steps(self) -> int:
+        """The number of steps after which an episode is cut, by what is known so far."""
         if self.given is not None:
             return self.given
         if self.endless:
@@ -49,6 +53,7 @@ class EpisodeCap(Stateful):
         return max(ENDLESS_STEPS, self._time_limit or 0)
 
     def note_cut(self) -> None:
+        """Record that an episode was cut. Without a given cap, the environment is endless."""
         self.endless = self.given is None
 
     def explain(self, flag: str) -> str:
@@ -67,12 +72,13 @@ class EpisodeCap(Stateful):
         cap, so that the results do not depend on which rank played which.
         """
         while True:
-            was_endless, mine = self.endless, []
+            was_endless = self.endless
+            own_results = []
             for number in world.share(count):
-                mine.append(play(number))
+                own_results.append(play(number))
                 if self.endless != was_endless:
                     break
-            of_ranks = world.allgather((self.endless, mine))
+            of_ranks = world.allgather((self.endless, own_results))
             self.endless = any(endless for endless, _ in of_ranks)
             if self.endless == was_endless:
                 return [result for _, results in of_ranks for result in results]
@@ -89,8 +95,10 @@ class Episode:
         cap: EpisodeCap,
         policy: Policy | None = None,
     ) -> None:
-        """Reset `env`. A `policy` is told of each step, in case it remembers."""
-        self.env, self._cap, self._policy = env, cap, policy
+        """Reset `env`. A `policy` is told of each step, in case it keeps a state."""
+        self.env = env
+        self._cap = cap
+        self._policy = policy
         self.length = 0
         self.total_reward = 0.0
         self.success: float | None = None  # as long as no step has reported it
@@ -98,6 +106,7 @@ class Episode:
         env.reset(seed, options)
 
     def step(self, action: Any) -> Step:
+        """Take an action, update the scores, and note whether the episode is over."""
         step = self.env.step(action)
         self.length += 1
         self.total_reward += step.reward

@@ -1,4 +1,4 @@
-"""Test episodes: without exploration noise, seeded by their number, and shared among the ranks."""
+"""Test episodes have no exploration noise, are seeded by their number, and are split over ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,15 @@ VALUES_SCORED_AT_ONCE = 2**20  # of observations; bounds the memory that a long 
 
 
 def trial_length(driver: object) -> int:
-    """Return the number of episodes of one task over which a policy adapts. The last one counts."""
+    """Return the number of episodes in a trial, which is 1 unless the policy adapts.
+
+    In a trial, a policy plays one task several times. Only the last episode is scored.
+    """
     return driver.policy_state.episodes if isinstance(driver, Policy) and driver.policy_state else 1
 
 
 def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tuple[int, Options]:
-    """Return the seed and options of a test episode. Before a trial's first, the policy forgets."""
+    """Return a test episode's seed and options, and reset the policy if a trial begins."""
     trial, episode_in_trial = divmod(number, trial_length(policy))
     options = None
     if policy is not None:
@@ -53,6 +56,7 @@ class Tester:
     options: Options = None  # for every reset, in place of the choice of a task
 
     def begin(self, policy: Policy, number: int) -> Episode:
+        """Reset the environment for the test episode with this number, and return the episode."""
         seed, options = begin_episode(self.env.env, policy, self.seed, number)
         self.env.steps = 0
         return Episode(self.env, seed, self.options or options, self.cap, policy)
@@ -79,10 +83,14 @@ class Tester:
         return mean_scores(self.trials(policy, count, world, score))
 
     def _play(self, policy: Policy, number: int, score: StepScorer | None) -> Scores:
-        episode, means = self.begin(policy, number), Scores()
+        episode = self.begin(policy, number)
+        means = Scores()
         steps = episode.play(policy.act)
-        while chunk := list(islice(steps, max(VALUES_SCORED_AT_ONCE // self.env.layout.size, 1))):
-            for key, mean in (score(chunk) if score else {}).items():
+        chunk_size = max(VALUES_SCORED_AT_ONCE // self.env.layout.size, 1)
+        while chunk := list(islice(steps, chunk_size)):
+            if score is None:
+                continue
+            for key, mean in score(chunk).items():
                 earlier = means.get(key, mean)
                 means[key] = earlier + (mean - earlier) * len(chunk) / episode.length
         return episode.scores() | means

@@ -1,4 +1,7 @@
-"""How training actions are chosen. Row i of `obs` belongs to the worker with stream i."""
+"""An exploration strategy chooses the training actions of a rank's workers.
+
+Row i of `obs` belongs to the worker whose random generator is `rngs[i]`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,16 +14,20 @@ from torch import Tensor
 from mpirl.nets.actor_critic import Actor, GaussianActor
 
 Rngs = Sequence[np.random.Generator]
-Exploration = Callable[[Any, Tensor, Rngs], np.ndarray]  # (actor, obs, streams) -> actions
+Exploration = Callable[[Any, Tensor, Rngs], np.ndarray]  # (actor, obs, rngs) -> actions
 
 
 def standard_normal(rngs: Rngs, size: int) -> np.ndarray:
+    """Draw `size` standard normal values from each generator, shape [len(rngs), size]."""
     return np.stack([rng.standard_normal(size, np.float32) for rng in rngs])
 
 
 @dataclass(frozen=True)
 class GaussianNoise:
-    """Adds noise of deviation `noise_eps`; with probability `random_eps`, acts uniformly."""
+    """Explores with Gaussian noise of standard deviation `noise_eps` on the actor's actions.
+
+    With probability `random_eps`, it takes a uniformly random action instead.
+    """
 
     noise_eps: float
     random_eps: float = 0.0
@@ -35,19 +42,20 @@ class GaussianNoise:
 
 
 def sample_policy(actor: GaussianActor, obs: Tensor, rngs: Rngs) -> np.ndarray:
-    """Explore with the policy's own randomness."""
+    """Explore by sampling actions from the stochastic actor's own distribution."""
     noise = torch.from_numpy(standard_normal(rngs, actor.sizes[-1])).to(obs.device)
     return actor.sample(obs, noise)[0].cpu().numpy()
 
 
 @dataclass(frozen=True)
 class EpsilonGreedy:
-    """Takes a uniform choice with the chance that `epsilon` gives at the time."""
+    """Explores with a uniformly random discrete action, taken with probability `epsilon()`."""
 
     epsilon: Callable[[], float]
 
     def __call__(self, actor: Actor, obs: Tensor, rngs: Rngs) -> np.ndarray:
-        actions, epsilon = actor(obs).cpu().numpy(), self.epsilon()
+        actions = actor(obs).cpu().numpy()
+        epsilon = self.epsilon()
         for action, rng in zip(actions, rngs, strict=True):
             if rng.random() < epsilon:
                 action[:] = np.arange(len(action)) == rng.integers(len(action))

@@ -1,4 +1,4 @@
-"""Random streams. Each depends on the seed and on its purpose, never on the rank."""
+"""Each random generator depends on the run's seed and on what it is for, never on the rank."""
 
 from enum import IntEnum
 
@@ -8,6 +8,11 @@ FIRST_INSTANCE = "the start-up check"  # the name of the environment that is mad
 
 
 class SeedDomain(IntEnum):
+    """The uses of randomness in a run, each of which gets independent generators.
+
+    The values are part of the seeds, so changing one changes results.
+    """
+
     SHARED = 0
     WORKER = 1
     TEST = 2
@@ -21,11 +26,13 @@ class SeedDomain(IntEnum):
     LEARNER = 10  # the global generators, while a learner is built or updates
 
 
-def seeded_rng(seed: int, purpose: SeedDomain, *numbers: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *numbers)))
+def seeded_rng(seed: int, domain: SeedDomain, *numbers: int) -> np.random.Generator:
+    """Return the generator for one use of randomness. `numbers` single out, say, a worker."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(domain, *numbers)))
 
 
 def episode_seed(rng: np.random.Generator) -> int:
+    """Draw a seed for an environment's `reset`."""
     return int(rng.integers(2**31))  # some simulators take no more than a C int
 
 

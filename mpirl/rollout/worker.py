@@ -1,4 +1,4 @@
-"""A worker: one environment, one random generator, and one place for the steps that it takes."""
+"""A worker is one environment, one random generator, and one store for the steps that it takes."""
 
 from array import array
 from collections.abc import Callable
@@ -19,7 +19,7 @@ MAX_REPLAYED_STEPS = 100_000  # of an episode in progress; a longer one is not r
 
 
 class Experience(Protocol):
-    """Where a worker puts its steps: a replay buffer, or the store of a rollout."""
+    """The store in which a worker puts its steps: a replay buffer, or an on-policy rollout."""
 
     def add(self, step: Step) -> None:
         """Keep one more step."""
@@ -33,7 +33,10 @@ E = TypeVar("E", bound=Experience)
 
 
 class WorkerState(Stateful, Generic[T]):
-    """A worker without an environment, as in training from a dataset."""
+    """A worker's random generator and stored experience, without an environment.
+
+    Training from a dataset uses it as it is, and `Worker` adds the environment.
+    """
 
     saved: ClassVar[Declaration] = ("rng", "experience", "shaper_state")
 
@@ -45,7 +48,9 @@ class WorkerState(Stateful, Generic[T]):
         shaper_state: dict[str, Any] | None = None,
     ) -> None:
         """`shaper_state` is what reward shapers keep for this worker, to be saved with it."""
-        self.index, self.experience, self.rng = index, experience, rng
+        self.index = index
+        self.experience = experience
+        self.rng = rng
         self.shaper_state = shaper_state or {}
 
     def start(self, folder: Path) -> bool:
@@ -75,7 +80,9 @@ class Worker(WorkerState[E]):
     ) -> None:
         """With `shares_simulator`, tests and other stages use the worker's simulator too."""
         super().__init__(index, experience, rng, shaper_state)
-        self.env, self.log, self._choose_options = env, log, choose_options
+        self.env = env
+        self.log = log
+        self._choose_options = choose_options
         self._shares_simulator = shares_simulator
         self._resets_seen = 0  # the process's count of resets after this worker's last
         self._has_warned = False
@@ -84,7 +91,7 @@ class Worker(WorkerState[E]):
         self.options: Options = None  # of the reset that began the episode in progress
 
     def start(self, folder: Path) -> bool:
-        """Begin the first episode, or rebuild a saved one. False if that had to be given up."""
+        """Begin the first episode, or rebuild a saved one. Return false if rebuilding failed."""
         self.log.open(folder / f"{self.index}.0.monitor.csv")
         saved_seed = self._episode_seed
         is_rebuilt = saved_seed is not None and self._rebuild_episode(saved_seed)
@@ -108,6 +115,7 @@ class Worker(WorkerState[E]):
             self._begin_episode()
 
     def step(self, action: np.ndarray) -> None:
+        """Take one action, store and log the step, and begin a new episode if this one ends."""
         action = action.astype(np.float32)
         step = self.env.step(action)
         self.experience.add(step)
@@ -118,6 +126,7 @@ class Worker(WorkerState[E]):
             self._begin_episode()
 
     def state_dict(self) -> State:
+        """Return the worker's state, with the actions that rebuild the episode in progress."""
         return super().state_dict() | {
             "actions": to_stored(np.array(self._actions, dtype=np.float32)),
             "obs": to_stored(self.env.obs),
@@ -126,9 +135,11 @@ class Worker(WorkerState[E]):
         }
 
     def load_state_dict(self, state: State) -> None:
+        """Restore what `state_dict` returned. The simulator catches up only in `start`."""
         super().load_state_dict(state)
         self._actions = array("f", state["actions"].numpy().tobytes())
-        self.env.obs, self.env.steps = state["obs"].numpy().copy(), state["steps"]
+        self.env.obs = state["obs"].numpy().copy()
+        self.env.steps = state["steps"]
         self.options = state["options"]
 
     def _begin_episode(self) -> None:
@@ -144,12 +155,15 @@ class Worker(WorkerState[E]):
         self._resets_seen = Boundary.resets
 
     def _rebuild_episode(self, seed: int) -> bool:
+        """Repeat the episode's actions from its seed, and tell whether it is as it was."""
         if self.log.length > MAX_REPLAYED_STEPS:
             return False
-        expected, steps = self.env.obs, self.env.steps
+        expected = self.env.obs
+        steps = self.env.steps
         self._reset(seed)
         actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
-        replayed_return, ended = 0.0, False
+        replayed_return = 0.0
+        ended = False
         for step in map(self.env.step, actions):
             replayed_return += step.reward
             if ended := step.ends_episode:

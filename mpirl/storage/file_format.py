@@ -1,4 +1,4 @@
-"""Versioned files of tensors and plain data. Reading one runs no code."""
+"""Policies and checkpoints are versioned files of tensors and plain data. Reading runs no code."""
 
 import zipfile
 from collections.abc import Callable, Mapping
@@ -15,18 +15,22 @@ from mpirl.memory import TooLargeError, reserve
 
 
 class DamagedFileError(UsageError):
-    """A file that is missing, cut short, altered or of another kind."""
+    """A file is missing, cut short, altered or of another kind than expected."""
 
 
 @dataclass(frozen=True)
 class FileFormat:
-    """A kind of file. `upgrades[v]` changes content of version v, in place, into version v + 1."""
+    """A kind of stored file, which writes its current version and reads all earlier ones.
+
+    `upgrades[v]` changes content of version v, in place, into version v + 1.
+    """
 
     name: str
     version: int
     upgrades: Mapping[int, Callable[[dict[str, Any]], None]] = field(default_factory=dict)
 
     def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
+        """Write `content` with the format's name and version, whole or not at all."""
         with replacing(path, may_replace) as file:
             torch.save({"format": self.name, "version": self.version, **content}, file)
 
@@ -34,7 +38,9 @@ class FileFormat:
         """Return the content in the present format. Its tensors are mapped from the file."""
         try:
             with zipfile.ZipFile(path) as archive:  # torch does not check the checksums
-                packed = [m for m in archive.infolist() if m.compress_type != zipfile.ZIP_STORED]
+                packed = [
+                    part for part in archive.infolist() if part.compress_type != zipfile.ZIP_STORED
+                ]
                 if packed:  # which cannot be mapped; mpirl writes none
                     reserve(sum(member.file_size for member in packed), "its unpacked contents")
                 if archive.testzip() is not None:
@@ -46,10 +52,8 @@ class FileFormat:
             raise DamagedFileError(f"the {self.name} {path} does not exist") from error
         except Exception as error:  # damage surfaces as nearly any kind of exception
             # A fault of the machine may pass. A damaged offset, though, fails as an invalid seek.
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
-                None,
-                EINVAL,
-            ):
+            is_system_error = getattr(error, "errno", None) not in (None, EINVAL)
+            if is_system_error or isinstance(error, MemoryError):
                 raise UsageError(f"cannot read {path}: {one_line(error)}") from error
             raise DamagedFileError(f"{path} is truncated, damaged or no {self.name}") from error
         if not isinstance(content, dict) or content.get("format") != self.name:

@@ -1,1 +1,1 @@
-"""From options to a finished run: settings, the run folder, the loop and its checkpoints."""
+"""This package carries out one launch of a run: its folder, the loop and the checkpoints."""

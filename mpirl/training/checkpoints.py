@@ -1,4 +1,4 @@
-"""Checkpoints on disk: a numbered folder with one file for the learner and one per worker."""
+"""A checkpoint on disk is a numbered folder with one file for the learner and one per worker."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from mpirl.storage.state import State
 CHECKPOINT_FILE = FileFormat(
     "mpirl checkpoint file", version=2, upgrades={1: checkpoint_from_format_1}
 )
-KEPT = 2
+KEPT = 2  # the number of checkpoints that stay on disk
 _LEARNER = "learner.pt"
 
 
@@ -28,7 +28,7 @@ def _worker_file(index: int) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The states that were read from one numbered folder."""
+    """A checkpoint as it was read from disk: the learner's state and that of some workers."""
 
     path: Path
     learner: State
@@ -40,11 +40,15 @@ class Checkpoints:
     """Saves a run's checkpoints, keeps the last ones and finds the newest that is whole."""
 
     def __init__(self, run_folder: Path, world: World) -> None:
-        self.folder, self._world = run_folder / "checkpoints", world
+        self.folder = run_folder / "checkpoints"
+        self._world = world
         self._damaged: list[Path] = []
 
     def save(self, learner: State, workers: Mapping[int, State]) -> None:
-        """The checkpoint gets its name only once every rank's files are on disk. Collective."""
+        """Write a new checkpoint, and remove outdated ones. Collective.
+
+        The checkpoint gets its number only once every rank's files are on disk.
+        """
         world = self._world
         number = 1 + max((int(path.name) for path in self._listed()), default=0)
         # A new name each time, so that no host has cached what an earlier job left under it.
@@ -72,11 +76,17 @@ class Checkpoints:
         world.barrier()
 
     def newest(self, workers: Iterable[int]) -> Checkpoint | None:
-        """The newest checkpoint that is whole on all ranks; None if none was made. Collective."""
-        world, workers = self._world, list(workers)
+        """Read the newest checkpoint that is whole on all ranks, if there is one. Collective.
+
+        `workers` are the indices of the workers whose states this rank needs.
+        """
+        world = self._world
+        workers = list(workers)
         skipped: list[str] = []
         for path in reversed(self._listed()):
-            checkpoint, damage, refusal = None, None, None
+            checkpoint = None
+            damage = None
+            refusal = None
             try:
                 states = {index: self._read(path / _worker_file(index)) for index in workers}
                 notes = [f"{line}; used the older {path}" for line in skipped]
@@ -97,7 +107,7 @@ class Checkpoints:
         return None
 
     def _listed(self) -> list[Path]:
-        """Oldest first, as rank 0 sees them. Collective."""
+        """List the numbered folders as rank 0 sees them, oldest first. Collective."""
         found = (path for path in self.folder.glob("*") if path.name.isdecimal())
         return self._world.broadcast_object(sorted(found, key=lambda path: int(path.name)))
 
@@ -106,6 +116,7 @@ class Checkpoints:
             return CHECKPOINT_FILE.read(path)["state"]
 
     def _publish(self, unfinished: Path, final: Path) -> None:
+        """Give a finished checkpoint its number, and remove all but the newest whole ones."""
         _sync_folder(unfinished)
         unfinished.rename(final)
         _sync_folder(self.folder)
@@ -124,8 +135,9 @@ class Checkpoints:
 def read_newest_checkpoint(run_folder: Path, workers: Iterable[int] = ()) -> Checkpoint | None:
     """Read a run's newest whole checkpoint without MPI, and name on stderr any that was skipped."""
     checkpoint = Checkpoints(run_folder, World(None)).newest(workers)
-    for note in checkpoint.notes if checkpoint else ():
-        print(f"note: {note}", file=sys.stderr)
+    if checkpoint is not None:
+        for note in checkpoint.notes:
+            print(f"note: {note}", file=sys.stderr)
     return checkpoint
 
 

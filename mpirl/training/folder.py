@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, and the policies in it."""
+"""These functions decide which run may use a folder, and keep the policy files in it."""
 
 import itertools
 import os
@@ -65,7 +65,7 @@ def require_no_sweep(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Make and lock the folder. One made for a run that is then refused goes again."""
+    """Make and lock a run folder for the block. A new one is removed again if it stays empty."""
     require_no_sweep(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,10 +73,12 @@ def claimed(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if is_new and [path.name for path in folder.rglob("*") if path.is_file()] == [
-                LOCK_FILE
-            ]:
+            if is_new and _holds_only_its_lock(folder):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _holds_only_its_lock(folder: Path) -> bool:
+    return [path.name for path in folder.rglob("*") if path.is_file()] == [LOCK_FILE]
 
 
 def experiment_settings(settings: Settings) -> list[str]:
@@ -89,8 +91,9 @@ def experiment_settings(settings: Settings) -> list[str]:
 
 
 def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, Any]]:
-    """Old and new values of the settings that would alter the experiment in `folder`."""
-    old, new = read_config(folder / PARAMS), plain(settings)
+    """Return the old and new value of each setting that alters the experiment in `folder`."""
+    old = read_config(folder / PARAMS)
+    new = plain(settings)
     fixed = experiment_settings(settings)
     # A setting that is newer than the run has a default that does what the run did.
     return {name: (old[name], new[name]) for name in fixed if old.get(name, new[name]) != new[name]}
@@ -118,7 +121,10 @@ def require_usable(folder: Path, settings: Settings) -> None:
 
 
 def set_results_aside(folder: Path) -> Path | None:
-    """Clear the way for a run that has no checkpoint and starts again. Nothing is deleted."""
+    """Move the results of a run that has no checkpoint into a subfolder, and return that.
+
+    The run then starts again, and nothing is deleted. Return None if there is nothing to move.
+    """
     results = _results(folder)
     if not results or not (folder / PARAMS).exists():
         return None
@@ -131,26 +137,37 @@ def set_results_aside(folder: Path) -> Path | None:
 
 
 class PolicyFiles(Stateful):
-    """Keeps the latest, the best and the numbered policies. Only the writer touches files."""
+    """Writes a run's latest, best and numbered policy files.
+
+    Every rank tracks the best policy, but only the one with `is_writer` touches files.
+    """
 
     saved = ("_best_score", "_best")
 
     def __init__(self, folder: Path, interval: int, *, is_writer: bool) -> None:
-        self._folder, self._interval, self._is_writer = folder, interval, is_writer
+        self._folder = folder
+        self._interval = interval
+        self._is_writer = is_writer
         self._best_score: list[float] = []
         self._best: dict[str, Any] = {}
 
     def forget_best(self) -> None:
+        """Drop the best score, so that the next policy becomes the best."""
         self._best_score = []
 
     def add(self, policy: Policy | None, epoch: int, scores: Scores) -> None:
-        """The best has the highest success rate, then the highest return, then came last."""
+        """Save an epoch's policy as the latest, and as the best or a numbered one if due.
+
+        The best has the highest success rate, then the highest return, then came last.
+        """
         if policy is None:
             return
         score = [scores.get("success_rate", 0.0), scores.get("return", 0.0)]
-        snapshot, names = policy.snapshot(), [LATEST_POLICY]
+        snapshot = policy.snapshot()
+        names = [LATEST_POLICY]
         if score >= self._best_score:
-            self._best_score, self._best = score, snapshot
+            self._best_score = score
+            self._best = snapshot
             names.append(BEST_POLICY)
         if self._interval and epoch % self._interval == 0:
             names.append(f"policy_{epoch}.pt")

@@ -1,4 +1,4 @@
-"""Fits torch to the ranks' cores, devices and instructions."""
+"""These functions fit torch to the ranks' cores, devices and instruction sets."""
 
 import os
 
@@ -12,12 +12,13 @@ from mpirl.mpi.world import World
 
 
 def choose_threads(world: World) -> int:
-    """The rank's share of the cores, or fewer if OMP_NUM_THREADS says so."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(world.cores, int(asked) or world.cores) if asked.isdecimal() else world.cores
+    """Return the number of torch threads: the rank's cores, or OMP_NUM_THREADS if that is less."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    return min(world.cores, int(requested) or world.cores) if requested.isdecimal() else world.cores
 
 
 def choose_device(name: str, world: World) -> torch.device:
+    """Return the device that this rank computes on. A node's ranks take its GPUs in turn."""
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -36,32 +37,37 @@ def gpu_memory(device: torch.device, world: World) -> int | None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether there are instructions for it. Emulated, it is slower than float32."""
+    """Tell whether the device has bfloat16 instructions. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def shared_isas(world: World) -> tuple[str, ...]:
-    """The kernels' instruction sets that every rank has. Collective."""
+    """Return the instruction sets of the C kernels that every rank can run. Collective."""
     return min(world.allgather(accel.usable_isas()), key=len)  # each list extends the shorter
 
 
 def choose_backend(
     wanted: str, precision: str, device: torch.device, world: World
 ) -> ComputeBackend:
-    """The fastest that every rank has, within the settings kernels and precision. Collective."""
-    paths = shared_isas(world) if device.type == "cpu" else ()
-    everywhere = all(world.allgather(has_bfloat16(device)))
-    bfloat16 = precision == "bf16" or (precision == "auto" and everywhere)
-    offers = [ComputeBackend(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)]
-    offers = [offer for offer in offers if offer.isa in paths]
-    for offer in [*offers, ComputeBackend("torch", bfloat16)]:
-        if wanted in ("auto", offer.kernels) and precision in ("auto", offer.precision):
-            return offer
+    """Return the fastest compute backend that every rank can run. Collective.
+
+    `wanted` and `precision` are the settings `kernels` and `precision`, which narrow the choice.
+    """
+    isas = shared_isas(world) if device.type == "cpu" else ()
+    all_have_bfloat16 = all(world.allgather(has_bfloat16(device)))
+    bfloat16 = precision == "bf16" or (precision == "auto" and all_have_bfloat16)
+    candidates = [
+        ComputeBackend(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)
+    ]
+    candidates = [candidate for candidate in candidates if candidate.isa in isas]
+    for candidate in [*candidates, ComputeBackend("torch", bfloat16)]:
+        if wanted in ("auto", candidate.kernels) and precision in ("auto", candidate.precision):
+            return candidate
     raise shared(
         UsageError(
             f"kernels={wanted} with precision={precision} cannot run on every rank; they share "
-            f"{', '.join([*paths, 'torch'])} (see mpirl doctor)"
+            f"{', '.join([*isas, 'torch'])} (see mpirl doctor)"
         )
     )

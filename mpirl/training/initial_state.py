@@ -1,4 +1,4 @@
-"""Where a run's first state comes from: its own checkpoint, another run, or a policy file."""
+"""A run's first state comes from its own checkpoint, from another run or from a policy file."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,8 +16,12 @@ from mpirl.training.loop import Loop
 
 
 def load_first_state(loop: Loop) -> State | None:
-    """Changes no file. For a resumed run, returns the logger's state. Collective."""
-    settings, notes = loop.settings, loop.job.notes
+    """Resume, fork or load a policy, as the settings ask. No file changes. Collective.
+
+    Return the logger's saved state if the run was resumed, and otherwise None.
+    """
+    settings = loop.settings
+    notes = loop.job.notes
     checkpoint = loop.checkpoints.newest(loop.job.hosted) if settings.resume else None
     if checkpoint is not None:
         with together(loop.world):
@@ -36,9 +40,12 @@ def load_first_state(loop: Loop) -> State | None:
 
 
 def _start_from_policy(loop: Loop, path: str) -> None:
-    stage, policy = loop.stages[-1], load_policy(path)
+    """Give the last stage the weights of a policy file, which must fit its networks."""
+    stage = loop.stages[-1]
+    policy = load_policy(path)
     assert stage.policy is not None
-    theirs, ours = policy.describe(), stage.policy.describe()
+    theirs = policy.describe()
+    ours = stage.policy.describe()
     for part in ours:
         if theirs[part] != ours[part]:
             raise UsageError(
@@ -49,8 +56,12 @@ def _start_from_policy(loop: Loop, path: str) -> None:
 
 
 def _fork(loop: Loop, source: Path) -> list[str]:
-    """Old worker j leaves its transitions to new worker j mod W."""
-    world, workers = loop.world, loop.settings.workers
+    """Start from the checkpoint of the run in `source`, and return notes for the user. Collective.
+
+    With W new workers, old worker j leaves its transitions to new worker j mod W.
+    """
+    world = loop.world
+    workers = loop.settings.workers
     with together(world):
         old_workers = read_config(source).get("workers", 0)
         changed = changed_settings(source, loop.settings)

@@ -25,7 +25,9 @@ WATCH_SECONDS = 15.0
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    path, host = folder / LOCK_FILE, socket.gethostname()
+    """Hold the lock of a run folder for the block, or refuse if another job has it."""
+    path = folder / LOCK_FILE
+    host = socket.gethostname()
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,6 +55,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _require_abandoned(path: Path, flock_covers: str) -> None:
+    """Refuse a lock whose counter still moves, unless `flock` has ruled on its holder's host."""
     seen = _read(path)
     if seen and seen.split()[0] != flock_covers:
         deadline = time.monotonic() + WATCH_SECONDS
@@ -63,6 +66,7 @@ def _require_abandoned(path: Path, flock_covers: str) -> None:
 
 
 def _renew(path: Path, holder: str, released: threading.Event) -> None:
+    """Advance the lock's counter until it is released, and end the job if another took it."""
     for count in itertools.count(1):
         if released.wait(RENEW_SECONDS):
             return
@@ -73,12 +77,12 @@ def _renew(path: Path, holder: str, released: threading.Event) -> None:
 
 
 def _read(path: Path) -> str:
-    """Opened anew each time, since that is when NFS looks for changes."""
+    """Read the lock file. It is opened anew each time, since that is when NFS looks for changes."""
     return path.read_text(errors="replace").strip()
 
 
 def _write(path: Path, holder: str, count: int) -> None:
-    """In place and at a fixed length, so that it is never seen empty and needs no free space."""
+    """Rewrite the lock file in place, so that it is never seen empty and needs no free space."""
     with reporting_full_disk(path), path.open("r+") as file:
         file.write(f"{holder} {count}".ljust(320))
 

@@ -1,4 +1,4 @@
-"""baselines' `--play`: watch the policy after training."""
+"""`--play` shows the policy after training, as in baselines."""
 
 from dataclasses import replace
 
@@ -12,7 +12,9 @@ from mpirl.policy.policy import Policy
 
 
 def play(job: Job, policy: Policy) -> None:
-    settings, tester = job.settings, job.envs.tester
+    """Play `play_episodes` test episodes, in a window if possible, and print their returns."""
+    settings = job.settings
+    tester = job.envs.tester
     if has_display() and "human" in tester.env.env.metadata.get("render_modes", ()):
         kwargs = settings.env_kwargs | settings.eval_env_kwargs | {"render_mode": "human"}
         tester = replace(tester, env=job.envs.factory.make(kwargs, "a played episode"))

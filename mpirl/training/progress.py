@@ -1,4 +1,4 @@
-"""A progress bar with the time left, when somebody is watching."""
+"""A progress bar shows a stage's time left, if the output goes to a terminal."""
 
 import os
 import sys
@@ -17,7 +17,10 @@ _SHOWN = ("test/success_rate", "test/return")
 
 
 def on_a_terminal() -> bool:
-    """A launcher gives its ranks pipes or terminals of its own, so its output decides."""
+    """Tell whether the job's output goes to a terminal.
+
+    An MPI launcher gives its ranks pipes or terminals of its own, so its output decides.
+    """
     for parent in psutil.Process().parents():
         if parent.name().startswith(_LAUNCHERS):
             return os.path.realpath(f"/proc/{parent.pid}/fd/1").startswith(("/dev/pts", "/dev/tty"))
@@ -26,7 +29,7 @@ def on_a_terminal() -> bool:
 
 @contextmanager
 def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function to call with the latest row."""
+    """Show a stage's progress on rank 0. Yield a function to call with the latest log row."""
     shown = [stage.job.prefix + key for key in _SHOWN]
     with tqdm(
         total=stage.budget,

@@ -32,7 +32,9 @@ class SavePath:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         assert settings.save_path is not None
-        self._path, self._folder, self._settings = Path(settings.save_path), folder, settings
+        self._path = Path(settings.save_path)
+        self._folder = folder
+        self._settings = settings
         self._is_resumed = settings.resume and (folder / PARAMS).exists()
         self._is_latest_policy = _located(self._path) == _located(folder / LATEST_POLICY)
         values = plain(settings)
@@ -74,7 +76,9 @@ class SavePath:
         POLICY_FILE.write(self._path, content | {_MADE_BY: record}, self._is_own)
 
     def _what_would_be_lost(self) -> str | None:
-        path, folder = _located(self._path), self._folder.resolve()
+        """Say what writing to the path would destroy, or return None if it is harmless."""
+        path = _located(self._path)
+        folder = self._folder.resolve()
         if path.is_relative_to(folder) and belongs_to_run(path.relative_to(folder)):
             return "is a name that the run needs for its own files"
         if not os.path.lexists(path):
@@ -84,7 +88,7 @@ class SavePath:
                 return f"is also the run's {name}, which is never replaced"
         if self._is_own(path):
             return None
-        return "holds another run's policy" if _read_policy(path) else "exists and is no policy"
+        return "holds another run's policy" if _read_policy(path) else "exists and is not a policy"
 
     def _inputs(self) -> dict[str, Path]:
         """Return the paths that the run reads, by the names of their settings."""
@@ -100,7 +104,8 @@ class SavePath:
         if _MADE_BY not in content:  # as in the files of the first release
             latest = _read_policy(self._folder / LATEST_POLICY)
             return latest is not None and _equal_weights(content["weights"], latest["weights"])
-        record, budget = content[_MADE_BY], self._settings.num_timesteps
+        record = content[_MADE_BY]
+        budget = self._settings.num_timesteps
         # A setting that is newer than the file has a default that does what that run did.
         shared = record["experiment"].keys() & self._experiment.keys()
         if any(record["experiment"][name] != self._experiment[name] for name in shared):

@@ -130,3 +130,19 @@ def test_the_command_says_one_line_and_loads_neither_torch_nor_mpi(tmp_path, mpi
     said = [line for line in result.stderr.splitlines() if not line.startswith("import time")]
     assert (result.returncode, len(said)) == (2, 1)
     assert not re.search(r"\| +(torch|mpi4py)\b", result.stderr)
+
+
+def test_a_file_that_takes_the_default_name_during_drawing_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "progress.csv").write_text("total/steps,test/return\n0,1\n10,2\n")
+    theirs = tmp_path / "progress.png"
+    savefig = Figure.savefig
+
+    def savefig_while_the_user_writes(figure, *args, **kwargs):
+        theirs.write_bytes(b"a photo")
+        savefig(figure, *args, **kwargs)
+
+    monkeypatch.setattr(Figure, "savefig", savefig_while_the_user_writes)
+    with pytest.raises(UsageError, match=r"so this one is .*progress-2\.png"):
+        plot.main([str(tmp_path)])
+    assert theirs.read_bytes() == b"a photo"
+    assert (tmp_path / "progress-2.png").read_bytes().startswith(b"\x89PNG")

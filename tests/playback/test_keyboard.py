@@ -19,7 +19,7 @@ from PIL import ImageGrab
 
 from mpirl import UsageError
 from mpirl.datasets.files import load_episodes
-from mpirl.playback.keyboard import Axes, Joystick, keyboard_for
+from mpirl.playback.keyboard import AxisKeys, JoystickKeys, keyboard_for
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_the_fetch_gripper_is_seen_to_move(display):
 
 def test_tab_reaches_the_further_dimensions_of_any_box():
     low, high = np.float32([[0.5] * 4, [-np.inf] * 4]), np.float32([[2] * 4, [np.inf] * 4])
-    axes = Axes(gymnasium.spaces.Box(low, high), [])
+    axes = AxisKeys(gymnasium.spaces.Box(low, high), [])
     assert axes.action({"left", "up"}, True).tolist() == [[0.5, 2, 0.5, 0.5], [0] * 4]
     axes.press("tab")
     assert axes.legend()[0] == ("left / right", "action 6  - / +")
@@ -134,7 +134,7 @@ def test_tab_reaches_the_further_dimensions_of_any_box():
 
 
 def test_a_joystick_takes_the_fullest_action_that_the_game_has():
-    joystick = Joystick(["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE"])
+    joystick = JoystickKeys(["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE"])
     chords = [set(), {"left"}, {"right", "space"}, {"up", "right"}]
     assert [joystick.action(held, True) for held in chords] == [0, 3, 4, 2]
 

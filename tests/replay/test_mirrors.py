@@ -73,7 +73,7 @@ def test_each_mirror_takes_half_of_the_rows_whole():
 @pytest.mark.parametrize(
     ("mirror", "message"),
     [
-        ({"vectors": [2]}, "the observation has 2 values, so it has no place 2"),
+        ({"vectors": [2]}, "the observation has 2 values, so it has no index 2"),
         ({"action": [5]}, "the action has 2 values"),
         ({"vector": [0]}, "mirrors=.* is not valid"),
         ({"swapped": [[0]]}, "mirrors=.* is not valid"),
@@ -97,12 +97,12 @@ def target(**kwargs):
     ("alg", "task", "mirror", "message"),
     [
         ("dqn", {}, {"action": [0, 1]}, "a Discrete action has no negative"),
-        ("td3", target(low=[-1], high=[3]), {"action": [0]}, "place 0 of the action has the bo"),
+        ("td3", target(low=[-1], high=[3]), {"action": [0]}, "index 0 of the action has the bo"),
         ("td3", target(low=[0, 0], high=[1, 2]), {"swapped_actions": [[0, 1]]}, "RescaleAction"),
-        ("td3", target(observations="discrete"), {"vectors": [1]}, "place 1 .* is 0 or 1"),
+        ("td3", target(observations="discrete"), {"vectors": [1]}, "index 1 .* is 0 or 1"),
         ("td3", target(observations="nested"), {"positions": [5], "plane": 0.4}, "5 .* is 0 or 1"),
-        ("td3", target(observations="nested"), {"swapped": [[0, 6]]}, "place 0 .* is 0 or 1"),
-        ("td3", target(observations="image"), {"vectors": [3]}, "place 3 .* lies outside"),
+        ("td3", target(observations="nested"), {"swapped": [[0, 6]]}, "index 0 .* is 0 or 1"),
+        ("td3", target(observations="image"), {"vectors": [3]}, "index 3 .* lies outside"),
     ],
 )
 def test_a_mirror_that_leaves_the_spaces_is_refused(alg, task, mirror, message, tmp_path):

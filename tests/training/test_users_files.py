@@ -77,7 +77,7 @@ def test_save_path_never_replaces_what_is_no_policy(other, tmp_path):
     os.symlink("an unmounted disk", "link")
     os.mkfifo("pipe")
     for name in ("notes", "learner.pt", "link", "pipe"):
-        assert_refused("exists and is no policy", tmp_path, save_path=name)
+        assert_refused("exists and is not a policy", tmp_path, save_path=name)
 
 
 @pytest.mark.parametrize(
