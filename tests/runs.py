@@ -1,9 +1,11 @@
 """Tiny runs, and ways to compare what they leave."""
 
 import csv
+import importlib.metadata
 import json
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import ANY, patch
 
@@ -22,6 +24,9 @@ from mpirl.playback.episodes import DrivenEpisode
 from mpirl.rollout.episodes import EpisodeCap
 from mpirl.training.checkpoints import CHECKPOINT_FILE
 from mpirl.training.loop import Loop
+
+# Reading the packages' versions for params.json would take a sixth of each tiny run.
+importlib.metadata.version = cache(importlib.metadata.version)
 
 TINY = {
     "env": "toy_envs:PointGoal-v0",

@@ -1,5 +1,10 @@
 """What every algorithm in the registry must do. A new one inherits all of it."""
 
+from collections import defaultdict
+from functools import cache, partial
+from itertools import product
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -56,6 +61,13 @@ EXPORTED_ALIKE = {
     *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
     *("ddpg_bd", "maddpg_r", "maddpg_rae", "maddpg_bd"),
 }
+# One of each family. The resume in a single process is quick for all entries.
+ONE_OF_EACH_FAMILY = {"ddpg", "td3 offline", "icm", "cem", "follow_object", "pearl"}
+# Their updates are made of the learners of other algorithms.
+UPDATED_ALIKE = {
+    *("icm", "ppo_bd", "ddpg_bd", "maddpg_r", "follow_object", "follow_object fixed", "np_rl")
+}
+EXHAUSTIVE = pytest.mark.exhaustive
 UNCAPTURED = {"cem", "bc", "dynamics", "td3 offline"}
 every_entry = pytest.mark.parametrize("entry", ENTRIES)
 
@@ -103,55 +115,93 @@ def assert_close(a, b, *, same_ranks):
 
 
 @pytest.fixture(scope="module")
-def layouts(tmp_path_factory):
-    """Four workers on 1 to 3 ranks, which host unequal shares, and `her` on 4 too."""
-    root = tmp_path_factory.mktemp("layouts")
+def alone(tmp_path_factory):
+    """A function that gives the folder of an entry's run with four workers in this process."""
+    root = tmp_path_factory.mktemp("alone")
+    return cache(lambda entry: run_four_workers(root / entry, entry).path)
 
-    def train_all(ranks):
+
+@pytest.fixture(scope="module")
+def spread_runs(request, tmp_path_factory):
+    """The runs of four workers that the selected tests need, in one launch for each `ranks`."""
+    root, needed = tmp_path_factory.mktemp("spread"), defaultdict(dict)
+    for test in request.session.items:
+        if test.path == request.path and "spread_runs" in test.fixturenames:
+            entry, ranks = test.callspec.params["entry"], test.callspec.params["ranks"]
+            resumes = "resumed" in test.fixturenames
+            needed[ranks][entry] = needed[ranks].get(entry) or resumes
+
+    def train(folder, entries):
         live = {}
-        for entry in ENTRIES if ranks < 4 else ["her"]:
-            stage = run_four_workers(root / f"{entry}-{ranks}", entry, train=last_stage)
+        for entry, resumes in entries.items():
+            stage = run_four_workers(folder / entry, entry, train=last_stage)
             acting = as_vector(stage.policy and stage.policy.snapshot()["weights"])
             live[entry] = np.concatenate([learned_weights(to_stored(stage)), acting])
-            if ranks == 2:
-                broken = root / f"{entry}-broken"
+            if resumes:
+                broken = folder / f"{entry} resumed"
                 assert not run_four_workers(broken, entry, callback=stop_at_epoch(2)).finished
                 mpirl.train(log_path=broken, resume=True)
         return live
 
-    train_all(1)
-    return root, {n: mpirl.launch(lambda n=n: train_all(n), n, timeout=500) for n in (2, 3, 4)}
+    runs = {}
+    for ranks, entries in needed.items():
+        folder = root / str(ranks)
+        results = mpirl.launch(partial(train, folder, entries), ranks, timeout=500)
+        for entry in entries:
+            live = [result[entry] for result in results]
+            runs[entry, ranks] = SimpleNamespace(folder=folder / entry, weights_by_rank=live)
+    return runs
 
 
-@every_entry
-def test_layouts_agree(entry, layouts):
-    alone = layouts[0] / f"{entry}-1"
-    assert saved(alone)["stages"][-1]["updates"] >= (200 if entry == "her" else 3)
-    for ranks in (ranks for ranks, results in layouts[1].items() if entry in results[0]):
-        assert_close(layouts[0] / f"{entry}-{ranks}", alone, same_ranks=False)
+@pytest.fixture
+def spread(spread_runs, entry, ranks):
+    """A run's `folder`, and the `weights_by_rank` that its ranks held in memory at the end."""
+    return spread_runs[entry, ranks]
 
 
-def test_cem_gives_the_same_bits_on_one_two_and_three_ranks(layouts):
-    alone, *spread = (weights(layouts[0] / f"cem-{ranks}") for ranks in (1, 2, 3))
-    np.testing.assert_array_equal(spread, [alone, alone])
+@pytest.fixture
+def resumed(spread, entry):
+    """The folder of the same run, stopped once and resumed."""
+    return spread.folder.with_name(f"{entry} resumed")
 
 
-@every_entry
-def test_ranks_stay_synced(entry, layouts):
-    for ranks in (2, 3, 4) if entry == "her" else (2, 3):
-        first, *others = (live[entry] for live in layouts[1][ranks])
-        np.testing.assert_array_equal(others, [first] * (ranks - 1))
+def layouts(cases, quick=ENTRIES):
+    """Parametrize by entry and ranks. Three ranks host unequal shares, so those tests are quick."""
+    return pytest.mark.parametrize(
+        ("entry", "ranks"),
+        [pytest.param(e, n, marks=() if n == 3 and e in quick else EXHAUSTIVE) for e, n in cases],
+    )
 
 
-@every_entry
-def test_a_resume_on_two_ranks_equals_an_unbroken_run(entry, layouts):
-    assert_same_files(layouts[0] / f"{entry}-broken", layouts[0] / f"{entry}-2")
+EVERY_LAYOUT = [*product(ENTRIES, (2, 3)), ("her", 4)]
+
+
+@layouts(EVERY_LAYOUT)
+def test_layouts_agree(entry, alone, spread):
+    assert saved(alone(entry))["stages"][-1]["updates"] >= (200 if entry == "her" else 3)
+    assert_close(spread.folder, alone(entry), same_ranks=False)
+
+
+@layouts([("cem", 2), ("cem", 3)])
+def test_cem_gives_the_same_bits_on_any_ranks(entry, alone, spread):
+    np.testing.assert_array_equal(weights(spread.folder), weights(alone(entry)))
+
+
+@layouts(EVERY_LAYOUT)
+def test_ranks_stay_synced(ranks, spread):
+    first, *others = spread.weights_by_rank
+    np.testing.assert_array_equal(others, [first] * (ranks - 1))
+
+
+@layouts(product(ENTRIES, [3]), quick=ONE_OF_EACH_FAMILY)
+def test_a_resume_on_several_ranks_equals_an_unbroken_run(spread, resumed):
+    assert_same_files(resumed, spread.folder)
 
 
 @every_entry
 @pytest.mark.parametrize(
     "precision",
-    ["auto", *(pytest.param(p, marks=pytest.mark.exhaustive) for p in ("fp32", "bf16"))],
+    ["auto", *(pytest.param(p, marks=EXHAUSTIVE) for p in ("fp32", "bf16"))],
 )
 def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precision, tmp_path):
     settings = {"precision": precision, "workers": 2, "normalize_rewards": True}
@@ -178,7 +228,10 @@ def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precisi
 
 @pytest.mark.parametrize(
     ("entry", "settings"),
-    [(entry, {"grad_clip": 0.5}) for entry in ENTRIES]
+    [
+        pytest.param(entry, {"grad_clip": 0.5}, marks=EXHAUSTIVE if entry in UPDATED_ALIKE else ())
+        for entry in ENTRIES
+    ]
     + [
         (alg, {"normalize_rewards": True, "env": "toy_envs:RewardNeedsInfo-v0"})
         for alg in ("her", "sac")
@@ -198,9 +251,9 @@ def test_the_kernels_and_their_captured_graphs_agree_with_torch(
 
 
 @every_entry
-def test_the_standard_keys_are_logged(entry, layouts):
-    log = rows(layouts[0] / f"{entry}-1")
-    keys = set(saved(layouts[0] / f"{entry}-1")["loop"]["row"]).union(*log)
+def test_the_standard_keys_are_logged(entry, alone):
+    log = rows(alone(entry))
+    keys = set(saved(alone(entry))["loop"]["row"]).union(*log)
     assert keys >= STANDARD_KEYS
     assert ("gradnorm" in keys) == (entry != "cem")
     assert (keys >= {"test/return", "test/success_rate"}) == (entry != "dynamics")
@@ -208,8 +261,8 @@ def test_the_standard_keys_are_logged(entry, layouts):
 
 
 @every_entry
-def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
-    source = layouts[0] / f"{entry}-1"
+def test_a_fork_starts_from_the_weights_of_its_source(entry, alone, tmp_path):
+    source = alone(entry)
     mpirl.train(init_from=source, log_path=tmp_path, total_timesteps=0, save_plot=False)
     assert "not kept" not in (tmp_path / "log.txt").read_text()
     if entry != "dqfd":  # which pre-trains again
@@ -220,7 +273,7 @@ def test_a_fork_starts_from_the_weights_of_its_source(entry, layouts, tmp_path):
 @pytest.mark.parametrize(
     ("entry", "exports"),
     [(entry, entry not in EXPORTED_ALIKE) for entry in [*WITH_POLICY, "follow_object fixed"]]
-    + [pytest.param(entry, True, marks=pytest.mark.exhaustive) for entry in sorted(EXPORTED_ALIKE)],
+    + [pytest.param(entry, True, marks=EXHAUSTIVE) for entry in sorted(EXPORTED_ALIKE)],
 )
 def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, exports, tmp_path):
     alg, *fixed = entry.split()

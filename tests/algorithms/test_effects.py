@@ -5,11 +5,9 @@ broken in turn: the flag must be refused, and the same value in a params.json mu
 Last, settings are changed in modes that run other code, where a condition may be undeclared.
 """
 
-import importlib.metadata
 import json
 import re
 from dataclasses import fields
-from functools import cache
 from itertools import count
 
 import pytest
@@ -106,8 +104,6 @@ class Runs:
 def runs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_LOG_FORMAT", "csv")
-        # Reading the versions for params.json would take a sixth of each run.
-        patch.setattr(importlib.metadata, "version", cache(importlib.metadata.version))
         yield Runs(tmp_path_factory.mktemp("effects"))
 
 
