@@ -224,6 +224,14 @@ def assert_same_run(a, b):
         np.testing.assert_array_equal(policy_weights(a / name), policy_weights(b / name))
 
 
+def assert_trained_a_policy_for(name, folder):
+    """The run's last policy acts in the plain environment, and differs from its `policy_0.pt`."""
+    first, last = (mpirl.load_policy(folder / f"policy_{which}.pt") for which in (0, "latest"))
+    with make_env(name, {}) as env:
+        assert env.action_space.contains(last(env.reset(seed=0)[0]))
+    assert not np.array_equal(*(as_vector(policy.actor.state_dict()) for policy in (first, last)))
+
+
 def score(policy, env, episodes, first_seed=10_000):
     """Mean return and success rate on episodes that no run has seen."""
     returns, successes = [], []

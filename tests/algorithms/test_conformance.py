@@ -56,6 +56,9 @@ PARTS = {
 NUMBERED_POLICIES = {"policy_save_interval": 2}
 ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
+WITH_POLICY.append("follow_object fixed")
+# An export takes seconds. These have continuous, discrete and stochastic actors, and a memory.
+EXPORTED_QUICKLY = {"her", "dqn", "ppo", "pearl"}
 # Their policies are of a kind that another algorithm has too.
 EXPORTED_ALIKE = {
     *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
@@ -272,13 +275,19 @@ def test_a_fork_starts_from_the_weights_of_its_source(entry, alone, tmp_path):
 
 @pytest.mark.parametrize(
     ("entry", "exports"),
-    [(entry, entry not in EXPORTED_ALIKE) for entry in [*WITH_POLICY, "follow_object fixed"]]
-    + [pytest.param(entry, True, marks=EXHAUSTIVE) for entry in sorted(EXPORTED_ALIKE)],
+    [(entry, entry in EXPORTED_QUICKLY) for entry in WITH_POLICY]
+    + [
+        pytest.param(entry, True, marks=EXHAUSTIVE if entry in EXPORTED_ALIKE else pytest.mark.slow)
+        for entry in WITH_POLICY
+        if entry not in EXPORTED_QUICKLY
+    ],
 )
 def test_the_saved_and_the_exported_policy_act_as_the_live_one(entry, exports, tmp_path):
     alg, *fixed = entry.split()
     brisk = {"relative_goals": True, "precision": "bf16", "lr": 0.005}
     brisk |= {} if alg in ("cem", "pearl_finetune") else {"hidden": 32, "hindsight": True}
+    if alg == "cem":
+        del brisk["precision"]  # which concerns only gradient updates
     live = tiny(tmp_path / "run", alg, **known(alg, brisk), **PARTS[entry] if fixed else {}).policy
     file = tmp_path / "run/policy_latest.pt"
     loaded, starts = mpirl.load_policy(file), [PointGoal().reset(seed=i)[0] for i in range(50)]

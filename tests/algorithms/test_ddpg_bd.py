@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 from nets_by_hand import BATCH, actor, critics
-from runs import TINY, as_vector, assert_same_run, rows, saved, score, tiny
+from runs import TINY, as_vector, assert_same_run, assert_trained_a_policy_for, rows, saved, tiny
 
 import mpirl
 from mpirl.algorithms import ddpg
+from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects import locomotion_rewards as locomotion
 from mpirl.algorithms.objects.object_model import load_object_models, locomotion_reward
-from mpirl.envs.making import make_env
+from mpirl.engine.learner import UpdateFacts
 
 
 def with_model(folder, model, **settings):
@@ -44,7 +45,8 @@ def test_the_three_forms():
 
 
 def test_each_critic_has_its_own_clipped_target_and_the_summed_form_a_wider_clip():
-    batch, her = replace(BATCH, terminated=torch.zeros(2).bool(), sparse=True), ddpg.HER()
+    facts, her = UpdateFacts(sparse_rewards=True), HER()
+    batch = replace(BATCH, terminated=torch.zeros(2).bool(), facts=facts)
     each = replace(batch, reward=torch.tensor([[-1.0, -1], [-0.3, 0]]))
     target = ddpg.ddpg_target(actor(0), critics(-60.0, -10.0), each, her)
     np.testing.assert_allclose(target, [[-50, -50], [-10.1, -9.8]], rtol=1e-6)
@@ -84,7 +86,7 @@ def test_the_file_replaces_the_first_stages_and_the_model_stays_frozen(run, tmp_
     np.testing.assert_array_equal(*map(as_vector, robots))
     (model,) = load_object_models(run)  # written before the robot's first step
     assert model.normalizer.moments.count == 96
-    np.testing.assert_array_equal(as_vector(model.state_dict()), as_vector(robots[0]["rewards"]))
+    np.testing.assert_array_equal(as_vector(model.state_dict()), as_vector(robots[0]["shapers"]))
 
 
 def test_a_run_resumes_when_its_object_model_is_gone(run, tmp_path):
@@ -108,10 +110,10 @@ def test_her_forks_from_the_robots_stage(run, tmp_path):
 )
 def test_robots_run_end_to_end(env, critic_count, models, tmp_path):
     short = {"total_test_rollouts": 1, "max_test_steps": 3, "preset": "none"}
-    policy = tiny(tmp_path, "ddpg_bd", env=env, **short).policy
+    tiny(tmp_path, "ddpg_bd", env=env, policy_save_interval=100, **short)
     assert len(saved(tmp_path)["stages"][-1]["learner"]["critic"]["mlp.flat"]) == critic_count
     assert len(load_object_models(tmp_path)) == models
-    assert score(policy, make_env(env, {}), 1)[0] <= 0
+    assert_trained_a_policy_for(env, tmp_path)
 
 
 def test_an_object_model_of_other_shapes_is_refused(run, tmp_path):

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from nets_by_hand import dense
-from runs import as_vector, batch_of, last_stage, rows, tiny
+from runs import assert_trained_a_policy_for, batch_of, last_stage, rows, tiny
 from toy_envs import PointGoal
 
 import mpirl
-from mpirl.envs.making import make_env
 from mpirl.storage.state import to_stored
 
 FAMILY = "maddpg", "maddpg_r", "maddpg_rae", "maddpg_bd"
@@ -171,14 +170,10 @@ def test_three_states_follow_each_other_within_an_episode(tmp_path):
 )
 def test_robots_run_end_to_end(alg, env, settings, tmp_path):
     short = {"total_test_rollouts": 1, "max_test_steps": 3, "preset": "none"}
-    policy = tiny(tmp_path, alg, env=env, policy_save_interval=100, **short | settings).policy
+    tiny(tmp_path, alg, env=env, policy_save_interval=100, **short | settings)
     assert rows(tmp_path)[-1]["loss/critic"] > 0
     assert rows(tmp_path)[-1]["test/length"] == 3
-    passive = make_env(env, {})
-    obs, _ = passive.reset(seed=0)
-    assert passive.action_space.contains(policy(obs))  # the object's actions are no part of it
-    untrained = mpirl.load_policy(tmp_path / "policy_0.pt")
-    assert not np.array_equal(*(as_vector(p.actor.state_dict()) for p in (policy, untrained)))
+    assert_trained_a_policy_for(env, tmp_path)
 
 
 @pytest.mark.parametrize(
