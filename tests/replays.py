@@ -25,7 +25,7 @@ def filled(make, steps, capacity, strategy="future", k=ALWAYS, **shares):
     replay = Replay(
         ReplayBuffer(capacity, sampler.widths(env.layout.size, env.actions.size)), sampler
     )
-    worker = Worker(0, env, replay, rng, EpisodeLog("test", env.actions.size, ()))
+    worker = Worker(0, replay, rng, env=env, log=EpisodeLog("test", env.actions.size, ()))
     worker._begin_episode()
     with logger.scoped_configure(".", []):
         for _ in range(steps):

@@ -18,6 +18,7 @@ _SUCCESS_COLUMNS = ("is_success", "success")
 
 
 def find_monitors(folder: Path) -> list[Path]:
+    """List a folder's monitor files, which have a line for each training episode."""
     return sorted(folder.glob("*monitor.csv"))
 
 

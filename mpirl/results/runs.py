@@ -68,6 +68,7 @@ class LoggedRun:
 
     @property
     def name(self) -> str:
+        """The name of the run's folder or file, in printable characters."""
         return printable(self.location.name)
 
     @property
@@ -94,6 +95,7 @@ class LoggedRun:
         return setting_text(name) if name else None
 
     def has(self, key: str) -> bool:
+        """Tell whether the run has logged this key."""
         return self._find_key(key) is not None
 
     def curves(

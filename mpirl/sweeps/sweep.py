@@ -49,6 +49,7 @@ class Sweep:
         return self._grid if self._search is None else self._search.points()
 
     def store_plan(self) -> None:
+        """Write the sweep's options into its folder, so that it can be resumed."""
         write_plan_file(self.folder, self._options)
 
     def run_here(self, jobs: int | None) -> int:

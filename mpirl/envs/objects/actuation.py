@@ -56,6 +56,7 @@ class Actuation:
         self.action_space = spaces.Box(-1.0, 1.0, (size,), np.float32)
 
     def begin_episode(self, options: Mapping[str, Any] | None) -> None:
+        """Decide from the options of `reset` whether the objects move themselves this episode."""
         self.active = bool((options or {}).get("actuated", self.available))
         if self.active and not self.available:
             raise ValueError("an actuated episode needs an environment made with actuated=True")
@@ -72,6 +73,7 @@ class Actuation:
         return [place for place, component in enumerate(in_order) if component in components]
 
     def marked(self, observation: np.ndarray) -> np.ndarray:
+        """Append whether the episode is actuated, if the observation is to show that."""
         return np.append(observation, float(self.active)) if self.observed else observation
 
 
@@ -86,9 +88,11 @@ class ObjectAlone(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.observation_space = box_of(self.reset(seed=0)[0])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Begin an episode, and return the object's own observation."""
         observation, info = self.env.reset(seed=seed)
         return self._views(observation)[0], info
 
     def step(self, action: np.ndarray) -> Any:
+        """Apply the object's action, beside a fixed one for the robot."""
         observation, *rest = self.env.step(np.concatenate([self._robot_action, action]))
         return self._views(observation)[0], *rest

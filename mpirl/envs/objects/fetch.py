@@ -97,6 +97,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         )
 
     def compute_reward(self, achieved_goal: np.ndarray, goal: np.ndarray, info: Any) -> Any:
+        """Return Fetch's reward, or with `per_object`, -1 for each object off its goal."""
         if self.reward_type != "per_object":
             return super().compute_reward(achieved_goal, goal, info)
         errors = (achieved_goal - goal).reshape(*goal.shape[:-1], -1, 3)

@@ -45,6 +45,7 @@ class PointPush(Plane):
         self.observation_space = box_of(self._observe())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Place the puck and its goal at random, and the pushers behind the puck."""
         super().reset(seed=seed)
         self.actuation.begin_episode(options)
         self.puck, self.goal = self.np_random.uniform(-self.obj_range, self.obj_range, (2, 2))
@@ -56,6 +57,7 @@ class PointPush(Plane):
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> Any:
+        """Move the pushers, and the puck by their pushes or, if it is actuated, by its action."""
         action = np.clip(action, -1.0, 1.0)
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
@@ -68,22 +70,27 @@ class PointPush(Plane):
         return self._observe(), reward, False, False, {"is_success": reward == 0}
 
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        """Return 0 where the puck is within the threshold of its goal, and -1 elsewhere."""
         return (np.linalg.norm(achieved - desired, axis=-1) <= THRESHOLD) - 1.0
 
     def object_tasks(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
+        """Return a factory of the task in which the puck moves itself to its goal."""
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}
         steps = max(20, round(3 * self.obj_range / SPEED))
         make = partial(PointPush, self.obj_range, self.distance, 1, **options)
         return [lambda: ObjectAlone(make(), 0.0, steps)]
 
     def robot_views(self) -> list[range]:
+        """Return, for each pusher, the indices of the observed values that it sees."""
         return [range(first, first + 6) for first in range(0, 3 * self.pushers.size, 6)]
 
     def object_views(self, observation: Observation) -> list[Observation]:
+        """Return the puck's own observation, which is its offset to the goal."""
         offset = observation["desired_goal"] - observation["achieved_goal"]
         return [observation | {"observation": offset}]
 
     def discs(self) -> list[Disc]:
+        """Return the goal, the pushers and the puck, for drawing."""
         pushers = [(at, CONTACT / 2, ROBOT) for at in self.pushers]
         return [(self.goal, THRESHOLD, GOAL), *pushers, (self.puck, CONTACT / 2, OBJECT)]
 

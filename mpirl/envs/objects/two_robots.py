@@ -32,9 +32,11 @@ class TwoRobots(FetchObjects):
         super().__init__("PickAndPlace", **options)
 
     def robot_views(self) -> list[range]:
+        """Return, for each robot, the indices of the observed values that it sees."""
         return [range(VIEW_SIZE), range(VIEW_SIZE, 2 * VIEW_SIZE)]
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
+        """Return a factory of the task in which the object moves itself to its goal."""
         options = {"actuated": True, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(type(self)(**options), 1.0, 50)]
 
@@ -72,6 +74,7 @@ class HandOver(TwoRobots):
         EzPickle.__init__(self, wide=wide, **options)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
+        """Return a factory of the task in which the object moves itself to its goal."""
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(HandOver(wide=self.wide, **options), 1.0, 50)]
 
@@ -100,9 +103,11 @@ class LongBar(TwoRobots):
         EzPickle.__init__(self, **options)
 
     def compute_reward(self, achieved_goal: np.ndarray, goal: np.ndarray, info: Any) -> Any:
+        """Return 0 where the bar is at its goal, and -1 elsewhere."""
         return self._is_success(achieved_goal, goal) - 1
 
     def object_views(self, observation: Observation) -> list[Observation]:
+        """Return the bar's own observation, with the goals of the whole task."""
         goals = {key: observation[key] for key in ("achieved_goal", "desired_goal")}
         return [view | goals for view in super().object_views(observation)]
 

@@ -83,6 +83,7 @@ class ObjectViews:
 
     @property
     def quaternion(self) -> int | None:
+        """The environment's `goal_quaternion`, or None if it declares none."""
         return optional(self._source, "goal_quaternion")
 
     def actuated(self, source: EnvSource, kwargs: Mapping[str, Any]) -> Env:

@@ -32,6 +32,7 @@ class WeldedObjects:
     initial_qpos: Any
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Begin an episode, with the welds that move the objects on only if it is actuated."""
         self.actuation.begin_episode(options)
         mujoco.mj_resetData(self.model, self.data)  # the welds are off while the objects settle
         result = super().reset(seed=seed)  # type: ignore[misc]

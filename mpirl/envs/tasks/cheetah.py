@@ -33,10 +33,12 @@ class Cheetah(HiddenTasks, HalfCheetahEnv):
             self.set_tasks(speeds[:TRAINING], speeds[TRAINING:], task, test_parameters)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Begin an episode of the task that is chosen by `options`."""
         observation, info = super().reset(seed=seed)
         return observation, info | self.choose_task(options)
 
     def step(self, action: np.ndarray) -> Any:
+        """Take a step, rewarded for the task's direction or velocity, less an action cost."""
         observation, _, terminated, truncated, info = super().step(action)
         velocity = info["x_velocity"]
         target = self.parameter

@@ -14,6 +14,7 @@ MAX_TASKS = 100_000
 
 
 def is_family(env: Env) -> bool:
+    """Tell whether an environment lists training and test tasks, as meta-RL needs."""
     return all(map(env.has_wrapper_attr, _LISTS))
 
 
@@ -29,6 +30,7 @@ class Family:
         self.training, self.test = (_indices(env, attribute, name) for attribute in _LISTS)
 
     def require(self, task: int, source: object) -> None:
+        """Refuse a task number that the family lacks. `source` says what named it."""
         if task not in (known := {*self.training, *self.test}):
             raise UsageError(
                 f"{source} names task {task}, but the tasks run from {min(known)} to {max(known)}"

@@ -30,14 +30,17 @@ class PointGoal(HiddenTasks, Plane):
         self.action_space = spaces.Box(-SPEED, SPEED, (2,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Place the point at random, in the task that is chosen by `options`."""
         super().reset(seed=seed)
         self.position = self.np_random.uniform(-1, 1, 2)
         return self.position.copy(), self.choose_task(options)
 
     def step(self, action: np.ndarray) -> Any:
+        """Move the point. The reward is the negative distance to the task's goal."""
         self.position = self.position + np.clip(action, -SPEED, SPEED)
         reward = -float(np.hypot(*(self.position - self.parameter)))
         return self.position.copy(), reward, False, False, {}
 
     def discs(self) -> list[Disc]:
+        """Return the goal and the point, for drawing."""
         return [(self.parameter, 0.15, GOAL), (self.position, 0.06, ROBOT)]
