@@ -11,7 +11,7 @@ _DESCRIPTION = f"""\
 
 {ABOUT_RUNS}
 A group's score is the interquartile mean (the mean of the middle half) of its seeds' last values,
-with a 95% bootstrap interval if it has two seeds or more. Steps and seconds to the threshold are
+with a 95% confidence interval if it has two seeds or more. Steps and seconds to the threshold are
 medians over the seeds. Seeds that stopped before the others get a row of their own."""
 
 

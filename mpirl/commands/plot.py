@@ -14,7 +14,7 @@ _DESCRIPTION = f"""\
 
 {ABOUT_RUNS}
 A group's line is the interquartile mean of its seeds (the mean of their middle half), and its band
-is a 95% bootstrap interval of that mean."""
+is a 95% confidence interval of that mean."""
 _FIGURE_OF_MANY_RUNS = Path("curves.png")
 
 

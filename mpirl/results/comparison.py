@@ -10,9 +10,9 @@ import numpy as np
 from mpirl.errors import UsageError
 from mpirl.logger.values import LogValue
 from mpirl.results.curves import Curve
-from mpirl.results.estimates import bootstrap_interval, interquartile_mean
+from mpirl.results.estimates import confidence_interval, interquartile_mean
 from mpirl.results.groups import RunGroup
-from mpirl.results.keys import EPISODES, SECONDS, STEPS, Direction, known_direction, normalized
+from mpirl.results.keys import EPISODES, SECONDS, STEPS, Direction, is_success_rate, known_direction
 from mpirl.results.runs import LoggedRun, progress_key
 from mpirl.results.text import note
 
@@ -66,7 +66,7 @@ def compare(
     `direction` says from which side the threshold is reached. By default that is from below,
     unless less of `key` is known to be better.
     """
-    if normalized(key).endswith("success_rate"):
+    if is_success_rate(key):
         threshold = SUCCESS_THRESHOLD if threshold is None else threshold
         if not 0 <= threshold <= 1:
             raise UsageError(f"{key} lies between 0 and 1: for that threshold, give another --key")
@@ -126,7 +126,7 @@ def _final_columns(seeds: list[_SeedScores], key: str) -> SummaryRow:
     finals = np.array([seed.by_progress.y[-1] for seed in seeds])
     low = high = None
     if len(seeds) > 1:
-        low, high = map(float, bootstrap_interval(finals, _RESAMPLES))
+        low, high = map(float, confidence_interval(finals, key, _RESAMPLES))
     return {
         "seeds": len(seeds),
         "steps": round(min(seed.by_progress.x[-1] for seed in seeds)),

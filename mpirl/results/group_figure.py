@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from mpirl.errors import UsageError
 from mpirl.files import Replaceable, always
 from mpirl.results.curves import Curve
-from mpirl.results.estimates import bootstrap_interval, interquartile_mean
+from mpirl.results.estimates import confidence_interval, interquartile_mean
 from mpirl.results.figures import (
     COLOURS,
     MAX_LINE_POINTS,
@@ -63,7 +63,7 @@ def draw_groups(
                 if len(seeds) < len(curves):
                     note(f"{group.label}: {len(curves) - len(seeds)} runs have no value of {key}")
                 if seeds:
-                    _draw_seeds(panels[key, group.env], seeds, styles[group.label])
+                    _draw_seeds(panels[key, group.env], seeds, key, styles[group.label])
                     has_thin_lines |= len({curve.x[-1] for curve in seeds}) > 1
         for (key, env), panel in panels.items():
             label_axes(panel, axis, label_of(key))
@@ -91,7 +91,7 @@ def _caption(groups: Sequence[RunGroup], smooth: int, has_thin_lines: bool) -> s
     sentences = []
     if most_seeds > 1:
         mean = "interquartile mean" if most_seeds > 3 else "mean"
-        sentences.append(f"Line: {mean} of the seeds. Band: 95% bootstrap interval.")
+        sentences.append(f"Line: {mean} of the seeds. Band: 95% confidence interval.")
     if has_thin_lines:
         sentences.append("Thin lines: seeds that ran longer than others.")
     if smooth > 1:
@@ -107,7 +107,7 @@ def _legend_entry(label: str, groups: Sequence[RunGroup]) -> str:
     return f"{label} ({seeds} {noun})"
 
 
-def _draw_seeds(panel: Axes, seeds: list[Curve], style: dict[str, Any]) -> None:
+def _draw_seeds(panel: Axes, seeds: list[Curve], key: str, style: dict[str, Any]) -> None:
     """Draw the seeds' mean and band as far as all go, and beyond that a thin line for each."""
     seeds = [curve.downsampled(MAX_LINE_POINTS) for curve in seeds]
     start = max(curve.x[0] for curve in seeds)
@@ -119,8 +119,13 @@ def _draw_seeds(panel: Axes, seeds: list[Curve], style: dict[str, Any]) -> None:
         scores = np.array([np.interp(x, *curve) for curve in seeds])
         panel.plot(x, interquartile_mean(scores), marker="o" if len(x) == 1 else "", **style)
         if len(seeds) > 1:
-            low, high = bootstrap_interval(scores, _RESAMPLES)
+            low, high = confidence_interval(scores, key, _RESAMPLES)
+            # The axis fits the seeds: the band of two or three is so wide that it would flatten
+            # the lines.
+            panel.update_datalim([(x[0], scores.min()), (x[-1], scores.max())])
+            limits = panel.dataLim.frozen()
             panel.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
+            panel.dataLim.set(limits)
     for curve in seeds:
         if curve.x[-1] > end:
             x = np.append(max(end, curve.x[0]), curve.x[curve.x > end])

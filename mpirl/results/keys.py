@@ -70,3 +70,8 @@ def known_direction(key: str) -> Direction | None:
         if any(fnmatchcase(normalized(key), pattern) for pattern in patterns):
             return direction
     return None
+
+
+def is_success_rate(key: str) -> bool:
+    """Tell whether a key names a success rate, which lies between 0 and 1."""
+    return normalized(key).endswith("success_rate")

@@ -34,12 +34,13 @@ def test_the_score_is_the_interquartile_mean_of_the_last_values(tmp_path, table)
     assert float(table("--smooth=2")[0]["final"]) == (900 + 3.75) / 2
 
 
-def test_two_seeds_span_their_interval_and_one_has_none(tmp_path, table, output):
+def test_two_seeds_have_students_interval_and_one_has_none(tmp_path, table, output):
     write_run(tmp_path / "a", [1])
     assert [table()[0][name] for name in ("final", "low", "high")] == ["1.0", "", ""]
     assert output().splitlines()[1].split() == ["sac", "1", "0", "1", "-"]
     write_run(tmp_path / "b", [3], seed=1)
-    assert [table()[0][name] for name in ("final", "low", "high")] == ["2.0", "1.0", "3.0"]
+    numbers = [float(table()[0][name]) for name in ("final", "low", "high")]
+    assert numbers == pytest.approx([2, 2 - 12.706, 2 + 12.706], abs=1e-3)
 
 
 def test_seeds_that_never_reach_the_threshold_count_as_slowest(tmp_path, table):

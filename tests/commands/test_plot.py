@@ -57,13 +57,15 @@ def test_a_group_is_its_mean_and_band_as_far_as_all_seeds_go(tmp_path, figures):
     assert (mean, further) == ([[0, 100, 200], [0, 3, 6]], [[200, 300], [4, 9]])
     assert alone == [[0, 100], [1, 1]]
     (band,) = panel.collections
-    assert {(100, 2), (100, 4), (200, 4), (200, 8)} < set(map(tuple, band.get_paths()[0].vertices))
+    corners = set(map(tuple, band.get_paths()[0].vertices.round(1)))
+    assert {(100, -9.7), (100, 15.7), (200, -19.4), (200, 31.4)} < corners
+    assert panel.get_ylim() == pytest.approx((0, 9), abs=0.5)
     assert [text.get_text() for text in legend.texts] == [
         "hidden=8 (2 seeds)",
         "hidden=16 (1 seed)",
     ]
     assert " ".join(legend.get_title().get_text().split()) == (
-        "Line: mean of the seeds. Band: 95% bootstrap interval. "
+        "Line: mean of the seeds. Band: 95% confidence interval. "
         "Thin lines: seeds that ran longer than others."
     )
 
