@@ -22,6 +22,7 @@ from mpirl.mpi import abort, progress
 from mpirl.mpi.cgroups import cpu_quota
 from mpirl.mpi.cores import allowed_cpus, core_share
 from mpirl.mpi.launcher import launcher_rank, launcher_size
+from mpirl.mpi.shared_memory import unlink_mpich_segments
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -194,6 +195,7 @@ def get_world() -> World:
             f"({cause}): load your site's MPI, or pip install 'mpirl[mpich]'"
         ) from error
     world = World(MPI.COMM_WORLD)
+    unlink_mpich_segments()  # every rank has started, since making a World is collective
     if world.size == 1 and copies > 1:
         raise UsageError(
             f"the launcher started {copies} lone copies instead of one job, because it does not "
