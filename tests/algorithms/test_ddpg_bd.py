@@ -106,7 +106,11 @@ def test_her_forks_from_the_robots_stage(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("env", "critic_count", "models"),
-    [("FetchSlide-v4", 2, 1), ("mpirl/FetchStack2-v0", 3, 1), ("HandManipulatePenFull-v1", 3, 2)],
+    [
+        pytest.param("FetchSlide-v4", 2, 1, marks=pytest.mark.exhaustive),
+        ("mpirl/FetchStack2-v0", 3, 1),
+        ("HandManipulatePenFull-v1", 3, 2),
+    ],
 )
 def test_robots_run_end_to_end(env, critic_count, models, tmp_path):
     short = {"total_test_rollouts": 1, "max_test_steps": 3, "preset": "none"}
@@ -123,6 +127,12 @@ def test_an_object_model_of_other_shapes_is_refused(run, tmp_path):
         with_model(tmp_path, run / "policy_best.pt")
 
 
+def test_an_environment_without_an_object_is_refused(tmp_path):
+    with pytest.raises(mpirl.UsageError, match="(?=.*has no object view).*object_views"):
+        tiny(tmp_path, "ddpg_bd", env="FetchReach-v4")
+
+
+@pytest.mark.exhaustive
 def test_an_environment_without_an_object_gets_one_line(refusal):
     line = refusal("--alg=ddpg_bd", "--env=FetchReach-v4")
     assert "has no object view" in line and "object_views" in line

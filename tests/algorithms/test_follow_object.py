@@ -3,11 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from runs import batch_of, last_stage, rows, saved, score, tiny
+from runs import assert_trained_a_policy_for, batch_of, last_stage, rows, saved, tiny
 
-import mpirl
 from mpirl.algorithms.objects.paths import PathObjective
-from mpirl.envs.making import make_env
+from mpirl.engine.rewards import RawSteps
 from mpirl.mpi.world import World
 from mpirl.nets.models.trajectories import TrajectoryModel
 from mpirl.rollout.evaluation import Tester as EpisodePlayer
@@ -36,7 +35,7 @@ def test_the_trajectory_model_fits_straight_paths():
     assert error() < 0.01
 
 
-@pytest.mark.mpi(ranks=3)
+@pytest.mark.mpi(ranks=2)
 def test_k_max_rises_at_a_quarter_and_not_below_on_every_rank(comm, tmp_path, monkeypatch):
     """Only the first rank's episodes succeed."""
     for successes, k_max in ((24, 1), (25, 1 + 144 // 36)):
@@ -90,20 +89,25 @@ def test_each_objects_critic_is_paid_for_its_own_goal(tmp_path):
     stage = last_stage(tmp_path, "follow_object", env=env, critic_per_object=True, **short)
     obs, layout = torch.zeros(3, stage.job.env.layout.size), stage.job.env.layout
     obs[:, layout.achieved] = torch.eye(6)[[0, 3, 5]] * torch.tensor([[1], [1], [0.04]])
-    assert stage.shapers[0](obs, obs, torch.zeros(3)).tolist() == [[-1, 0, 0], [0, -1, 0]]
+    steps = RawSteps(obs=obs, action=torch.zeros(3, 4), reward=torch.zeros(3), next_obs=obs)
+    assert stage.shapers[0].shape(steps).tolist() == [[-1, 0, 0], [0, -1, 0]]
     assert len(stage.learner.critic.mlp.flat) == 2
 
 
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("HandManipulatePenFull-v1", {}),
+        pytest.param("HandManipulatePenFull-v1", {}, marks=pytest.mark.exhaustive),
         ("mpirl/FetchLongBar-v0", {"actors": "per_robot"}),
-        ("mpirl/FetchHandOver-v0", {"subgoals": "fixed", "actors": "per_robot"}),
+        pytest.param(
+            "mpirl/FetchHandOver-v0",
+            {"subgoals": "fixed", "actors": "per_robot"},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_robots_run_end_to_end(env, settings, tmp_path):
     short = {"total_test_rollouts": 1, "max_test_steps": 3, "preset": "none"}
-    tiny(tmp_path, "follow_object", env=env, **short | settings)
+    tiny(tmp_path, "follow_object", env=env, policy_save_interval=100, **short | settings)
     assert rows(tmp_path)[-1]["loss/critic"] > 0
-    assert score(mpirl.load_policy(tmp_path), make_env(env, {}), 1)[0] <= 0
+    assert_trained_a_policy_for(env, tmp_path)

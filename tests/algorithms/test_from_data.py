@@ -1,6 +1,7 @@
 """Known answers of cloning, DQN, DQfD and the dynamics model, and runs without an environment."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,9 +98,10 @@ def test_the_dqn_target(double_q, best):
 
 def test_dueling_huber_weights_and_transforms():
     assert q_network(10.0, 1, 2, 6, dueling=True).values(torch.zeros(1, 1)).tolist() == [[8, 9, 13]]
-    weighted = replace(BATCH, weight=torch.tensor([1, 0.5]), errors=[])
+    errors = []
+    weighted = replace(BATCH, weight=torch.tensor([1, 0.5]), report_errors=errors.append)
     assert weighted.mean_loss(torch.tensor([0.5, -3]), dqn.huber).item() == (0.125 + 1.25) / 2
-    assert weighted.errors[0].tolist() == [0.5, 3]
+    assert errors[0].tolist() == [0.5, 3]
     rewards = torch.tensor([1 - np.e, 0.5, 3])
     assert TRANSFORMS["clip"](rewards).tolist() == [-1, 0.5, 1]
     assert TRANSFORMS["log"](rewards).tolist() == pytest.approx([-1, np.log(1.5), np.log(4)])
@@ -110,12 +112,14 @@ def test_the_dqfd_loss_has_three_terms_and_a_margin_on_demonstrations_alone():
     assert dqfd.margin_loss(values, action, 0.8).tolist() == pytest.approx([1.8, 0])
     learner = object.__new__(dqfd.DQfDLearner)
     learner.settings, learner.actor = dqfd.DQfD(gamma=0.5), q_network(1, 2, 0.5)
-    learner.target = learner.actor
+    learner.target, minimized = learner.actor, []
+    learner.optimizer = SimpleNamespace(minimize=minimized.append)
     batch = replace(BATCH, action=action[[0, 0]], demo=torch.tensor([1.0, 0]))
-    ahead = replace(batch, reward=torch.full((2,), 3.0), discount=torch.full((2,), 0.5))
-    losses = learner.losses(values, replace(batch, ahead=ahead))
+    two_steps = {"reward": torch.full((2,), 3.0), "discount": torch.full((2,), 0.5)}
+    losses = learner.update(replace(batch, one_step=batch, **two_steps))
     # Q is 1. The 1-step targets are 2 and 1, and the 2-step ones 3.5 and 3.
     assert [loss.item() for loss in losses.values()] == pytest.approx([0.25, 1.75, 0.9])
+    assert [loss.item() for loss in minimized] == pytest.approx([2.9])
 
 
 @pytest.mark.parametrize(

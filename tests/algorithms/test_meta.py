@@ -287,7 +287,14 @@ def test_bad_input(alg, settings, message, tmp_path):
         tiny(tmp_path / "run", alg, **settings)
 
 
-def test_a_run_of_another_algorithm_cannot_be_fine_tuned(refusal, tmp_path):
+def test_a_run_of_another_algorithm_cannot_be_fine_tuned(tmp_path):
+    other = tiny(tmp_path / "sac", "sac", **TASKS).path
+    with pytest.raises(mpirl.UsageError, match="needs a run of pearl, but"):
+        tiny(tmp_path / "tuned", "pearl_finetune", meta_run=other)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_refuse_a_run_of_another_algorithm_in_one_line(refusal, tmp_path):
     other = tiny(tmp_path / "sac", "sac", **TASKS).path
     assert "needs a run of pearl, but" in refusal("--alg=pearl_finetune", f"--meta_run={other}")
 

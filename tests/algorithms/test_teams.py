@@ -163,9 +163,14 @@ def test_three_states_follow_each_other_within_an_episode(tmp_path):
     ("alg", "env", "settings"),
     [
         ("maddpg", "mpirl/FetchHandOver-v0", {}),
-        ("maddpg_rae", "mpirl/FetchLongBar-v0", {"ai_object_rate": 0.5}),
+        pytest.param(
+            "maddpg_rae",
+            "mpirl/FetchLongBar-v0",
+            {"ai_object_rate": 0.5},
+            marks=pytest.mark.exhaustive,
+        ),
         ("maddpg_bd", "mpirl/FetchStack2-v0", {}),
-        ("maddpg_r", "FetchPush-v4", {}),
+        pytest.param("maddpg_r", "FetchPush-v4", {}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_robots_run_end_to_end(alg, env, settings, tmp_path):
@@ -193,6 +198,7 @@ def test_bad_input(alg, settings, message, tmp_path):
         tiny(tmp_path, alg, **settings)
 
 
+@pytest.mark.exhaustive
 def test_episodes_too_short_for_three_states_get_one_line(refusal):
     flags = "--env=mpirl/PointPush-v0", '--env_kwargs={"max_episode_steps": 1}'
     assert "episodes need 2 steps or more" in refusal("--alg=maddpg_rae", *flags)

@@ -243,6 +243,7 @@ def test_a_run_does_not_resume_on_other_data(tmp_path):
         mpirl.train(log_path=tmp_path / "run", resume=True)
 
 
+@pytest.mark.exhaustive
 def test_every_rank_refuses_alike(points, mpirun, tmp_path):
     bad = changed(points, tmp_path / "bad.npz", actions=with_nan(120, 119))
     result = mpirun(
