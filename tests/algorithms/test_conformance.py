@@ -201,10 +201,13 @@ def test_a_resume_on_several_ranks_equals_an_unbroken_run(spread, resumed):
     assert_same_files(resumed, spread.folder)
 
 
-@every_entry
 @pytest.mark.parametrize(
-    "precision",
-    ["auto", *(pytest.param(p, marks=EXHAUSTIVE) for p in ("fp32", "bf16"))],
+    ("entry", "precision"),
+    [
+        pytest.param(entry, precision, marks=() if precision == "auto" else EXHAUSTIVE)
+        for entry, precision in product(ENTRIES, ("auto", "fp32", "bf16"))
+        if (entry, precision) != ("cem", "bf16")  # which concerns only gradient updates
+    ],
 )
 def test_the_same_bits_after_a_stop_at_every_epoch_of_every_stage(entry, precision, tmp_path):
     settings = {"precision": precision, "workers": 2, "normalize_rewards": True}

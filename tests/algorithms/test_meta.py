@@ -136,7 +136,7 @@ def test_prior_steps_replace_the_context_and_posterior_steps_stay_out_of_it(tmp_
     stage = last_stage(tmp_path, "pearl", prior_steps=20, posterior_steps=40, total_buffer_size=900)
     worker = stage.workers[0]
     memory, believed = worker.experience, np.full(2, 9, np.float32)
-    worker.choose_options = lambda w: {"task": memory.begin_episode(infer, w.rng)}
+    worker._choose_options = lambda w: {"task": memory.begin_episode(infer, w.rng)}
     worker.log.open(tmp_path / "more.monitor.csv")
 
     def infer(context):

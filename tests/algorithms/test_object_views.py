@@ -41,12 +41,22 @@ class SeesDistanceOfOwnValues(SeesDistance):
         return observation["observation"][..., 2:4]
 
 
+class AloneWithSwappedGoals(ObjectAlone):
+    """A wrapper that changes the goals needs a `compute_reward` of its own."""
+
+    def compute_reward(self, achieved, desired, info):
+        return self.unwrapped.compute_reward(achieved[..., ::-1], desired[..., ::-1], info)
+
+
 class SeesSwappedGoals(SeesDistance):
     """The goal of its view is not the start of the robot's."""
 
     def object_views(self, observation):
         goals = {key: observation[key][..., ::-1] for key in ("achieved_goal", "desired_goal")}
         return [goals | {"observation": goals["desired_goal"] - goals["achieved_goal"]}]
+
+    def object_tasks(self):
+        return [lambda: AloneWithSwappedGoals(type(self)(actuated=True), 0.0, 20)]
 
 
 def limited(kind):
