@@ -25,6 +25,7 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    """Run the command that the arguments name, and exit with its status."""
     run_main(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
 
 

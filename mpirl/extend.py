@@ -8,7 +8,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import Metrics, captured
 from mpirl.engine.off_policy.batch import Batch
-from mpirl.engine.off_policy.cloning import CloningSettings, with_cloning
+from mpirl.engine.off_policy.cloning import with_cloning
 from mpirl.engine.off_policy.learner import Learner
 from mpirl.engine.off_policy.offline import OfflineStage
 from mpirl.engine.off_policy.stage import OffPolicyStage
@@ -22,6 +22,7 @@ from mpirl.replay.samplers import SampleContents
 from mpirl.rollout.exploration import EpsilonGreedy, GaussianNoise, sample_policy
 from mpirl.settings import STEPPING, Count, NonNegative, Positive, PositiveCount, Share, setting
 from mpirl.settings.conditions import Condition, EnvCondition
+from mpirl.settings.demonstrations import CloningSettings
 from mpirl.settings.on_policy import OnPolicySettings
 from mpirl.settings.replay import OffPolicySettings, ReplaySettings
 

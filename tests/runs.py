@@ -15,7 +15,7 @@ import torch
 
 import mpirl
 from mpirl.algorithms import find_algorithm
-from mpirl.config.spellings import spellings_of
+from mpirl.config.aliases import aliases_of
 from mpirl.datasets.episodes import join_episodes
 from mpirl.datasets.files import save_episodes
 from mpirl.datasets.recording import EpisodeRecorder
@@ -96,7 +96,7 @@ TINY_BESIDES = {
 
 def known(alg, settings):
     algorithm = find_algorithm(alg)[1]
-    names = set(spellings_of(algorithm))
+    names = set(aliases_of(algorithm))
     if not algorithm.has_policy:
         names -= {"total_test_rollouts", "max_test_steps"}
     return {name: value for name, value in settings.items() if name in names}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from mpirl.config.request import Request
+from mpirl.config.resolver import SettingsResolver
 from mpirl.mpi.launcher import child_environment
 
 ROOT = Path(__file__).parents[1]
@@ -115,7 +115,7 @@ def test_the_settings_page_is_current():
 
 def test_the_example_config_is_valid(tmp_path):
     (tmp_path / "a.toml").write_text(*blocks("docs/training.md", "toml"))
-    assert Request({"config": tmp_path / "a.toml"}, 2)["num_timesteps"] == 5000
+    assert SettingsResolver.from_flags({"config": tmp_path / "a.toml"}, 2)["num_timesteps"] == 5000
 
 
 @pytest.mark.parametrize("module", ["", ".extend", ".logger", ".mpi", ".optim", ".testing"])

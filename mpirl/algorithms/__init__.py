@@ -38,7 +38,7 @@ BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 
 
 def find_algorithm(source: object) -> tuple[str, type[Settings]]:
-    """The name and the settings dataclass of a built-in name, of `module:Class` or of a class."""
+    """Return the name and the settings class for a built-in name, a `module:Class` or a class."""
     if isinstance(source, type):
         name, algorithm = f"{source.__module__}:{source.__qualname__}", source
     else:

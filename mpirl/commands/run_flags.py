@@ -9,6 +9,7 @@ group; other libraries' runs are grouped by name, so that ppo-0 and ppo-1 are tw
 
 
 def add_run_flags(parser: Parser) -> None:
+    """Add the arguments that name the runs, and --by and --smooth."""
     add = parser.add_argument
     add(
         "runs",

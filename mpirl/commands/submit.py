@@ -116,24 +116,24 @@ def sbatch_options(args: argparse.Namespace) -> list[str]:
 def _check_run(flags: list[str], ranks: int) -> Path:
     """Check the training flags now, and not after hours in the queue. Return the run's folder."""
     from mpirl.config.files import PARAMS
-    from mpirl.config.request import Request
+    from mpirl.config.resolver import SettingsResolver
     from mpirl.envs.boundary import time_limit  # here, so that help need not load torch
     from mpirl.envs.making import make_env
     from mpirl.training.folder import require_no_sweep, require_usable
     from mpirl.training.save_path import SavePath
 
     allow_local_imports()
-    request = Request(parse_flags(flags), ranks)
-    folder = request.path("log_path")
+    resolver = SettingsResolver.from_flags(parse_flags(flags), ranks)
+    folder = resolver.path("log_path")
     if folder is None:
         raise UsageError("submit needs --log_path, a run folder that the compute nodes can reach")
     require_no_sweep(folder)
     # The job itself always resumes, so it would not refuse a used folder.
-    if not request["resume"] and any(os.path.exists(folder / name) for name in (SCRIPT, PARAMS)):
+    if not resolver["resume"] and any(os.path.exists(folder / name) for name in (SCRIPT, PARAMS)):
         raise UsageError(f"{folder} already holds a run: add --resume, or choose another folder")
-    if ":" not in request["env"]:  # a user's own simulator may not run on a login node
-        with make_env(request["env"], request["env_kwargs"]) as env:
-            settings = request.settings(time_limit(env))
+    if ":" not in resolver["env"]:  # a user's own simulator may not run on a login node
+        with make_env(resolver["env"], resolver["env_kwargs"]) as env:
+            settings = resolver.with_time_limit(lambda: time_limit(env)).settings()
         if os.path.isdir(folder):
             require_usable(folder, settings)
         if settings.save_path is not None:

@@ -1,1 +1,8 @@
-"""Turns flags, files and presets into the settings of a run."""
+"""Turns flags, files and presets into the settings of a run.
+
+1. `sources.py` reads each source once, into a layer of checked options (`options.py`).
+2. `final_values.py` merges the layers in a stated order. A flag's final value is decided there.
+3. `resolver.py` builds the algorithm's settings from those values, and refuses idle flags.
+
+`aliases.py` lists the other names under which a setting can be given, such as baselines' own.
+"""

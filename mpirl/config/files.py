@@ -1,4 +1,4 @@
-"""Files of settings: a user's TOML or JSON, a run's params.json, and the presets."""
+"""Reads files of settings in TOML or JSON, and writes the params.json of a run."""
 
 import importlib.metadata
 import json
@@ -8,12 +8,11 @@ import sys
 import tomllib
 from collections import Counter
 from dataclasses import fields
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from mpirl.config.aliases import total_of
 from mpirl.config.nesting import MAX_FILE_NESTING, require_shallow, require_short_keys, too_deep
-from mpirl.config.spellings import totalled
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
 from mpirl.files import replacing
@@ -34,12 +33,11 @@ RECORD_KEYS = (
 )
 NOT_SAVED = "<not saved: "
 MAX_CONFIG_BYTES = 16 * 2**20
-PRESETS = Path(__file__).with_name("presets")
 _PACKAGES = ("mpirl", "torch", "numpy", "mpi4py", "gymnasium", "gymnasium-robotics", "mujoco")
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file, a JSON file by its suffix, or the params.json of a run folder."""
+    """Read a TOML file, a file that ends in .json, or the params.json in a run folder."""
     if path.is_dir():
         path /= PARAMS
     try:
@@ -83,33 +81,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
-    """The name and options of the named preset, or else of the one whose `envs` list `env`."""
-    presets: dict[str, Any] = {}
-    for file in sorted(PRESETS.glob("*.toml")):
-        tables = read_config(file)
-        if alg in tables.pop("algorithms"):
-            presets |= tables
-    env = env.rpartition(":")[2]
-    if name is None:
-        name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
-    if name.lower() == "none":
-        return "none", {}
-    if name not in presets:
-        raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
-    options = presets[name]
-    while "like" in options:
-        base = presets[options.pop("like")]
-        options = base | options | {"for": base.get("for", {}) | options.get("for", {})}
-    options.pop("envs", None)
-    exceptions = options.pop("on", {}).get(env, {})
-    for pattern, values in options.pop("for", {}).items():
-        exceptions |= values if fnmatch(alg, pattern) else {}
-    return name, options | exceptions
-
-
 def plain(settings: Settings) -> dict[str, Any]:
-    """The settings as they will read back from params.json."""
+    """Return the settings as JSON values, just as they will be read back from params.json."""
 
     def as_json(value: Any) -> Any:
         if hasattr(value, "tolist"):
@@ -121,8 +94,9 @@ def plain(settings: Settings) -> dict[str, Any]:
 
 
 def totals(settings: Settings) -> dict[str, float]:
+    """Return the whole job's value of each setting that counts per worker, by the total's name."""
     return {
-        total: totalled(setting.name, getattr(settings, setting.name), settings.workers)
+        total: total_of(setting.name, getattr(settings, setting.name), settings.workers)
         for setting in fields(settings)
         if (total := setting.metadata.get("total"))
     }
@@ -131,12 +105,14 @@ def totals(settings: Settings) -> dict[str, float]:
 def has_live_normalizers(folder: Path) -> bool:
     """Tell whether a stored run learned behind gymnasium's normalizing wrappers, if it had any.
 
-    Its networks expect what those give, so they stay on for it. A run that does not say, did.
+    Its networks expect their output, so they stay on for it. The oldest runs do not record this,
+    and all of them did.
     """
     return (folder / PARAMS).exists() and read_config(folder).get("live_normalizers", True)
 
 
 def write_params(folder: Path, settings: Settings, world: World, num_env: int | None) -> None:
+    """Write params.json: the run's settings, and a record of how it was launched."""
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     record = {
         "format_version": PARAMS_VERSION,

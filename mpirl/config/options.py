@@ -1,4 +1,4 @@
-"""Checks one source of options: flags, keywords, a file or a preset."""
+"""Checks the names and values that one source gives: flags, keywords, a file or a preset."""
 
 import ast
 import json
@@ -6,45 +6,51 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from mpirl.config.aliases import FORMULAS, NOT_SUPPORTED, Alias
 from mpirl.config.nesting import require_shallow, too_deep
-from mpirl.config.spellings import FORMULAS, NOT_SUPPORTED, Spelling
 from mpirl.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Given:
-    spelling: Spelling
+class OptionValue:
+    """A checked value as a source gave it, with the alias that translates it for its setting."""
+
+    alias: Alias
     value: Any
 
 
-Layer = dict[str, Given]  # by the stored name
+# One layer: the options that one source gives, by the name of the setting that each one sets.
+Overrides = dict[str, OptionValue]
 
 
 def check_options(
-    options: Mapping[str, Any], spellings: Mapping[str, Spelling], source: str = ""
-) -> Layer:
-    """`source` names the file that the options came from, for messages."""
+    options: Mapping[str, Any], aliases: Mapping[str, Alias], source: str = ""
+) -> Overrides:
+    """Check one source's options, and return them as a layer. Errors begin with its `source`."""
     try:
-        layer: Layer = {}
+        layer: Overrides = {}
         for name, value in _with_overrides(options):
-            given = _check_option(name.replace("-", "_"), value, spellings)
-            for stored in given.spelling.stores if given else ():
+            option = _check_option(name.replace("-", "_"), value, aliases)
+            if option is None:
+                continue
+            for stored in option.alias.stores:
                 if stored in layer:
-                    first = layer[stored].spelling.name
+                    first = layer[stored].alias.name
                     raise UsageError(f"{first} and {name} both set {stored}: give only one")
-                layer[stored] = given  # type: ignore[assignment]
+                layer[stored] = option
     except UsageError as error:
         raise UsageError(f"{source}: {error}" if source else str(error)) from None
     return layer
 
 
 def check_value(name: str, value: Any, hint: Any) -> Any:
-    """`value` as the type `hint`. Text is read as it stands if that fits, else as a literal."""
+    """Return `value` as the type `hint`. A text that does not fit as it is is read as a literal."""
     require_shallow(value, name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -72,6 +78,14 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
     raise UsageError(f"{name}={value} is not valid: it {problems[-1]}")
 
 
+def check_path(name: str, value: Any) -> Path:
+    """Return the value of the setting `name` as a path, with `~` expanded."""
+    text = check_value(name, value, str)
+    if not text:
+        raise UsageError(f"{name} is empty")
+    return Path(os.path.expanduser(text))
+
+
 def literal(value: Any, name: str = "a value") -> Any:
     """Return what JSON or Python would make of a text. Nothing is evaluated."""
     if isinstance(value, str):
@@ -90,23 +104,26 @@ def literal(value: Any, name: str = "a value") -> Any:
 
 
 def _with_overrides(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """baselines' `override_params` holds further options."""
+    """List the options, and those that are nested in baselines' `override_params`."""
     options = dict(options)
     nested = options.pop("override_params", None) or {}
     return [*options.items(), *check_value("override_params", nested, dict[str, Any]).items()]
 
 
-def _check_option(name: str, value: Any, spellings: Mapping[str, Spelling]) -> Given | None:
-    if name in spellings:
-        spelling = spellings[name]
+def _check_option(name: str, value: Any, aliases: Mapping[str, Alias]) -> OptionValue | None:
+    """Check one option. Return None for a flag of baselines that asks for nothing here."""
+    if name in aliases:
+        alias = aliases[name]
         if isinstance(value, str) and (name, value) in FORMULAS:
-            return Given(replace(spelling, translate=FORMULAS[name, value]), value)
-        return Given(spelling, check_value(name, value, spelling.hint))
+            return OptionValue(replace(alias, translate=FORMULAS[name, value]), value)
+        return OptionValue(alias, check_value(name, value, alias.hint))
     if name in NOT_SUPPORTED:
         harmless, reason = NOT_SUPPORTED[name]
         if literal(value) in (None, *harmless):
             return None
         raise UsageError(f"{name}={value} is not supported: {reason}")
-    close = get_close_matches(name, spellings, n=1, cutoff=0.75)
-    hint = f"did you mean {close[0]}?" if close else "--alg=NAME --help lists an algorithm's"
+    close = get_close_matches(name, aliases, n=1, cutoff=0.75)
+    hint = (
+        f"did you mean {close[0]}?" if close else "--alg=NAME --help lists an algorithm's settings"
+    )
     raise UsageError(f"unknown setting {name}; {hint}")

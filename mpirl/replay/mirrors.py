@@ -12,7 +12,7 @@ from mpirl.envs.actions import ActionChoice, Actions
 from mpirl.envs.spaces import Leaf, ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.replay.buffer import Rows
-from mpirl.settings.replay import Mirror
+from mpirl.settings.sampling import Mirror
 
 # The columns of a sample that hold observations.
 _OBSERVATIONS = ("obs", "next_obs", "third_obs", "n_step_obs", "between_obs", "served_obs")

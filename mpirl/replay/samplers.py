@@ -11,7 +11,7 @@ from mpirl.datasets.matching import info_rows
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
-from mpirl.settings.replay import Strategy
+from mpirl.settings.sampling import Strategy
 from mpirl.storage.state import Stateful
 
 # To find steps after which the achieved goal still moves, so many are tried for each sample. If too

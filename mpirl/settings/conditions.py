@@ -32,14 +32,14 @@ def _each(conditions: Conditions) -> tuple[Condition, ...]:
 
 
 def conditions_of(algorithm: type, setting: Field[Any]) -> Iterator[Condition]:
-    """Those of the setting itself, and then those that the algorithm's classes add to it."""
+    """Yield a setting's own conditions, and then those that the algorithm's classes add to it."""
     yield from _each(setting.metadata.get("only_with", ()))
     for base in reversed(algorithm.__mro__):
         yield from _each(vars(base).get("added_conditions", {}).get(setting.name, ()))
 
 
 def unmet_condition(settings: Any, setting: Field[Any], job: Any = None) -> Condition | None:
-    """The first condition that keeps a setting from having an effect, or None if it is in use.
+    """Return the first condition that keeps a setting from having an effect, or else None.
 
     Without a `job`, conditions on the environment are taken to hold.
     """

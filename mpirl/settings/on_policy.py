@@ -11,22 +11,28 @@ from mpirl.settings.networks import InputSettings, NetworkSettings
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(NetworkSettings, InputSettings):
-    """Settings of the algorithms that learn from rollouts."""
+    """How an on-policy algorithm collects a rollout, and turns its rewards into advantages."""
 
     env = "CartPole-v1"
     epoch_steps: PositiveCount = 10_240
     hidden = 64
     nsteps: Annotated[int, Interval(ge=1, le=10**7)] = setting(
-        2048, "Environment steps in a rollout, after which the policy learns.", total="total_nsteps"
+        2048,
+        "Environment steps in a rollout: the data that is collected, learned from and dropped.",
+        total="total_nsteps",
     )
-    gamma: Share = setting(0.99, "Discount per step. `1-1/T` takes it from the time limit T.")
-    lam: Share = setting(0.95, "The lambda of generalized advantage estimation.")
+    gamma: Share = setting(
+        0.99, "The discount factor. `1-1/T` derives it from the environment's time limit T."
+    )
+    lam: Share = setting(0.95, "The lambda of generalized advantage estimation (GAE).")
     ent_coef: NonNegative = setting(0.0, "Weight of the entropy bonus in the policy's objective.")
     normalize_rewards: bool = setting(
         True, "Divide rewards by the standard deviation of the running discounted returns."
     )
     reward_scale: Positive = setting(
-        1.0, "A factor on the rewards that are learned from, after normalizing. Logs are unscaled."
+        1.0,
+        "A factor on the rewards that updates learn from, applied after normalizing. "
+        "Logged returns are not scaled.",
     )
 
     def minibatch_count(self, size: int) -> int:

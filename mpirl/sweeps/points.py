@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.config.files import PARAMS, read_config
-from mpirl.config.request import Request
+from mpirl.config.resolver import SettingsResolver
 from mpirl.envs.boundary import time_limit
 from mpirl.envs.making import make_env
 from mpirl.errors import UsageError
@@ -56,11 +56,15 @@ class SweepPoint:
     @cached_property
     def _settings(self) -> Settings:
         """The settings that the run will have, after presets and defaults."""
-        request = Request(self.options | {"log_path": self.folder, "resume": True}, self.ranks)
-        if ":" in request["env"]:  # a user's own simulator may not run on a login node
-            with suppress(UsageError):
-                return request.settings(None)
-        return request.settings(_time_limit(request["env"], json.dumps(request["env_kwargs"])))
+        resolver = SettingsResolver.from_flags(
+            self.options | {"log_path": self.folder, "resume": True}, self.ranks
+        )
+        env, kwargs = resolver["env"], json.dumps(resolver["env_kwargs"])
+        # A wrong id must be found now. But a user's own simulator may not run on a login node, so
+        # it is made only if a setting needs its time limit.
+        if ":" not in env:
+            _time_limit(env, kwargs)
+        return resolver.with_time_limit(lambda: _time_limit(env, kwargs)).settings()
 
 
 def grid_points(plan: SweepPlan, folder: Path) -> list[SweepPoint]:

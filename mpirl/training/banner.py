@@ -1,4 +1,4 @@
-"""What a run says of itself before it starts."""
+"""The banner: the summary of its algorithm, hardware and counts that a run prints at its start."""
 
 from dataclasses import fields
 
@@ -19,6 +19,7 @@ def _bytes(state: object) -> int:
 
 
 def banner(loop: Loop) -> str:
+    """Return the banner. Its table has the settings that count per worker and are in use."""
     job, settings, world = loop.job, loop.settings, loop.world
     checkpoint = sum(
         _bytes(stage.state_dict()) + stage.worker_bytes * settings.workers for stage in loop.stages
@@ -32,11 +33,14 @@ def banner(loop: Loop) -> str:
         f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
         f"  {layout}, {job.device.type}, {backend}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
-        f"  {'':20}{'per worker':>12}{'total':>12}",
     ]
-    for setting in fields(settings):
-        total = setting.metadata.get("total")
-        if total and not unmet_condition(settings, setting):
-            each = getattr(settings, setting.name)
-            lines.append(f"  {setting.name:20}{each:>12.10g}{whole_job[total]:>12.10g}")
+    counts = {
+        setting.name: whole_job[setting.metadata["total"]]
+        for setting in fields(settings)
+        if setting.metadata.get("total") and not unmet_condition(settings, setting, job)
+    }
+    width = max(20, *map(len, counts))
+    lines.append(f"  {'':{width}}{'per worker':>12}{'total':>12}")
+    for name, total in counts.items():
+        lines.append(f"  {name:{width}}{getattr(settings, name):>12.10g}{total:>12.10g}")
     return "\n".join([*lines, *(f"  note: {note}" for note in dict.fromkeys(job.notes))])

@@ -13,7 +13,7 @@ import torch
 
 from mpirl import logger
 from mpirl.config.files import has_live_normalizers, plain, write_params
-from mpirl.config.request import Request
+from mpirl.config.resolver import SettingsResolver
 from mpirl.engine.environments import EnvFactory, Environments
 from mpirl.engine.job import Job
 from mpirl.engine.stopwatch import Stopwatch
@@ -80,14 +80,14 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(choose_threads(world))
         with together(world):
-            request = Request(options, world.size)
+            resolver = SettingsResolver.from_flags(options, world.size)
             logger.check_formats()
-        require_same({name: request[name] for name in ("log_path", "stall_seconds")}, world)
-        folder = request.path("log_path") or Path(logger.default_directory()).absolute()
+        require_same({name: resolver[name] for name in ("log_path", "stall_seconds")}, world)
+        folder = resolver.path("log_path") or Path(logger.default_directory()).absolute()
         folder = world.broadcast_object(folder)
         _on_first_rank(world, lambda: cleanup.enter_context(claimed(folder)))
-        with Watchdog(world, folder / "heartbeats", request["stall_seconds"]):
-            job = _make_job(request, folder, world, cleanup)
+        with Watchdog(world, folder / "heartbeats", resolver["stall_seconds"]):
+            job = _make_job(resolver, folder, world, cleanup)
             save_path = SavePath(folder, job.settings) if job.settings.save_path else None
             if save_path is not None:
                 _on_first_rank(world, save_path.prepare)
@@ -99,7 +99,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             if job.settings.save_video_interval:
                 record_clip = _on_first_rank(world, lambda: _clip_recorder(job, folder))
             loop = Loop(job, stages, folder, callback, began, after_cycle=record_clip)
-            _open_run(loop, request, cleanup)
+            _open_run(loop, resolver, cleanup)
             if world.rank == 0:
                 logger.log(banner(loop))
             if record_clip is not None:
@@ -112,31 +112,29 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         return Run(folder, cast(Policy, loop.policy), loop.row, loop.finished)
 
 
-def _make_job(request: Request, folder: Path, world: World, cleanup: ExitStack) -> Job:
+def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: ExitStack) -> Job:
     """Choose the device and the backend, make the environment and fix the settings. Collective."""
     with together(world):
-        device = choose_device(request["device"], world)
-        seed = constructor_seed(request["seed"], FIRST_INSTANCE)
-        is_live = request["resume"] and has_live_normalizers(folder)
-        made = make_env(request["env"], request["env_kwargs"], seed, live_normalizers=is_live)
+        device = choose_device(resolver["device"], world)
+        seed = constructor_seed(resolver["seed"], FIRST_INSTANCE)
+        is_live = resolver["resume"] and has_live_normalizers(folder)
+        made = make_env(resolver["env"], resolver["env_kwargs"], seed, live_normalizers=is_live)
         env = FlatEnv(cleanup.enter_context(made), FIRST_INSTANCE)
-        settings = replace(request.settings(time_limit(made)), log_path=str(folder))
-        settings = _normalizing_in_place_of_wrappers(settings, made, request.notes)
+        resolver = resolver.with_time_limit(partial(time_limit, made))
+        settings = replace(resolver.settings(), log_path=str(folder))
+        notes = resolver.notes(settings)
+        settings = _normalizing_in_place_of_wrappers(settings, made, notes)
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
     backend = choose_backend(settings.kernels, settings.precision, device, world)
     if backend.isa and torch.get_num_threads() > 1:
-        request.notes.append(
-            "the kernels use one core per rank: start more ranks to use the others"
-        )
+        notes.append("the kernels use one core per rank: start more ranks to use the others")
     with together(world):
         hosted = world.share(settings.workers)
-        envs = Environments.of(
-            EnvFactory(settings, env, len(hosted), cleanup, request.notes, is_live)
-        )
-        job = Job(settings, world, device, backend, envs, Stopwatch(world), request.notes)
-        request.require_effects(settings, job)
+        envs = Environments.of(EnvFactory(settings, env, len(hosted), cleanup, notes, is_live))
+        job = Job(settings, world, device, backend, envs, Stopwatch(world), notes)
+        resolver.require_effects(settings, job)
     return job
 
 
@@ -181,7 +179,7 @@ def _clip_recorder(job: Job, folder: Path) -> Callable[[Loop], None]:
     return ClipRecorder(job, folder).record_if_due
 
 
-def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
+def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> None:
     """Load the first state, and only then bring the folder's files in line with it. Collective."""
     world = loop.world
     folder = loop.folder
@@ -193,7 +191,7 @@ def _open_run(loop: Loop, request: Request, cleanup: ExitStack) -> None:
             loop.job.notes.append(
                 f"no checkpoint, so the run starts again; see {aside} for its log"
             )
-        write_params(folder, loop.settings, world, request.num_env)
+        write_params(folder, loop.settings, world, resolver.values.num_env)
     world.barrier()
     cleanup.enter_context(logger.scoped_configure(folder, comm=world))
     if logger_state is not None:

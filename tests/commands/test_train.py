@@ -25,7 +25,7 @@ def test_help_needs_no_torch_and_lists_an_algorithms_settings(mpirun):
     assert (plain.returncode, "--total_batch_size" in plain.stdout) == (0, True)
     assert not re.search(r"\| +(torch|mpi4py)\b", plain.stderr)
     her = mpirun(None, "-X", "importtime", "-m", "mpirl", "train", "--alg=her", "--help")
-    assert re.search(r"--action_l2 .*\[1.0\]", her.stdout)
+    assert re.search(r"--action_l2 [^\[]*\[1.0\]", her.stdout)
     assert "torch._dynamo" not in her.stderr
 
 

@@ -14,9 +14,10 @@ from runs import DATA, record, tiny
 
 from mpirl import UsageError
 from mpirl.algorithms.sac import SAC
-from mpirl.commands.train import describe_settings, parse_flags
+from mpirl.commands.settings_help import describe_settings
+from mpirl.commands.train import parse_flags
 from mpirl.config.files import RECORD_KEYS, read_config
-from mpirl.config.request import Request
+from mpirl.config.resolver import SettingsResolver
 from mpirl.settings import Condition
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -24,7 +25,11 @@ WRITTEN_IN = "/tmp/stored-runs"
 
 
 def resolve(flags="", **options):
-    return Request(parse_flags(flags.split()) | options, 1).settings(50)
+    return (
+        SettingsResolver.from_flags(parse_flags(flags.split()) | options, 1)
+        .with_time_limit(lambda: 50)
+        .settings()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -101,4 +106,4 @@ def test_the_banner_shows_only_settings_in_use(tmp_path):
 
 def test_help_names_the_conditions():
     text = " ".join(describe_settings("td3").split())
-    assert "on actions. Only with online training (no dataset) and random_eps below 1." in text
+    assert "Only with online training (no dataset) and random_eps below 1." in text

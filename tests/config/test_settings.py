@@ -1,4 +1,6 @@
 import json
+import re
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given
@@ -7,14 +9,23 @@ from runs import assert_same_run, params, tiny
 
 import mpirl
 from mpirl import UsageError
-from mpirl.algorithms import ALGORITHMS
+from mpirl.algorithms import ALGORITHMS, find_algorithm
+from mpirl.algorithms.sac import SAC
+from mpirl.commands.settings_help import describe_settings
 from mpirl.commands.train import parse_flags
-from mpirl.config.files import PRESETS, read_config, totals
-from mpirl.config.request import Request
+from mpirl.config.aliases import aliases_of
+from mpirl.config.files import read_config, totals
+from mpirl.config.presets import PRESET_FILES
+from mpirl.config.resolver import SettingsResolver
+from mpirl.settings.demonstrations import CloningSettings
 
 
 def resolve(flags="", ranks=1, time_limit=50, **options):
-    return Request(parse_flags(flags.split()) | options, ranks).settings(time_limit)
+    return (
+        SettingsResolver.from_flags(parse_flags(flags.split()) | options, ranks)
+        .with_time_limit(lambda: time_limit)
+        .settings()
+    )
 
 
 def test_no_flags_mean_her_on_fetch_reach_with_a_worker_per_rank():
@@ -25,12 +36,14 @@ def test_no_flags_mean_her_on_fetch_reach_with_a_worker_per_rank():
 
 @given(st.integers(1, 40))
 def test_a_preset_is_one_recipe_on_any_number_of_workers(workers):
-    request = Request({"workers": workers}, 1)
-    alone, spread = totals(resolve()), totals(request.settings(50))
+    resolver = SettingsResolver.from_flags({"workers": workers}, 1)
+    alone, spread = totals(resolve()), totals(resolver.settings())
     assert spread.pop("total_updates_per_step") == pytest.approx(alone["total_updates_per_step"])
     for name, total in spread.items():
         assert alone[name] <= total < alone[name] + workers
-        said = any(note.startswith(f"{name} is rounded up") for note in request.notes)
+        said = any(
+            note.startswith(f"{name} is rounded up") for note in resolver.notes(resolver.settings())
+        )
         assert said == (total != alone[name])
 
 
@@ -95,7 +108,7 @@ def test_baselines_names_are_translated():
 
 @pytest.mark.parametrize("alg", ALGORITHMS)
 def test_every_preset_resolves(alg):
-    files = [file for file in map(read_config, PRESETS.iterdir()) if alg in file.pop("algorithms")]
+    files = [file for file in map(read_config, PRESET_FILES) if alg in file.pop("algorithms")]
     assert resolve(alg=alg, preset="none").preset == "none"
     for name, preset in (item for file in files for item in file.items()):
         assert resolve(alg=alg, preset=name).preset == name
@@ -180,7 +193,8 @@ def test_an_edited_total_in_params_json_is_not_ignored_silently(tmp_path):
     edited = params(tiny(tmp_path).path)
     edited["totals"]["total_batch_size"] = 99
     (tmp_path / "edited.json").write_text(json.dumps(edited))
-    (note,) = Request({"config": tmp_path / "edited.json"}, 1).notes
+    resolver = SettingsResolver.from_flags({"config": tmp_path / "edited.json"}, 1)
+    (note,) = resolver.notes(resolver.settings())
     assert "batch_size counts, and totals.total_batch_size does not" in note
 
 
@@ -189,3 +203,47 @@ def test_a_setting_that_is_newer_than_a_run_keeps_its_default_whatever_the_prese
     (tmp_path / "params.json").write_text(json.dumps(old))
     assert resolve(log_path=tmp_path, resume=True).mirrors == []
     assert resolve(env="FetchPush-v4").mirrors
+
+
+def test_the_time_limit_is_measured_only_for_a_setting_that_needs_it():
+    def gamma(flags):
+        resolver = SettingsResolver.from_flags(flags, 1).with_time_limit(measure)
+        return resolver.settings().gamma
+
+    def measure():
+        calls.append(1)
+        return 20
+
+    calls = []
+    assert (gamma({"preset": "none"}), calls) == (0.98, [])
+    assert gamma({"gamma": "1-1/T"}) == 0.95
+
+
+def test_only_counts_in_use_get_a_note_on_their_rounding():
+    def rounded(**flags):
+        resolver = SettingsResolver.from_flags({"alg": "ppo", "workers": 3, **flags}, 1)
+        return {note.split()[0] for note in resolver.notes(resolver.settings())}
+
+    assert "total_nsteps" in rounded()
+    assert "total_curiosity_batch_size" in rounded(curiosity="icm") - rounded()
+
+
+def test_without_removes_the_flags_of_a_group_and_leaves_their_defaults():
+    @dataclass(frozen=True, kw_only=True)
+    class Plain(SAC, without=(CloningSettings, "n_step")):
+        pass
+
+    settings = resolve(alg=Plain)
+    assert (settings.q_filter, settings.n_step) == (True, 1)
+    assert "demo_file" in vars(settings)
+    for flag in ("--q_filter=false", "--n_step=2"):
+        with pytest.raises(UsageError, match="unknown setting"):
+            resolve(flag, alg=Plain)
+
+
+@pytest.mark.parametrize("alg", ALGORITHMS)
+def test_help_lists_every_flag_of_an_algorithm_once_and_the_common_ones_first(alg):
+    lines = re.findall(r"^  (--\w+(?:, --\w+)?)", describe_settings(alg), re.MULTILINE)
+    listed = re.findall(r"--(\w+)", " ".join(lines))
+    assert sorted(listed) == sorted(aliases_of(find_algorithm(alg)[1]))
+    assert listed[:2] == ["alg", "env"]

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from runs import score
 
-from mpirl.config.request import Request
+from mpirl.config.resolver import SettingsResolver
 from mpirl.datasets.experts import expert_for
 from mpirl.envs.making import make_env
 from mpirl.envs.spaces import ObservationLayout
@@ -213,7 +213,7 @@ def test_the_hand_over_can_be_solved_in_time():
 
 
 def test_the_hand_over_trains_on_wide_starts_and_tests_on_narrow_ones():
-    preset = Request({"alg": "maddpg", "env": "mpirl/FetchHandOver-v0"}, 1)
+    preset = SettingsResolver.from_flags({"alg": "maddpg", "env": "mpirl/FetchHandOver-v0"}, 1)
     spans = []
     for key in ("env_kwargs", "eval_env_kwargs"):
         env = make("FetchHandOver", **preset[key])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from runs import last_stage, sample_of, tiny
 
 import mpirl
-from mpirl.config.files import find_preset
+from mpirl.config.presets import find_preset
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.replay.mirrors import fitting, reflect

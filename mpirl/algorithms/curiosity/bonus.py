@@ -49,7 +49,7 @@ from mpirl.settings import (
     Width,
     setting,
 )
-from mpirl.settings.on_policy import OnPolicySettings
+from mpirl.settings.declaration import SettingsGroup
 
 HELD_OUT_SHARE = 0.1
 _INPUTS = "obs", "action", "next_obs"
@@ -97,7 +97,7 @@ def _option(default: Any, help: str, *only_with: Condition, **options: Any) -> A
 
 
 @dataclass(frozen=True, kw_only=True)
-class CuriositySettings(OnPolicySettings):
+class CuriositySettings(SettingsGroup):
     """Settings of an exploration bonus."""
 
     curiosity: Literal["none", "icm", "rnd"] = setting(
@@ -154,8 +154,8 @@ class CuriositySettings(OnPolicySettings):
         """The stage that pre-trains, if any, and what adds the bonus."""
         if self.curiosity == "none":
             return [], []
-        own_job = job.for_stage("curiosity", self, job.env)
-        curiosity = Curiosity(own_job, self, resumes=self.resume)
+        own_job = job.for_stage("curiosity", job.settings, job.env)
+        curiosity = Curiosity(own_job, self, resumes=job.settings.resume)
         return ([curiosity.pretraining()] if self.curiosity_dataset else []), [curiosity]
 
 
@@ -169,7 +169,7 @@ class Curiosity(RewardShaper):
         self._job, self._settings = job, settings
         self._kit = Kit(job)
         self.model = model = self._make_model().to(job.device)
-        has_own = resumes and any(Path(str(settings.log_path)).glob("checkpoints/[0-9]*"))
+        has_own = resumes and any(Path(str(job.settings.log_path)).glob("checkpoints/[0-9]*"))
         if settings.curiosity_forward_weight == 0 and not has_own:
             raise UsageError(
                 "curiosity_forward_weight must be above 0: the bonus is the forward model's "
@@ -195,7 +195,7 @@ class Curiosity(RewardShaper):
         kind = FrameBuffer if model.form.encoder == "conv" else ReplayBuffer
         size = settings.curiosity_buffer_size
         advice = "lower --curiosity_buffer_size"
-        reserve(size * kind.row_bytes(widths), "the buffers", advice, workers=settings.workers)
+        reserve(size * kind.row_bytes(widths), "the buffers", advice, workers=job.settings.workers)
         reserve_batches(job, settings.curiosity_batch_size, model, "--curiosity_batch_size")
         self._pools = {index: kind(size, widths) for index in job.hosted}
         self._rngs = {

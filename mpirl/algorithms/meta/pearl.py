@@ -34,11 +34,12 @@ from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
-from mpirl.settings.replay import PRIORITIES, OffPolicySettings
+from mpirl.settings.replay import OffPolicySettings
+from mpirl.settings.sampling import PrioritySettings
 from mpirl.storage.file_format import FileFormat
 
 PEARL_MODEL, PEARL_MODEL_FILE = "pearl_model.pt", FileFormat("mpirl PEARL model", version=1)
-_NOT_FOR_PEARL = (*NOT_FOR_TASKS, *PRIORITIES, "n_step", "normalize_rewards")
+_NOT_FOR_PEARL = (*NOT_FOR_TASKS, PrioritySettings, "n_step", "normalize_rewards")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,6 @@ import numpy as np
 from annotated_types import Interval
 
 from mpirl.engine.job import Job
-from mpirl.engine.off_policy.cloning import CLONING
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
@@ -18,11 +17,19 @@ from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.samplers import UniformSampler
 from mpirl.settings import Settings, Width, setting
-from mpirl.settings.replay import HINDSIGHT
+from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
+from mpirl.settings.sampling import HindsightSettings, MirrorSettings
 from mpirl.storage.state import State
 
 # Of SAC's settings, those that have no meaning where the task is hidden or z is an input.
-NOT_FOR_TASKS = (*HINDSIGHT, *CLONING, "relative_goals", "observe_achieved_goal")
+NOT_FOR_TASKS = (
+    MirrorSettings,
+    HindsightSettings,
+    DemonstrationSettings,
+    CloningSettings,
+    "relative_goals",
+    "observe_achieved_goal",
+)
 Many = Annotated[int, Interval(ge=1, le=100_000)]
 
 

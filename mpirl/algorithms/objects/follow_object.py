@@ -19,7 +19,6 @@ from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
-from mpirl.engine.off_policy.cloning import CLONING
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
 from mpirl.engine.supervised import FittingStage
@@ -32,7 +31,8 @@ from mpirl.nets.models.trajectories import Subgoals, TrajectoryModel
 from mpirl.rollout.episodes import ENDLESS_CAP
 from mpirl.settings import Condition, PositiveCount, Share, Width, setting
 from mpirl.settings.conditions import EnvCondition
-from mpirl.settings.replay import Mirror
+from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
+from mpirl.settings.sampling import Mirror
 
 _PROGRESSIVE = Condition("subgoals=progressive", lambda s: s.subgoals == "progressive")
 _FIXED = Condition("subgoals=fixed", lambda s: s.subgoals == "fixed")
@@ -44,7 +44,9 @@ def _has_several_objects(job: Job) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FollowObject(HER, MovingObjectSettings, without=(*CLONING, "n_step")):
+class FollowObject(
+    HER, MovingObjectSettings, without=(DemonstrationSettings, CloningSettings, "n_step")
+):
     """DDPG with hindsight, on a curriculum of goals along the object's own path."""
 
     env: EnvSource = "FetchPush-v4"

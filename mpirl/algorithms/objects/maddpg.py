@@ -19,7 +19,6 @@ from mpirl.algorithms.objects.object_agents import (
 )
 from mpirl.algorithms.objects.team import CriticInputs, TeamLearner
 from mpirl.engine.job import Job
-from mpirl.engine.off_policy.cloning import CLONING
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage
@@ -32,6 +31,7 @@ from mpirl.rollout.exploration import GaussianNoise, Rngs
 from mpirl.rollout.worker import Worker
 from mpirl.settings import NonNegative, Share, setting
 from mpirl.settings.conditions import EnvCondition
+from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
 
 
 def _has_actuated_episodes(job: Job) -> bool:
@@ -48,7 +48,7 @@ _EXPLORING = EnvCondition(
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamSettings(HER, without=(*CLONING, "n_step")):
+class TeamSettings(HER, without=(DemonstrationSettings, CloningSettings, "n_step")):
     """Settings of robots that train with an actuated object."""
 
     env = "FetchPush-v4"

@@ -1,45 +1,14 @@
 """The cloning loss on demonstrations, with its Q-filter (Nair et al. 2018)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mpirl.engine.off_policy.batch import Batch
-from mpirl.settings import Condition, NonNegative, setting
-from mpirl.settings.replay import DEMOS, WITH_DEMOS, OffPolicySettings
-
-DEMO_ROWS = 128  # baselines sums over as many, and its weights are made for that
-_CLONING_LOSS = WITH_DEMOS, Condition("bc_loss", lambda s: s.bc_loss)
-_WEIGHTED = Condition("aux_loss_weight above 0", lambda s: s.aux_loss_weight > 0)
+from mpirl.settings.demonstrations import DEMO_ROWS, CloningSettings
 
 Value = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CloningSettings(OffPolicySettings):
-    """Settings of the actors that can imitate demonstrations."""
-
-    bc_loss: bool = setting(
-        True, "Add the cloning error to the actor's loss.", only_with=WITH_DEMOS
-    )
-    q_filter: bool = setting(
-        True,
-        "Clone only where the critic prefers the demonstration.",
-        only_with=(*_CLONING_LOSS, _WEIGHTED),
-    )
-    prm_loss_weight: NonNegative = setting(
-        2.0, "Weight of the actor's own loss, beside cloning.", only_with=_CLONING_LOSS
-    )
-    aux_loss_weight: NonNegative = setting(
-        0.0078,
-        f"Weight of the cloning error, summed as over {DEMO_ROWS} rows.",
-        only_with=_CLONING_LOSS,
-    )
-
-
-CLONING = (*DEMOS, "bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight")
 
 
 def cloning_error(action: Tensor, batch: Batch, value: Value | None) -> Tensor:

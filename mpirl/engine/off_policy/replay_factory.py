@@ -18,7 +18,8 @@ from mpirl.replay.priorities import Priorities, PriorityRule
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, SampleContents, UniformSampler
 from mpirl.replay.transfer import fill
-from mpirl.settings.replay import Mirror, ReplaySettings
+from mpirl.settings.replay import ReplaySettings
+from mpirl.settings.sampling import Mirror
 
 
 class ReplayFactory:

@@ -1,0 +1,45 @@
+"""Presets: tuned settings for particular environments, kept in the TOML files of this folder.
+
+A file names the `algorithms` that it serves. Each of its tables is a preset, which is chosen by its
+name or by an environment id in its `envs`. A preset states totals for the whole job, so that more
+ranks run the same recipe sooner. Besides settings, a table may hold:
+
+- `like`: another preset to start from.
+- `on.ENV`: exceptions for one environment.
+- `for.ALG`: exceptions for one algorithm, or for several if ALG ends in `*`.
+"""
+
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from mpirl.config.files import read_config
+from mpirl.errors import UsageError
+
+PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
+
+
+def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
+    """Return the name and the options of `alg`'s preset `name`, or by default the one for `env`."""
+    presets: dict[str, Any] = {}
+    for file in PRESET_FILES:
+        tables = read_config(file)
+        if alg in tables.pop("algorithms"):
+            presets |= tables
+    env = env.rpartition(":")[2]
+    if name is None:
+        name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
+    if name.lower() == "none":
+        return "none", {}
+    if name not in presets:
+        raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
+    options = presets[name]
+    while "like" in options:
+        base = presets[options.pop("like")]
+        options = base | options | {"for": base.get("for", {}) | options.get("for", {})}
+    options.pop("envs", None)
+    exceptions = options.pop("on", {}).get(env, {})
+    for pattern, values in options.pop("for", {}).items():
+        if fnmatch(alg, pattern):
+            exceptions |= values
+    return name, options | exceptions

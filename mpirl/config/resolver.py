@@ -1,0 +1,109 @@
+"""Builds a run's settings from the final values, and refuses the flags that make no sense."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from mpirl.config.aliases import DividedCount
+from mpirl.config.files import NOT_SAVED, PARAMS
+from mpirl.config.final_values import FinalValues, merge_layers
+from mpirl.config.sources import Sources, read_sources
+from mpirl.errors import UsageError
+from mpirl.settings import Settings
+from mpirl.settings.conditions import unmet_condition
+
+
+@dataclass(frozen=True)
+class SettingsResolver:
+    """Gives the settings that some flags ask for. `resolver[name]` is one final value, per worker.
+
+    A few settings depend on the environment's time limit. So a caller reads `env` first, makes the
+    environment, and then calls `with_time_limit(...).settings()`.
+    """
+
+    sources: Sources
+    values: FinalValues
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any], ranks: int) -> "SettingsResolver":
+        """Read the flags, and the files and the preset that they lead to, for a job of `ranks`."""
+        directory = Path.cwd()  # now, since the user's modules and environments may change it
+        sources = read_sources(flags, ranks, directory)
+        values = FinalValues(merge_layers(sources.layers), sources.aliases, ranks, directory)
+        if values["workers"] < ranks:
+            raise UsageError(
+                f"{ranks} ranks are more than the run's {values['workers']} workers: "
+                "start fewer ranks, or raise --workers in a new run"
+            )
+        for name in ("env_kwargs", "eval_env_kwargs"):
+            if NOT_SAVED in repr(values[name]):
+                raise UsageError(f"{PARAMS} could not hold all of {name}: pass it again")
+        return cls(sources, values)
+
+    def with_time_limit(self, measure: Callable[[], int | None]) -> "SettingsResolver":
+        """Return a resolver that calls `measure` whenever a setting needs the time limit."""
+        return replace(self, values=replace(self.values, measure_time_limit=measure))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def path(self, name: str) -> Path | None:
+        """Return the value of a setting that names a file or folder, as an absolute path."""
+        return self.values.path(name)
+
+    def settings(self) -> Settings:
+        """Return the algorithm's settings, with the final value of each."""
+        typed, workers = self.sources.layers.typed_by_user, self["workers"]
+        values = {}
+        for setting in fields(self.sources.algorithm):
+            name, value = setting.name, self[setting.name]
+            if setting.metadata.get("path") and value is not None:
+                value = str(self.path(name))
+            if setting.metadata.get("split_over_workers") and name in typed and value % workers:
+                raise UsageError(f"{workers} workers cannot share {name}={value} evenly")
+            values[name] = value
+        settings = self.sources.algorithm(**values)
+        self.require_effects(settings)
+        return settings
+
+    def require_effects(self, settings: Settings, job: object = None) -> None:
+        """Refuse a flag that would have no effect.
+
+        Conditions on the environment are checked only if the run's `job` is given.
+        """
+        typed = self.sources.layers.typed_by_user
+        for setting in fields(settings):
+            if setting.name not in typed:
+                continue
+            condition = unmet_condition(settings, setting, job)
+            if condition and not self._asks_for_nothing_new(setting.name):
+                flag = typed[setting.name].alias.name
+                raise UsageError(f"{flag} has an effect only with {condition.text}")
+
+    def notes(self, settings: Settings) -> list[str]:
+        """Return the banner's notes on the sources, and on counts in use that were rounded up."""
+        notes = list(self.sources.notes)
+        for setting in fields(settings):
+            if unmet_condition(settings, setting):
+                continue
+            option = self.values.options[setting.name]
+            count = option.alias.translate(option.value, self.values)
+            if setting.metadata.get("split_over_workers"):  # the stages do this division
+                count = DividedCount(setting.name, self[setting.name], settings.workers)
+            if isinstance(count, DividedCount) and count.total % count.parts:
+                notes.append(
+                    f"{count.name} is rounded up from {count.total} to "
+                    f"{count.each * count.parts} ({count.parts} equal parts)"
+                )
+        return notes
+
+    def _asks_for_nothing_new(self, name: str) -> bool:
+        """Tell whether the user's value of a setting is one that another source gives too.
+
+        Such a flag is never refused, because a job that repeats its command must be able to resume.
+        """
+        layers, value_of = self.sources.layers, self.values.value_of
+        typed = value_of(name, layers.typed_by_user[name])
+        others = layers.defaults, layers.preset, layers.named_run, layers.stored_run, layers.dataset
+        return any(value_of(name, layer[name]) == typed for layer in others if name in layer)

@@ -1,0 +1,182 @@
+"""Reads each source of settings once, into a layer of options.
+
+Some sources are named by others: a flag names a dataset, whose environment selects the preset. So
+they are read in the order of that dependence. Which of them wins is up to `final_values.py`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from mpirl.algorithms import find_algorithm
+from mpirl.config.aliases import IMPLIED_CYCLE, Alias, aliases_of
+from mpirl.config.files import PARAMS, read_config
+from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
+from mpirl.config.options import OptionValue, Overrides, check_options, check_path
+from mpirl.config.presets import find_preset
+from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
+from mpirl.datasets.files import read_header
+from mpirl.envs.making import env_name
+from mpirl.errors import UsageError
+from mpirl.policy.loading import load_policy
+from mpirl.settings import STAND_IN, Settings, default_of
+
+
+@dataclass(frozen=True)
+class Sources:
+    """All that was read for one launch: its algorithm, and a layer of options for each source."""
+
+    algorithm: type[Settings]
+    aliases: dict[str, Alias]
+    layers: SourceLayers
+    notes: list[str]  # for the banner
+
+
+def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sources:
+    """Read and check the flags, and every file and preset that they lead to."""
+    config, config_run = _read_config_flag(flags)
+    asked = {**(config_run.options if config_run else config), **flags}
+    earlier = earlier_run(asked)
+    if asked.get("alg") == "trpo_mpi":
+        flags, config = _with_total_budget(flags), _with_total_budget(config)
+    earlier_alg = earlier.options.get("alg", Settings.alg) if earlier else Settings.alg
+    alg, algorithm = find_algorithm(asked.get("alg", earlier_alg))
+    aliases = aliases_of(algorithm)
+
+    def values_of(layers: SourceLayers) -> FinalValues:
+        return FinalValues(merge_layers(layers), aliases, ranks, directory)
+
+    if earlier:
+        earlier = earlier.for_algorithm(alg, aliases)
+    runs = [run for run in (earlier, config_run) if run]
+    stored_run: Overrides = {}
+    for run in runs:
+        stored_run |= run.layer(algorithm, aliases)
+    notes = [note for run in runs for note in run.notes(algorithm, aliases)]
+
+    layers = SourceLayers(
+        config_file=check_options(config, aliases, str(flags.get("config"))),
+        flags=check_options({**flags, "alg": alg}, aliases),
+        stored_run=stored_run,
+        defaults=_defaults(algorithm, aliases, ranks),
+    )
+    chosen = layers.stored_run | layers.typed_by_user
+    layers = replace(
+        layers,
+        named_run={} if earlier else _named_run(algorithm, values_of(layers)),
+        dataset=_dataset_task(algorithm, values_of(layers), chosen),
+        implied_cycle=_implied_cycle(layers.typed_by_user, aliases),
+    )
+
+    values = values_of(layers)
+    preset, recipe = find_preset(alg, env_name(values["env"]), values["preset"])
+    if any(run.was_made_with(alg, preset) for run in runs):
+        recipe = {}  # a setting that is newer than the run keeps its default
+    layers = replace(
+        layers,
+        preset=check_options(recipe, aliases, f"preset {preset}"),
+        preset_name=check_options({"preset": preset}, aliases),
+    )
+    if not earlier:
+        layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
+    return Sources(algorithm, aliases, layers, notes)
+
+
+def _read_config_flag(flags: Mapping[str, Any]) -> tuple[dict[str, Any], ParamsFile | None]:
+    """Read --config. Return the options of a file that the user wrote, or else the stored run."""
+    if flags.get("config") is None:
+        return {}, None
+    path = check_path("config", flags["config"])
+    options = read_config(path)
+    if "format_version" in options:
+        return {}, params_as_config(path, options)
+    return options, None
+
+
+def _with_total_budget(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Read num_timesteps as the total over all ranks, as baselines does for trpo_mpi alone."""
+    if "total_timesteps" in options:
+        return dict(options)
+    return {
+        "total_timesteps" if name == "num_timesteps" else name: value
+        for name, value in options.items()
+    }
+
+
+def _defaults(algorithm: type[Settings], aliases: dict[str, Alias], ranks: int) -> Overrides:
+    layer: Overrides = {}
+    for setting in fields(algorithm):
+        default = default_of(setting)
+        if isinstance(default, type(MISSING)):  # not `is`, since `mpirl.launch` copies the sentinel
+            raise UsageError(f"the algorithm's setting {setting.name} needs a default")
+        alias = aliases[setting.metadata.get("total") or setting.name]
+        layer[setting.name] = OptionValue(alias, default)
+    return layer | {"workers": OptionValue(aliases["workers"], ranks)}
+
+
+def _implied_cycle(typed: Overrides, aliases: dict[str, Alias]) -> Overrides:
+    """Return the length that baselines gives a cycle, if the user counts something in cycles."""
+    layer: Overrides = {}
+    for option in typed.values():
+        layer |= check_options(IMPLIED_CYCLE.get(option.alias.name, {}), aliases)
+    return layer
+
+
+def _named_run(algorithm: type[Settings], values: FinalValues) -> Overrides:
+    """Return the settings inherited from runs that settings name, as `RunOf` declares."""
+    layer: Overrides = {}
+    for setting in fields(algorithm):
+        run_of = setting.metadata.get("run_of")
+        if run_of and (path := values.path(setting.name)):
+            params = read_config(path / PARAMS)
+            if params.get("alg") != run_of.alg:
+                raise UsageError(
+                    f"{setting.name} needs a run of {run_of.alg}, "
+                    f"but {path} is one of {params.get('alg')}"
+                )
+            layer |= check_options({name: params[name] for name in run_of.inherits}, values.aliases)
+    return layer
+
+
+def _dataset_task(algorithm: type[Settings], values: FinalValues, chosen: Overrides) -> Overrides:
+    """Return the environment that a dataset names, unless the user or a stored run has `chosen`.
+
+    Offline training without an environment gets a stand-in that has the dataset's spaces.
+    """
+    dataset = values.path("dataset") if "dataset" in values.options else None
+    demo_file = values.path("demo_file") if "demo_file" in values.options else None
+    path = dataset or demo_file
+    if path is None or ("env" in chosen and chosen["env"].value != "none"):
+        return {}
+    header = read_header(path)
+    task: dict[str, Any] = {}
+    if header["env"] and "env" not in chosen and algorithm.has_policy:
+        task["env"] = header["env"]
+        if "env_kwargs" not in chosen:
+            task["env_kwargs"] = header["env_kwargs"]
+            if header["eval_env_kwargs"] and "eval_env_kwargs" not in chosen:
+                task["eval_env_kwargs"] = header["eval_env_kwargs"]
+    elif dataset:
+        task = {
+            "env": STAND_IN,
+            "env_kwargs": {"path": str(dataset)},
+            "n_test_rollouts": 0,
+            "max_test_steps": 1,
+        }
+    return check_options(task, values.aliases)
+
+
+def _loaded_policy(values: FinalValues) -> Overrides:
+    """Return the network sizes and the input scaling of the policy that --load_path names."""
+    path = values.path("load_path")
+    if path is None:
+        return {}
+    policy = load_policy(path)
+    _, *widths, _ = policy.actor.sizes
+    described: dict[str, Any] = {"layers": len(widths)}
+    if widths:
+        described["hidden"] = widths[0]
+    described |= policy.normalizer.describe()
+    known = {name: value for name, value in described.items() if name in values.options}
+    return check_options(known, values.aliases)

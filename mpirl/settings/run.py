@@ -1,0 +1,235 @@
+"""The settings that every run has, whatever its algorithm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from annotated_types import Ge, Interval
+
+from mpirl.settings.conditions import Condition
+from mpirl.settings.declaration import SettingsGroup, setting
+from mpirl.settings.ranges import Count, NonNegative, Positive, PositiveCount
+
+# The `env` of a run that has no environment, and takes its spaces from a dataset.
+STAND_IN = "mpirl.datasets.matching:StandIn"
+
+STEPPING = Condition("online training (no dataset)", lambda s: getattr(s, "dataset", None) is None)
+_ENVIRONMENT = Condition("an environment (--env)", lambda s: s.env != STAND_IN)
+_POLICY = Condition("an algorithm that learns a policy", lambda s: s.has_policy)
+_PLAYABLE = _POLICY, _ENVIRONMENT
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentSettings(SettingsGroup):
+    """What is trained on which task, and for how long."""
+
+    alg: str = setting("her", "The algorithm: a built-in name, or module:Class for your own.")
+    env: str | Callable[..., Any] = setting(
+        "Pendulum-v1",
+        "The environment: a gymnasium id, module:Id-v0 or module:factory. A run on a dataset "
+        "defaults to the dataset's environment, and with `none` uses no environment.",
+    )
+    env_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments for the environment's constructor, as a JSON object.",
+        only_with=_ENVIRONMENT,
+    )
+    seed: Annotated[int, Ge(0)] = setting(
+        0, "The seed from which all random number generators of the run derive."
+    )
+    workers: Annotated[int, Interval(ge=1, le=4096)] = setting(
+        1,
+        "Number of workers over all ranks. A worker is one copy of the environment with its own "
+        "buffer and random numbers. Unless given: one per MPI rank.",
+    )
+    num_timesteps: Count = setting(
+        1_000_000,
+        "The training budget, in environment steps.",
+        total="total_timesteps",
+        may_change_on_resume=True,
+    )
+    preset: str | None = setting(
+        None,
+        "A named set of tuned settings that replace the defaults, or `none` for no preset. "
+        "Unless given: the preset that was made for the environment, if there is one.",
+    )
+    config: str | None = setting(
+        None,
+        "A file to read settings from: TOML, JSON, or the params.json of a run. Flags override it.",
+        may_change_on_resume=True,
+        path=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(SettingsGroup):
+    """How the policy is tested during training, and what is logged."""
+
+    epoch_steps: PositiveCount = setting(
+        5000,
+        "Environment steps in an epoch. After each, the policy is tested and a row is logged.",
+        total="total_epoch_steps",
+    )
+    n_test_rollouts: Count = setting(
+        10,
+        "Test episodes after each epoch, played without exploration noise.",
+        total="total_test_rollouts",
+        only_with=_PLAYABLE,
+    )
+    max_test_steps: PositiveCount | None = setting(
+        None,
+        "The most steps in a test episode. Unless given: an episode runs to its own end, or for "
+        "1000 steps in an environment whose episodes are found never to end.",
+        only_with=_PLAYABLE,
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments of the environment that replace those of env_kwargs in test episodes, "
+        "as a JSON object.",
+        only_with=_PLAYABLE,
+    )
+    info_keywords: tuple[str, ...] = setting(
+        (),
+        "Keys of the environment's `info` dictionary to log for each training episode, separated "
+        "by commas.",
+        only_with=STEPPING,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavingAndResumingSettings(SettingsGroup):
+    """Where a run writes its files, what it starts from, and when it saves and stops."""
+
+    log_path: str | None = setting(
+        None,
+        "The run folder, which gets the logs, policies and checkpoints. Unless given: "
+        "$OPENAI_LOGDIR, or a new temporary folder.",
+        may_change_on_resume=True,
+        path=True,
+    )
+    resume: bool = setting(
+        False,
+        "Continue the run in log_path from its last checkpoint, or start it if there is none yet.",
+        may_change_on_resume=True,
+    )
+    init_from: str | None = setting(
+        None,
+        "The folder of a run to fork: the new run starts with its settings, and with those of its "
+        "networks and buffers that fit.",
+        may_change_on_resume=True,
+        path=True,
+    )
+    load_path: str | None = setting(
+        None,
+        "A policy file from which the actor takes its first weights.",
+        may_change_on_resume=True,
+        path=True,
+        only_with=_POLICY,
+    )
+    save_path: str | None = setting(
+        None,
+        "A file to write the final policy to, in addition to the policies in the run folder.",
+        may_change_on_resume=True,
+        path=True,
+        only_with=_POLICY,
+    )
+    policy_save_interval: Count = setting(
+        0,
+        "Epochs between numbered copies of the policy, policy_<epoch>.pt. With 0, only the latest "
+        "and the best policy are kept.",
+        may_change_on_resume=True,
+        only_with=_POLICY,
+    )
+    checkpoint_seconds: NonNegative = setting(
+        300.0,
+        "Seconds between checkpoints. With 0, one is saved only when the run stops or ends.",
+        may_change_on_resume=True,
+    )
+    stall_seconds: NonNegative = setting(
+        600.0,
+        "End the job with an error if no rank makes progress for this many seconds. With 0, wait "
+        "forever.",
+        may_change_on_resume=True,
+    )
+    max_seconds: Positive | None = setting(
+        None,
+        "After this many seconds, save a checkpoint and exit with status 75, to be resumed later.",
+        may_change_on_resume=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlotAndVideoSettings(SettingsGroup):
+    """The pictures and videos that a run makes of itself."""
+
+    save_plot: bool = setting(
+        True,
+        "Draw the learning curves into progress.png when the run ends.",
+        may_change_on_resume=True,
+    )
+    save_video_interval: Count = setting(
+        0,
+        "Environment steps per worker between videos of the policy, which go to videos/ in the run "
+        "folder. With 0, none is recorded.",
+        may_change_on_resume=True,
+        only_with=_PLAYABLE,
+    )
+    save_video_length: Annotated[int, Interval(ge=1, le=100_000)] = setting(
+        200,
+        "Environment steps in each video that is recorded during training.",
+        may_change_on_resume=True,
+        only_with=Condition("save_video_interval", lambda s: s.save_video_interval > 0),
+    )
+    play: bool = setting(
+        False,
+        "After training, show the policy in some episodes and print their returns.",
+        may_change_on_resume=True,
+        only_with=_PLAYABLE,
+    )
+    play_episodes: PositiveCount = setting(
+        10,
+        "Number of episodes that --play shows after training.",
+        may_change_on_resume=True,
+        only_with=Condition("play", lambda s: s.play),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings(SettingsGroup):
+    """What computes the networks' updates."""
+
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto",
+        "The floating-point format of the hidden layers in updates. auto is bf16 if the hardware "
+        "of every rank supports it.",
+        may_change_on_resume=True,
+    )
+    kernels: Literal["auto", "avx512", "avx2", "torch"] = setting(
+        "auto",
+        "The code that computes the networks: mpirl's C kernels for an instruction set, or plain "
+        "torch. auto is the fastest that every rank can run.",
+        may_change_on_resume=True,
+    )
+    device: Literal["cpu", "cuda"] = setting(
+        "cpu",
+        "The device that holds the networks. With cuda, the ranks of a machine are spread over its "
+        "GPUs.",
+        may_change_on_resume=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    HardwareSettings,
+    PlotAndVideoSettings,
+    SavingAndResumingSettings,
+    EvaluationSettings,
+    ExperimentSettings,
+):
+    """The base class of every algorithm: the settings that all runs have, and `stages`."""
+
+    has_policy: ClassVar[bool] = True  # if not, the algorithm needs no environment either
+
+    def stages(self, job: Any) -> Sequence[Any]:
+        """Return the algorithm's stages in order, given the `Job`. It must call no collective."""
+        raise NotImplementedError
