@@ -45,6 +45,11 @@ class MpiOptimizer(Stateful):
     """
 
     saved = ("_steps", "_mean", "_mean_square")
+    # The attributes that say how it steps, which are no part of `state_dict`.
+    hyperparameters = (
+        *("lr", "_betas", "_eps", "_l2_penalty", "_decoupled_decay"),
+        *("_grad_clip", "_max_grad_norm"),
+    )
 
     def __init__(
         self,
@@ -60,10 +65,10 @@ class MpiOptimizer(Stateful):
         max_grad_norm: float | None = None,
         comm: Any = None,
     ) -> None:
-        self._parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
-        if len({(p.dtype, p.device) for p in self._parameters}) != 1:
+        self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
+        if len({(p.dtype, p.device) for p in self.parameters}) != 1:
             raise ValueError("MpiOptimizer needs trainable parameters of one dtype and device")
-        if self._parameters[0].dtype not in (torch.float32, torch.float64):
+        if self.parameters[0].dtype not in (torch.float32, torch.float64):
             raise ValueError("MpiOptimizer needs float32 or float64 parameters")
         if not (lr >= 0 and weight >= 0 and (grad_clip is None or grad_clip > 0)):
             raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
@@ -75,41 +80,41 @@ class MpiOptimizer(Stateful):
         self._world, self._rank_weight = as_world(comm), weight
 
         # With all weights in one vector, a step is one message between ranks and one pass of Adam.
-        self._weights = torch.cat([p.detach().reshape(-1) for p in self._parameters])
+        self._weights = torch.cat([p.detach().reshape(-1) for p in self.parameters])
         self._gradient = torch.zeros_like(self._weights)
         self._mean = torch.zeros_like(self._weights)  # Adam's first moment
         self._mean_square = torch.zeros_like(self._weights)  # and its second
         self._steps = 0
         self._weight_views = self._split_by_parameter(self._weights)
         self._gradient_views = self._split_by_parameter(self._gradient)
-        for parameter, view in zip(self._parameters, self._weight_views, strict=True):
+        for parameter, view in zip(self.parameters, self._weight_views, strict=True):
             if parameter not in _moved_parameters:
                 parameter.data = view
                 _moved_parameters[parameter] = True
-        self._set_gradient([p.grad for p in self._parameters])
+        self._set_gradient([p.grad for p in self.parameters])
 
     def zero_grad(self) -> None:
         """Set the gradient of every parameter to zero."""
-        self._set_gradient([None] * len(self._parameters))
+        self._set_gradient([None] * len(self.parameters))
 
     def step(self) -> None:
         """Step along the gradient that `backward` left. Collective."""
-        self._step_along([p.grad for p in self._parameters])
+        self._step_along([p.grad for p in self.parameters])
 
     def minimize(self, loss: Tensor) -> None:
         """Step down `loss`, computing no gradient for other parameters than these. Collective."""
-        self._step_along(gradients_into(self._gradient_views, loss, self._parameters))
+        self._step_along(gradients_into(self._gradient_views, loss, self.parameters))
 
     def _step_along(self, gradients: Iterable[Tensor | None]) -> None:
         self._set_gradient(gradients)
         held_elsewhere = [
             (parameter.detach(), view)
-            for parameter, view in zip(self._parameters, self._weight_views, strict=True)
+            for parameter, view in zip(self.parameters, self._weight_views, strict=True)
             if parameter.data_ptr() != view.data_ptr()
         ]
         record_call(self._step, held_elsewhere)
         # Autograd did not see the step. Told of it, it refuses a loss built from the old weights.
-        torch.autograd.graph.increment_version(self._parameters)
+        torch.autograd.graph.increment_version(self.parameters)
 
     def _step(self, held_elsewhere: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Take one step along `_gradient`. A captured graph calls this anew in each replay.
@@ -195,7 +200,7 @@ class MpiOptimizer(Stateful):
 
     def _set_gradient(self, gradients: Iterable[Tensor | None]) -> None:
         """Bring gradients into the flat vector, unless `backward` wrote them there already."""
-        triples = zip(self._parameters, self._gradient_views, gradients, strict=True)
+        triples = zip(self.parameters, self._gradient_views, gradients, strict=True)
         for parameter, view, gradient in triples:
             if gradient is None:
                 view.zero_()
@@ -204,8 +209,8 @@ class MpiOptimizer(Stateful):
             parameter.grad = view
 
     def _split_by_parameter(self, vector: Tensor) -> list[Tensor]:
-        pieces = vector.split([p.numel() for p in self._parameters])
-        return [piece.view(p.shape) for piece, p in zip(pieces, self._parameters, strict=True)]
+        pieces = vector.split([p.numel() for p in self.parameters])
+        return [piece.view(p.shape) for piece, p in zip(pieces, self.parameters, strict=True)]
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:

@@ -16,10 +16,12 @@ from mpirl.accel.backend import computing_with
 from mpirl.accel.capture import GraphCapture, branch_on, record_call
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
+from mpirl.engine.learner_changes import LearnerChanges
+from mpirl.engine.learner_state import SavesAttributes
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.mpi.progress import heartbeat
-from mpirl.storage.state import Declaration, Inherited, Stateful, holds_arrays
+from mpirl.storage.state import Declaration, State
 
 Metrics = dict[str, Tensor]  # scalars to log, by their keys
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,10 +75,11 @@ class BaseBatch:
         return branch_on(lambda batch: batch.facts.number % updates == 0, self)
 
 
-class BaseLearner(Stateful, ABC):
+class BaseLearner(SavesAttributes, ABC):
     """An algorithm's networks and optimizers, and the update that trains them.
 
-    Checkpoints hold each attribute that is a number, an array, or networks and optimizers.
+    A resume restores every attribute, and one that no checkpoint could hold is refused by name.
+    Networks, optimizers, tensors and numbers must be equal on all ranks.
     """
 
     @abstractmethod
@@ -90,16 +93,6 @@ class BaseLearner(Stateful, ABC):
         """Log the mean of a value under `key`, from anywhere within or before an update."""
         scalar = value.detach().float().mean() if isinstance(value, Tensor) else value
         record_call(_add_metric, key, scalar)
-
-    def declared_state(self) -> Declaration:
-        # A fork leaves plain numbers alone, since they may follow from settings that have changed.
-        declared: list[str | Inherited] = []
-        for name, value in vars(self).items():
-            if holds_arrays(value):
-                declared.append(Inherited(name))
-            elif isinstance(value, int | float | np.number):
-                declared.append(name)
-        return tuple(declared)
 
 
 class LearnerStage(Stage):
@@ -117,6 +110,7 @@ class LearnerStage(Stage):
     ) -> None:
         super().__init__(job, budget, epoch_length)
         self.learner, self.shapers = learner, list(shapers)
+        self._changes = LearnerChanges(learner, job.device)
         self._backend = job.backend
         is_captured = hasattr(vars(type(learner)).get("update"), "is_captured")
         self._update: Callable[[Any], Mapping[str, Tensor]]
@@ -127,6 +121,15 @@ class LearnerStage(Stage):
             return self.saved
         sources = tuple(name for shaper in self.shapers for name in shaper.loaded_by)
         return (*self.saved, learned("shapers", unless_changed=sources))
+
+    def rank_state(self) -> State:
+        return self._changes.records()
+
+    def load_rank_state(self, state: State) -> None:
+        self._changes.apply(state)
+
+    def check_state(self) -> None:
+        self._changes.check()
 
     @contextmanager
     def learning(self, first_update: int) -> Iterator[Mapping[str, list[float]]]:

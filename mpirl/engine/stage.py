@@ -133,6 +133,16 @@ class Stage(Stateful, ABC):
             logger.warn(f"{kind} episodes were {reason}; {kind}/cut_rate is their share")
         self._has_reported_cuts = True
 
+    def rank_state(self) -> State:
+        """Return the state that is neither in `saved` nor a worker's, and may differ by rank."""
+        return {}
+
+    def load_rank_state(self, state: State) -> None:
+        """Restore what `rank_state` returned. It is called before `load_state_dict`."""
+
+    def check_state(self) -> None:
+        """Raise a `UsageError` if the stage holds state that a checkpoint could not."""
+
     def start_from_policy(self, policy: Policy) -> None:
         """Take the weights of a policy that has the same description as `self.policy`."""
         assert self.policy is not None

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from operator import is_
 from typing import Any, ClassVar
 
 import numpy as np
@@ -105,20 +106,29 @@ def to_stored(value: Any) -> Any:
 
 
 def from_stored(value: Any, stored: Any) -> Any:
-    """Undo `to_stored`, in place where others may refer to `value`, and return the result."""
+    """Undo `to_stored`, and return the result.
+
+    That is `value` itself if it can be loaded in place or is equal already, since others may refer
+    to it.
+    """
     if hasattr(value, "load_state_dict"):
         value.load_state_dict(stored)
     elif isinstance(value, np.random.Generator):
         value.bit_generator.state = stored
     elif isinstance(value, np.ndarray):
-        return stored.numpy().copy()
+        array = stored.numpy()
+        is_alike = (array.shape, array.dtype) == (value.shape, value.dtype)
+        return value if is_alike and array.tobytes() == value.tobytes() else array.copy()
     elif isinstance(value, torch.Tensor):
         value.detach().copy_(stored)
     elif isinstance(value, dict) and holds_arrays(value):
-        return {key: from_stored(value[key], part) for key, part in stored.items()}
+        by_key = {key: from_stored(value[key], part) for key, part in stored.items()}
+        is_loaded = all(key in by_key and by_key[key] is part for key, part in value.items())
+        return value if is_loaded else by_key
     elif holds_arrays(value):
-        return type(value)(from_stored(*pair) for pair in zip(value, stored, strict=True))
-    else:
+        parts = [from_stored(*pair) for pair in zip(value, stored, strict=True)]
+        return value if all(map(is_, parts, value)) else type(value)(parts)
+    elif holds_arrays(stored) or repr(to_stored(value)) != repr(stored):  # so NaN equals NaN
         return deepcopy(stored)  # lets go of the file that tensors in it are mapped from
     return value
 

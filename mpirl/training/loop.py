@@ -119,13 +119,22 @@ class Loop(Stateful):
                     self._save()
                 whole_epochs = stage.done // stage.epoch_length
                 epoch_end = min((whole_epochs + 1) * stage.epoch_length, stage.budget)
-                stage.cycle(epoch_end - stage.done)
+                self._run_cycle(epoch_end - stage.done)
                 if stage.done >= epoch_end:
                     self._end_epoch()
                 show_progress(self.row)
                 if self._after_cycle is not None:
                     self._after_cycle(self)
         return None
+
+    def _run_cycle(self, limit: int) -> None:
+        """Run one cycle of the current stage. Collective."""
+        stage = self.stage
+        updates_before = stage.updates
+        stage.cycle(limit)
+        # Checked whenever the updates have doubled, so that a refusal costs little training.
+        if stage.updates.bit_length() > updates_before.bit_length():
+            stage.check_state()
 
     def _write_files(self) -> None:
         if self.world.rank == 0:
@@ -167,6 +176,7 @@ class Loop(Stateful):
         stage = self.stage
         job = self.job
         with job.stopwatch.timing("test"):
+            stage.check_state()
             check_synced(stage.state_dict(), self.world, what="networks, targets and statistics")
             scores = stage.evaluate()
         with job.stopwatch.timing("save"):
@@ -232,17 +242,24 @@ class Loop(Stateful):
             for number, stage in enumerate(self.stages):
                 for worker in stage.workers:
                     workers[worker.index][str(number)] = worker.state_dict()
+            # Rank 0's goes where every rank can read it, for a resume on other ranks.
+            file_of_rank = workers[self.job.hosted[0]] if self.world.rank else learner
+            file_of_rank["rank_state"] = [stage.rank_state() for stage in self.stages]
             self.checkpoints.save(learner, workers)
         self._saved_at = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint into the loop, the stages and their workers, but not the logger."""
         self.load_state_dict(checkpoint.learner["loop"])
+        old = checkpoint.learner["exact_on"]
+        has_own = self.world.rank > 0 and old["ranks"] == self.world.size
+        file_of_rank = checkpoint.workers[self.job.hosted[0]] if has_own else checkpoint.learner
         for number, stage in enumerate(self.stages):
+            if "rank_state" in file_of_rank:  # format 1 has none
+                stage.load_rank_state(file_of_rank["rank_state"][number])
             stage.load_state_dict(checkpoint.learner["stages"][number])
             for worker in stage.workers:
                 worker.load_state_dict(checkpoint.workers[worker.index][str(number)])
-        old = checkpoint.learner["exact_on"]
         new = self._conditions()
         changes = [f"{key} {old[key]} to {new[key]}" for key in old if old[key] != new[key]]
         if changes:

@@ -124,8 +124,8 @@ def test_without_a_whole_checkpoint_nothing_is_deleted(stopped):
 
 def test_a_newer_format_is_refused_by_name(stopped):
     file = checkpoints(stopped)[-1] / "learner.pt"
-    torch.save(torch.load(file) | {"version": 2}, file)
-    with pytest.raises(UsageError, match="learner.pt has format version 2"):
+    torch.save(torch.load(file) | {"version": 99}, file)
+    with pytest.raises(UsageError, match="learner.pt has format version 99"):
         resume(stopped)
 
 
