@@ -31,7 +31,7 @@ CHANGES_WITH = [
     ({"probe_success": 0}, {"total_probe_steps": 10}),
     ({"total_probe_steps": 6, "probe_success": 0.5}, {"probe_episodes": 1}),
     ({"env": "toy_envs:Catch"}, {"network": "mlp"}),
-    ({"total_nsteps": 24}, {"lr_schedule": "constant"}),
+    ({"total_nsteps": 24}, {"lr_schedule": "cosine"}),
     (CURIOUS, {"curiosity": "rnd", "external_weight": 0.5, "curiosity_bonus": "cosine"}),
     (CURIOUS, {"curiosity_top_share": 0.5, "curiosity_encoder": "identity", "curiosity_hidden": 5}),
     (CURIOUS, {"curiosity_forward_weight": 0.2, "curiosity_lr": 0.1, "curiosity_updates": 2}),

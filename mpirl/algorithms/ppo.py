@@ -1,7 +1,6 @@
 """Proximal policy optimization (Schulman et al. 2017), with baselines' clipped value loss."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -35,9 +34,7 @@ class PPO(extend.CuriositySettings, extend.OnPolicySettings):
         f"{MINIBATCH_SIZE} samples each.",
     )
     lr: Positive = setting(3e-4, "The learning rate of the policy and the value network.")
-    lr_schedule: Literal["linear", "constant"] = setting(
-        "linear", "How the learning rate changes. linear falls to 0 over the budget."
-    )
+    lr_schedule = "linear"
     cliprange: Positive = setting(
         0.2,
         "PPO's epsilon: the clip on the probability ratio, and on the change of a value.",
@@ -96,8 +93,6 @@ class PPOLearner(extend.OnPolicyLearner):
     def improve(self, rollout: extend.Rollout, take_update: extend.TakeUpdate) -> None:
         """Take an update on each minibatch, in several passes over the rollout."""
         settings = self.settings
-        if settings.lr_schedule == "linear":
-            self.optimizer.lr = settings.lr * (1 - rollout.progress)
         count = settings.nminibatches or settings.minibatch_count(MINIBATCH_SIZE)
         for _ in range(settings.noptepochs):
             for batch in rollout.minibatches(count):

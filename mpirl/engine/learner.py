@@ -17,7 +17,7 @@ from mpirl.accel.capture import GraphCapture, branch_on, record_call
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.learner_changes import LearnerChanges
-from mpirl.engine.learner_state import SavesAttributes
+from mpirl.engine.learner_state import Optimizer, SavesAttributes, optimizers_of
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.mpi.progress import heartbeat
@@ -121,6 +121,9 @@ class LearnerStage(Stage):
             return self.saved
         sources = tuple(name for shaper in self.shapers for name in shaper.loaded_by)
         return (*self.saved, learned("shapers", unless_changed=sources))
+
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        return optimizers_of(self.learner)
 
     def rank_state(self) -> State:
         return self._changes.records()

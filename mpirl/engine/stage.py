@@ -16,6 +16,7 @@ import numpy as np
 
 from mpirl import logger
 from mpirl.engine.job import Job
+from mpirl.engine.learner_state import Optimizer
 from mpirl.envs.stepping import Step
 from mpirl.policy.policy import Policy
 from mpirl.rollout.episode_log import EpisodeLog
@@ -132,6 +133,10 @@ class Stage(Stateful, ABC):
         if self.job.world.rank == 0 and not self._has_reported_cuts:
             logger.warn(f"{kind} episodes were {reason}; {kind}/cut_rate is their share")
         self._has_reported_cuts = True
+
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        """Return the optimizers whose learning rates follow `--lr_schedule`, by their names."""
+        return {}
 
     def rank_state(self) -> State:
         """Return the state that is neither in `saved` nor a worker's, and may differ by rank."""

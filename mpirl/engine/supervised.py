@@ -48,6 +48,9 @@ class FittingStage(Stage):
         self.data = examples.data if examples else None
         self.workers = examples.workers if examples else ()
 
+    def optimizers(self) -> Mapping[str, MpiOptimizer]:
+        return {"optimizer": self.optimizer}
+
     def cycle(self, limit: int) -> None:
         job = self.job
         with job.stopwatch.timing("learn"), computing_with(job.backend):

@@ -1,6 +1,7 @@
 """The settings of the networks, and of how observations become their inputs."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mpirl.settings import Condition, Layers, NonNegative, Positive, Settings, Width, setting
 
@@ -13,6 +14,11 @@ class NetworkSettings(Settings):
 
     hidden: Width = setting(256, "Width of the hidden layers.")
     layers: Layers = setting(2, "Number of hidden layers.")
+    lr_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant",
+        "How the learning rates change over the budget: linear falls to 0 in a straight line, and "
+        "cosine along half a cosine wave. Curiosity and earlier stages keep their own rates.",
+    )
     grad_clip: Positive | None = setting(
         None, "Clip the norm of each rank's gradient to this, before the ranks average them."
     )

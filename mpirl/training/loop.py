@@ -10,6 +10,7 @@ import torch
 
 from mpirl import logger
 from mpirl.engine.job import Job
+from mpirl.engine.lr_schedule import LearningRateSchedule
 from mpirl.engine.stage import Stage
 from mpirl.mpi import check_synced, signals
 from mpirl.policy.policy import Policy
@@ -62,6 +63,7 @@ class Loop(Stateful):
         self._clock = self._saved_at = time.monotonic()
         self._callback_stops = False
         self._after_cycle = after_cycle
+        self._schedules = [LearningRateSchedule(stage) for stage in stages]
 
     @property
     def stage(self) -> Stage:
@@ -131,7 +133,8 @@ class Loop(Stateful):
         """Run one cycle of the current stage. Collective."""
         stage = self.stage
         updates_before = stage.updates
-        stage.cycle(limit)
+        with self._schedules[self.stage_number].applied():
+            stage.cycle(limit)
         # Checked whenever the updates have doubled, so that a refusal costs little training.
         if stage.updates.bit_length() > updates_before.bit_length():
             stage.check_state()

@@ -34,7 +34,6 @@ class Rollout:
 
     columns: Mapping[str, Tensor]  # the fields of `RolloutBatch`, each [workers, steps, ...]
     rngs: Rngs  # of those workers
-    progress: float = 0.0  # the fraction of the budget that was spent before it
 
     def as_batch(self, stride: int = 1) -> RolloutBatch:
         """Return all steps as one batch, or with a `stride` only every so many of each worker."""

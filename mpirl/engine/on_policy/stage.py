@@ -178,7 +178,7 @@ class OnPolicyStage(LearnerStage):
             "advantage": job.tensor(standardized.astype(np.float32)),
             "target": job.tensor(target),
         }
-        return Rollout(columns, [worker.rng for worker in self.workers], self.done / self.budget)
+        return Rollout(columns, [worker.rng for worker in self.workers])
 
     def _gather_episodes(self) -> None:
         """Add the episodes that ended in this rollout, on any rank, to `recent`. Collective."""
