@@ -23,7 +23,8 @@ def _rank_suffix(rank: int) -> str:
 class Logger:
     """Gathers one rank's values into a row, and passes rows and messages to a writer per format.
 
-    With a `world`, rows are averaged over its ranks, and `dumpkvs` and `state_dict` are collective.
+    With a `world`, rows are averaged over its ranks, and `dumpkvs`, `take_row` and `state_dict` are
+    collective.
     """
 
     def __init__(
@@ -94,19 +95,28 @@ class Logger:
 
     def dumpkvs(self) -> dict[str, LogValue]:
         """Write the gathered values as a row, clear them and return the row."""
+        row = self.take_row()
+        self.write_row(row)
+        return row
+
+    def take_row(self) -> dict[str, LogValue]:
+        """Clear the gathered values and return them as a row, which with a `world` rank 0 gets."""
         row = dict(self.values)
         if self.world is not None:
             weighted = {key: (value, self._counts.get(key, 1)) for key, value in row.items()}
             row = dict(mpi_weighted_mean(self.world, weighted))
         self.values.clear()
         self._counts.clear()
+        return row
+
+    def write_row(self, row: dict[str, LogValue]) -> None:
+        """Write a row and the gathered histograms in every format, unless the row is empty."""
         self._dumps += 1
         if row:
             for writer in self._writers:
                 writer.write_row(row, self._dumps)
                 writer.write_histograms(self.histograms)
         self.histograms = {}
-        return row
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs: where each file ends, and all ranks' unwritten values.

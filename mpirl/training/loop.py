@@ -175,7 +175,7 @@ class Loop(Stateful):
         return None, checkpoint_due
 
     def _end_epoch(self) -> None:
-        """Test the policy, save it, log a row and hand that to the callback. Collective."""
+        """Test the policy, save it and log a row, which the callback may add to. Collective."""
         stage = self.stage
         job = self.job
         with job.stopwatch.timing("test"):
@@ -187,14 +187,25 @@ class Loop(Stateful):
             self.policies.add(self.policy, self.epoch, scores if stage is self.stages[-1] else {})
             self._write_files()
         self._read_clock()
-        self.row = self._log_row(scores)
+        self._log_with_callback(self._gather_row(scores))
         self._warn_of_absent_info_keywords()
         self.epoch += 1
-        if self.callback is not None and self.callback(dict(self.row)):
-            self._callback_stops = True
 
-    def _log_row(self, scores: Scores) -> LogRow:
-        """Write the epoch's row to the log, and return it. Collective."""
+    def _log_with_callback(self, row: LogRow) -> None:
+        """Hand a row to the callback, and write it with the values that this logs. Collective."""
+        log = logger.get_current()
+        self.row = row
+        try:
+            if self.callback is not None and self.callback(dict(row)):
+                self._callback_stops = True
+            # The loop reads its own keys again, so the callback cannot replace those.
+            added = self.world.broadcast_object(log.take_row())
+            self.row = row | {key: value for key, value in added.items() if key not in row}
+        finally:  # a callback may end the run by raising
+            log.write_row(self.row if self.world.rank == 0 else {})
+
+    def _gather_row(self, scores: Scores) -> LogRow:
+        """Return the epoch's row of the log, averaged over the ranks. Collective."""
         stage = self.stage
         new_steps = self.steps - self.row.get("total/steps", 0)
         new_seconds = self.seconds - self.row.get("total/seconds", 0.0)
@@ -214,7 +225,7 @@ class Loop(Stateful):
             logger.logkv("stage", self.stage_number + 1)
         logger.logkvs({stage.job.prefix + key: value for key, value in of_stage.items()})
         logger.logkvs({alias: logger.getkvs().get(key) for alias, key in stage.log_aliases.items()})
-        return self.world.broadcast_object(logger.dumpkvs())
+        return self.world.broadcast_object(logger.get_current().take_row())
 
     def _warn_of_absent_info_keywords(self) -> None:
         """Name the `info_keywords` that the last stage's first epoch has not logged."""
