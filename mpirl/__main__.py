@@ -10,6 +10,7 @@ from mpirl.mpi.faults import run_main
 
 COMMANDS = {
     "train": "train a policy; the default, and the same as python -m mpirl.run",
+    "copy": "write a built-in algorithm to a file of your own, to edit and run",
     "plot": "draw the progress of one run, or the curves of many",
     "compare": "tabulate final scores with intervals, and the time to a threshold",
     "eval": "score a policy on seeded episodes",

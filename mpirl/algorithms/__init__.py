@@ -51,6 +51,27 @@ def find_algorithm(source: object) -> tuple[str, type[Settings]]:
     return name, algorithm
 
 
+def origin_of(algorithm: type[Settings]) -> str | None:
+    """Return the built-in algorithm that a class is, derives from or is `based_on`, if any."""
+    built_in = {location: name for name, location in ALGORITHMS.items()}
+    for base in algorithm.__mro__:
+        location = f"{base.__module__}:{base.__qualname__}"
+        if location in built_in:
+            return built_in[location]
+        if "based_on" in vars(base):
+            named = vars(base)["based_on"]
+            if named is None:
+                return None
+            origin = BASELINES_NAMES.get(str(named), str(named))
+            if origin not in ALGORITHMS:
+                raise UsageError(
+                    f"{location} has based_on = {named!r}, which is no built-in algorithm: "
+                    f"use one of {', '.join(ALGORITHMS)}, or None for no presets"
+                )
+            return origin
+    return None
+
+
 def _load(name: str) -> Any:
     module, colon, class_name = ALGORITHMS.get(name, name).partition(":")
     if not colon:
@@ -58,4 +79,7 @@ def _load(name: str) -> Any:
     try:
         return getattr(import_module(module), class_name)
     except Exception as error:
-        raise UsageError(f"cannot load the algorithm {name}: {one_line(error)}") from error
+        problem = f"cannot load the algorithm {name}: {one_line(error)}"
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            problem += "; start in the directory of its file, or add that one to PYTHONPATH"
+        raise UsageError(problem) from error

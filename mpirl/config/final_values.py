@@ -22,6 +22,8 @@ class SourceLayers:
     defaults: Overrides = field(default_factory=dict)
     # The preset that was named, or that was made for the environment.
     preset: Overrides = field(default_factory=dict)
+    # The defaults that the user wrote into a copy or subclass, where its preset has a value too.
+    variant_defaults: Overrides = field(default_factory=dict)
     # baselines' length of a cycle, if a flag counts in cycles, as --n_batches does.
     implied_cycle: Overrides = field(default_factory=dict)
     # The network sizes and input scaling of the policy in --load_path.

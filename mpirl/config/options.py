@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -23,6 +24,9 @@ class OptionValue:
 
     alias: Alias
     value: Any
+
+    def __str__(self) -> str:
+        return f"{self.alias.name}={reprlib.repr(self.value)}"
 
 
 # One layer: the options that one source gives, by the name of the setting that each one sets.

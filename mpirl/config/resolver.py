@@ -83,7 +83,12 @@ class SettingsResolver:
 
     def notes(self, settings: Settings) -> list[str]:
         """Return the banner's notes on the sources, and on counts in use that were rounded up."""
-        notes = list(self.sources.notes)
+        notes, layers = list(self.sources.notes), self.sources.layers
+        for name, own in layers.variant_defaults.items():
+            of_preset = layers.preset[name]
+            has_won = self.values.options[name] is own
+            if has_won and (own.alias.name, own.value) != (of_preset.alias.name, of_preset.value):
+                notes.append(f"your default {own} replaces the preset's {of_preset}")
         for setting in fields(settings):
             if unmet_condition(settings, setting):
                 continue

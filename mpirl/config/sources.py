@@ -9,13 +9,14 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from mpirl.algorithms import find_algorithm
+from mpirl.algorithms import find_algorithm, origin_of
 from mpirl.config.aliases import IMPLIED_CYCLE, Alias, aliases_of
 from mpirl.config.files import PARAMS, read_config
 from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path
 from mpirl.config.presets import find_preset
 from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
+from mpirl.config.variants import applicable_options, defaults_chosen_by_user
 from mpirl.datasets.files import read_header
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
@@ -70,14 +71,19 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
     )
 
     values = values_of(layers)
-    preset, recipe = find_preset(alg, env_name(values["env"]), values["preset"])
+    origin = origin_of(algorithm)
+    preset, recipe = find_preset(origin or alg, env_name(values["env"]), values["preset"])
     if any(run.was_made_with(alg, preset) for run in runs):
         recipe = {}  # a setting that is newer than the run keeps its default
-    layers = replace(
-        layers,
-        preset=check_options(recipe, aliases, f"preset {preset}"),
-        preset_name=check_options({"preset": preset}, aliases),
-    )
+    layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
+    if origin and recipe:
+        whole = check_options(recipe, aliases_of(find_algorithm(origin)[1]), f"preset {preset}")
+        applicable = applicable_options(whole, algorithm)
+        if lacking := [name for name in whole if name not in applicable]:
+            notes.append(f"the preset's {', '.join(lacking)} cannot be set in {alg}")
+        users_own = defaults_chosen_by_user(algorithm, origin) & applicable.keys()
+        variant_defaults = {name: layers.defaults[name] for name in sorted(users_own)}
+        layers = replace(layers, preset=applicable, variant_defaults=variant_defaults)
     if not earlier:
         layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
     return Sources(algorithm, aliases, layers, notes)

@@ -229,6 +229,8 @@ class Settings(
     """The base class of every algorithm: the settings that all runs have, and `stages`."""
 
     has_policy: ClassVar[bool] = True  # if not, the algorithm needs no environment either
+    # The built-in algorithm whose presets a user's class gets. A subclass of one need not say.
+    based_on: ClassVar[str | None] = None
 
     def stages(self, job: Any) -> Sequence[Any]:
         """Return the algorithm's stages in order, given the `Job`. It must call no collective."""

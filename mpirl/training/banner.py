@@ -5,6 +5,7 @@ from dataclasses import fields
 import torch
 from tqdm import tqdm
 
+from mpirl.algorithms import origin_of
 from mpirl.config.files import totals
 from mpirl.envs.making import env_name
 from mpirl.settings.conditions import unmet_condition
@@ -28,9 +29,12 @@ def banner(loop: Loop) -> str:
     backend = f"{job.backend.precision}, kernels {job.backend.kernels}"
     whole_job = totals(settings)
     algorithm = f"{settings.alg} on {env_name(settings.env)}"
+    preset, origin = settings.preset, origin_of(type(settings))
+    if preset != "none" and origin != settings.alg:  # a user's copy or subclass
+        preset = f"{preset} of {origin}"
     layout = f"ranks {world.size}, workers {settings.workers}, threads {torch.get_num_threads()}"
     lines = [
-        f"mpirl: {algorithm}, preset {settings.preset}, seed {settings.seed}",
+        f"mpirl: {algorithm}, preset {preset}, seed {settings.seed}",
         f"  {layout}, {job.device.type}, {backend}, MPI: {world.library}",
         f"  folder {loop.folder}; checkpoints need up to {disk} of disk",
     ]
