@@ -229,6 +229,10 @@ class GoalTask:
         """Tell for each row whether its reward is as good as that for being right at the goal."""
         return self.reward(achieved, desired, info) >= self.reward(desired, desired, info)
 
+    def shortfall(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
+        """Return how much less each row's reward is than that for being exactly at its goal."""
+        return self.reward(desired, desired, info) - self.reward(achieved, desired, info)
+
     def set_goals(self, obs: np.ndarray, chosen: np.ndarray, goals: np.ndarray) -> None:
         """Give the `chosen` rows of `obs` other desired goals, in place."""
         if self.for_new_goal is not None and len(goals):

@@ -11,6 +11,7 @@ from mpirl.datasets.matching import info_rows
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.replay.tolerance import GoalTolerance
 from mpirl.settings.sampling import Strategy
 from mpirl.storage.state import Stateful
 
@@ -119,7 +120,7 @@ class HindsightSampler(UniformSampler):
     The keyword arguments are the settings of the same names.
     """
 
-    saved = ("ends_on_success",)
+    saved = ("ends_on_success", "tolerance")
 
     def __init__(
         self,
@@ -143,6 +144,7 @@ class HindsightSampler(UniformSampler):
         self.goal_noise = goal_noise
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
         self.ends_on_success = False
+        self.tolerance = GoalTolerance()
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
         """Return the buffer's columns, with `failed` and `info`, which relabelling needs."""
@@ -158,6 +160,8 @@ class HindsightSampler(UniformSampler):
         failed = step.terminated and not self._ended_by_goal(
             step.obs, step.next_obs, step.success, info
         )
+        if self.tolerance.is_needed and not step.terminated:
+            self._add_continuing(step.obs[None], step.next_obs[None], info[None])
         columns = super().columns(step) | {"failed": failed, "info": info}
         if self.task.replaces_step_rewards:
             layout = self.task.layout
@@ -170,10 +174,19 @@ class HindsightSampler(UniformSampler):
         rows = episodes.transitions(steps)
         info = info_rows(episodes, steps, self.task)
         failed = rows["terminated"].copy()
+        successes = episodes.successes()
         for row in np.flatnonzero(failed):
             obs = rows["obs"][row]
             next_obs = rows["next_obs"][row]
-            failed[row] = not self._ended_by_goal(obs, next_obs, None, info[row])
+            # The data may come from a task with other options, so without a recorded success this
+            # task's reward decides.
+            is_success = successes is not None and successes[episodes.episode_of[steps[row]]]
+            success = 1.0 if is_success else None
+            failed[row] = not self._ended_by_goal(obs, next_obs, success, info[row])
+        continuing = rows["terminated"][:, 0] == 0
+        if self.tolerance.is_needed and continuing.any():
+            obs, next_obs = rows["obs"][continuing], rows["next_obs"][continuing]
+            self._add_continuing(obs, next_obs, info[continuing])
         return rows | {"failed": failed, "info": info}
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
@@ -294,7 +307,21 @@ class HindsightSampler(UniformSampler):
         """Tell for each row whether an episode with this goal would terminate there."""
         if self.task.tells_ending:
             return self.task.terminated(achieved, goal, info)
-        return self.ends_on_success and self.task.reaches(achieved, goal, info)
+        return self.ends_on_success and self.tolerance.covers(
+            self.task.shortfall(achieved, goal, info)
+        )
+
+    def _add_continuing(self, obs: np.ndarray, next_obs: np.ndarray, info: np.ndarray) -> None:
+        """Bound the tolerance by steps that did not terminate.
+
+        If a step moved the goal, the task may have judged it by either, so the farther one counts.
+        """
+        layout = self.task.layout
+        before, after = (
+            self.task.shortfall(next_obs[:, layout.achieved], seen[:, layout.desired], info)
+            for seen in (obs, next_obs)
+        )
+        self.tolerance.add_continuing(np.maximum(before, after))
 
     def _ended_by_goal(
         self, obs: np.ndarray, next_obs: np.ndarray, success: float | None, info: np.ndarray
@@ -314,5 +341,7 @@ class HindsightSampler(UniformSampler):
             succeeded = any(self.task.reaches(*outcome).item() for outcome in outcomes)
         else:
             succeeded = bool(success)
-        self.ends_on_success |= succeeded
+        if succeeded:
+            self.ends_on_success = True
+            self.tolerance.add_ending(min(self.task.shortfall(*each).item() for each in outcomes))
         return succeeded

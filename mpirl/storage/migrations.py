@@ -4,6 +4,8 @@ A checkpoint holds the names of attributes. Whoever renames or adds a saved attr
 to old checkpoints here, and `tests/training/test_stored_runs.py` resumes real ones.
 """
 
+import math
+
 from mpirl.storage.state import State
 
 
@@ -38,9 +40,21 @@ def _upgrade_stage(stage: State) -> None:
 def _upgrade_worker(worker: State) -> None:
     experience = worker["experience"] = worker.pop("memory")
     worker["shaper_state"] = {}
+    _add_goal_tolerances(experience)
     if experience and "curiosity_rng" in experience:
         worker["shaper_state"] = {key: experience.pop(key) for key in ("buffer", "curiosity_rng")}
     if "log" in worker:
         worker.setdefault("options", None)
         worker["log"].setdefault("reports_success", False)
         worker["log"].setdefault("_silent_episodes", 0)
+
+
+def _add_goal_tolerances(state: object) -> None:
+    """Give each hindsight sampler, however deep it lies, a tolerance that has learned nothing."""
+    if isinstance(state, dict):
+        if "ends_on_success" in state:
+            state["tolerance"] = {"largest_ending": 0.0, "smallest_continuing": math.inf}
+        state = list(state.values())
+    if isinstance(state, list):
+        for part in state:
+            _add_goal_tolerances(part)
