@@ -3,7 +3,7 @@
 `mpirl/algorithms/td3.py` shows the parts at work, and docs/api.md describes each.
 """
 
-from mpirl.algorithms.curiosity.bonus import CuriositySettings
+from mpirl.algorithms.curiosity.settings import CuriositySettings
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import Metrics, captured

@@ -99,7 +99,7 @@ def kernel_calls(monkeypatch):
     """
     import torch  # not at the top, since most ranks that tests launch never need it
 
-    from mpirl.accel.mlp_pass import native
+    from mpirl.accel import native
 
     calls, forward, backward = Counter(), native.forward, native.backward
 

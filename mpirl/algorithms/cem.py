@@ -33,7 +33,7 @@ from mpirl.settings import (
 from mpirl.settings.networks import InputSettings
 
 MAX_WEIGHTS = 10**8  # of a whole population
-_LACKING = {
+_NEVER_IN_USE = {
     "info_keywords": Condition("monitor files, which cem does not write", lambda s: False),
     "precision": Condition(
         "gradient updates, which cem does not take", lambda s: s.precision != "bf16"
@@ -42,30 +42,41 @@ _LACKING = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CEM(InputSettings, only_with=_LACKING):
+class CEM(InputSettings, only_with=_NEVER_IN_USE):
     """The cross-entropy method: a Gaussian over a policy's weights follows the best samples."""
 
     env = "CartPole-v1"
     num_timesteps: Count = 300_000
     epoch_steps: PositiveCount = 20_000
     population: Annotated[int, Interval(ge=1, le=10**6)] = setting(
-        60, "Policies in an iteration. Each plays one episode."
+        60, "Policies that are sampled in each iteration. Each plays one episode."
     )
-    elite_share: PositiveShare = setting(0.2, "Share of them that the Gaussian is fitted to.")
-    initial_std: Positive = setting(1.0, "Of each weight, at the start.")
-    extra_variance: NonNegative = setting(0.25, "Added at first, so that it does not collapse.")
+    elite_share: PositiveShare = setting(
+        0.2, "Fraction of the population, the best by return, that the Gaussian is fitted to."
+    )
+    initial_std: Positive = setting(
+        1.0, "Standard deviation of the Gaussian over each weight, at the start."
+    )
+    extra_variance: NonNegative = setting(
+        0.25, "Variance that is added to the Gaussian at first, so that it does not collapse early."
+    )
     extra_iterations: PositiveCount = setting(
         20,
-        "Iterations in which that falls to 0.",
+        "Iterations over which extra_variance falls linearly to 0.",
         only_with=Condition("extra_variance above 0", lambda s: s.extra_variance > 0),
     )
-    layers: Annotated[int, Interval(ge=0, le=32)] = setting(0, "Hidden layers; 0 is linear.")
+    layers: Annotated[int, Interval(ge=0, le=32)] = setting(
+        0, "Number of hidden layers of the policy. With 0 it is linear."
+    )
     hidden: Width = setting(
-        16, "Their width.", only_with=Condition("layers", lambda s: s.layers > 0)
+        16,
+        "Width of the policy's hidden layers.",
+        only_with=Condition("layers", lambda s: s.layers > 0),
     )
 
     @property
     def elites(self) -> int:
+        """The number of policies that the Gaussian is fitted to."""
         return round(self.elite_share * self.population)
 
     def stages(self, job: Job) -> list[Stage]:
@@ -78,14 +89,17 @@ class CEM(InputSettings, only_with=_LACKING):
 
 
 def refit(population: np.ndarray, scores: np.ndarray, elites: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance of the best. Of equals, the earlier is the better."""
-    best = population[np.argsort(-scores, kind="stable")[:elites]]
+    """Return the mean and variance of the `elites` best rows. Of equals, the earlier one wins."""
+    best = population[np.argsort(-scores, actor_class="stable")[:elites]]
     return best.mean(axis=0), best.var(axis=0)
 
 
 class CEMStage(Stage):
-    """An update is an iteration. Nothing depends on the workers or the ranks, down to the bits:
-    an episode's randomness follows from its iteration and its place in the population.
+    """The stage whose cycle samples a population, plays it, and refits the Gaussian to the best.
+
+    The policy's weights are the Gaussian's mean, and `updates` counts iterations. No result depends
+    on the workers or the ranks, down to the bits: an episode's randomness follows from its
+    iteration and its index in the population.
     """
 
     saved = (*Stage.saved, learned("networks"), learned("variance"), "training_cap")
@@ -93,14 +107,18 @@ class CEMStage(Stage):
 
     def __init__(self, job: Job, settings: CEM) -> None:
         super().__init__(job, settings.num_timesteps, settings.epoch_steps)
-        self.settings, normalizer = settings, make_normalizer(job)
+        self.settings = settings
+        normalizer = make_normalizer(job)
         sizes = [normalizer.size, *[settings.hidden] * settings.layers, job.env.actions.size]
-        kind = Categorical if job.is_discrete else Actor
-        self.policy = Policy(normalizer, kind(sizes).to(job.device), job.env.actions)
-        self.networks, self._member = self.policy.networks, kind(sizes).to(job.device)
+        actor_class = Categorical if job.is_discrete else Actor
+        self.policy = Policy(normalizer, actor_class(sizes).to(job.device), job.env.actions)
+        self.networks = self.policy.networks
+        self._member = actor_class(sizes).to(job.device)  # takes each sample's weights in turn
         self.variance = np.full(self._member.mlp.flat.numel(), settings.initial_std**2)
         if len(self.variance) * settings.population > MAX_WEIGHTS:
-            raise UsageError(f"a population may hold {MAX_WEIGHTS:,} weights: lower it, or hidden")
+            raise UsageError(
+                f"a population may hold {MAX_WEIGHTS:,} weights: lower --population or --hidden"
+            )
         # The noise, its scaled form and the population, all in float64.
         size = 3 * self.variance.nbytes * settings.population
         reserve(size, "the population's weights", "lower --population or --hidden")
@@ -111,7 +129,8 @@ class CEMStage(Stage):
 
     @torch.no_grad()
     def cycle(self, limit: int) -> None:
-        job, settings, mean = self.job, self.settings, self.policy.actor.mlp.flat
+        job, settings = self.job, self.settings
+        mean = self.policy.actor.mlp.flat
         rng = seeded_rng(settings.seed, SeedDomain.POPULATION, self.updates)
         extra = settings.extra_variance * max(1 - self.updates / settings.extra_iterations, 0)
         noise = rng.standard_normal((settings.population, len(self.variance)))
@@ -123,8 +142,8 @@ class CEMStage(Stage):
             )
         with job.stopwatch.timing("learn"):
             returns = np.array([scores["return"] for scores, _ in played])
-            centre, self.variance = refit(population, returns, settings.elites)
-            mean.copy_(torch.from_numpy(centre))
+            elite_mean, self.variance = refit(population, returns, settings.elites)
+            mean.copy_(torch.from_numpy(elite_mean))
             for scores, moments in played:
                 self.policy.normalizer.merge(*moments)
                 self.steps += int(scores["length"])
@@ -136,6 +155,7 @@ class CEMStage(Stage):
         return super().statistics() | {"weight_std": float(np.sqrt(self.variance).mean())}
 
     def _log_episodes(self, scored: list[Scores]) -> None:
+        """Log the mean scores of an iteration's episodes under `train/`."""
         names = {name for scores in scored for name in scores}
         self.reports_success |= "success_rate" in names
         if self.reports_success:
@@ -150,6 +170,10 @@ class CEMStage(Stage):
     def _play(
         self, weights: np.ndarray, seed: int
     ) -> tuple[Scores, tuple[np.ndarray, np.ndarray, int]]:
+        """Play an episode with these weights.
+
+        Returns its scores, and the mean, standard deviation and count of its observations.
+        """
         normalizer = self.policy.normalizer
 
         def act(obs: np.ndarray) -> np.ndarray:

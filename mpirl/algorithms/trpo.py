@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpirl.accel.backend import TORCH, computing_with
-from mpirl.algorithms.curiosity.bonus import CuriositySettings
+from mpirl.algorithms.curiosity.settings import CuriositySettings
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import Metrics, captured
@@ -22,59 +22,75 @@ from mpirl.nets.stochastic import StochasticActor
 from mpirl.settings import NonNegative, Positive, PositiveCount, setting
 from mpirl.settings.on_policy import OnPolicySettings
 
-Product = Callable[[np.ndarray], np.ndarray]
-FISHER_EVERY = 5  # samples
-TRIALS, KL_SLACK = 10, 1.5  # of the line search
-VALUE_BATCH = 64
+MatrixProduct = Callable[[np.ndarray], np.ndarray]  # v -> A v, for a matrix A that is never built
+FISHER_STRIDE = 5  # the Fisher matrix is estimated from every fifth sample, as in baselines
+LINE_SEARCH_TRIALS = 10  # each halves the step
+KL_SLACK = 1.5  # the line search accepts a KL divergence of up to this multiple of max_kl
+VALUE_BATCH_SIZE = 64  # samples, over all workers, in a minibatch of the value network
 
 
 @dataclass(frozen=True, kw_only=True)
 class TRPO(CuriositySettings, OnPolicySettings):
-    """Trust region policy optimization. As trpo_mpi, it takes num_timesteps for the total."""
+    """Trust region policy optimization. Under baselines' name trpo_mpi, num_timesteps is the total
+    over all workers.
+    """
 
     lam = 0.98
     # The policy takes natural steps, whose length is set by max_kl whatever the gradient's.
     grad_clip: Positive | None = setting(
         None,
-        "Largest norm of a rank's gradient, for the value network and curiosity, not the policy.",
+        "Largest norm of a rank's gradient for the value network and the curiosity model. TRPO's "
+        "policy step is not clipped.",
     )
     weight_decay: NonNegative = setting(
-        0.0, "L2 penalty inside Adam, for the value network and curiosity, not the policy."
+        0.0,
+        "L2 penalty inside Adam for the value network and the curiosity model. TRPO's policy has "
+        "none.",
     )
-    max_kl: Positive = setting(0.01, "Size of the trust region.")
-    cg_iters: PositiveCount = setting(10, "Steps of conjugate gradients.")
-    cg_damping: NonNegative = setting(0.1, "Added to the diagonal of the Fisher matrix.")
+    max_kl: Positive = setting(
+        0.01, "Size of the trust region: the mean KL divergence that a step of the policy aims at."
+    )
+    cg_iters: PositiveCount = setting(
+        10, "Conjugate gradient iterations that approximate the natural gradient."
+    )
+    cg_damping: NonNegative = setting(
+        0.1, "Constant that is added to the diagonal of the Fisher matrix, for stability."
+    )
     vf_stepsize: Positive = setting(1e-3, "The value network's learning rate.")
-    vf_iters: PositiveCount = setting(5, "Its passes over a rollout.")
+    vf_iters: PositiveCount = setting(
+        5, "Passes of the value network's training over each rollout."
+    )
 
     def stages(self, job: Job) -> list[Stage]:
-        earlier, shapers = self.curiosity_parts(job)
-        return [*earlier, OnPolicyStage(job, TRPOLearner, shapers)]
+        pretraining, bonuses = self.curiosity_parts(job)  # both are empty without --curiosity
+        return [*pretraining, OnPolicyStage(job, TRPOLearner, bonuses)]
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Not by BLAS, whose rounding differs between CPUs, so that all ranks get the same bits."""
+    """Return a dot product. It avoids BLAS, whose rounding differs between the ranks' CPUs."""
     return float((a * b).sum())
 
 
-def conjugate_gradient(product: Product, b: np.ndarray, iterations: int) -> np.ndarray:
-    """Solves A x = b, given v -> A v."""
-    x, residual, direction = np.zeros_like(b), b, b
+def conjugate_gradient(product: MatrixProduct, b: np.ndarray, iterations: int) -> np.ndarray:
+    """Solve A x = b approximately, for a positive definite A that is given as v -> A v."""
+    x = np.zeros_like(b)
+    residual = direction = b
     for _ in range(iterations):
-        size = _dot(residual, residual)
-        if size <= 1e-10 * _dot(b, b):
+        squared_residual = _dot(residual, residual)
+        if squared_residual <= 1e-10 * _dot(b, b):
             break
-        image = product(direction)
-        length = size / _dot(direction, image)
-        x, residual = x + length * direction, residual - length * image
-        direction = residual + _dot(residual, residual) / size * direction
+        a_direction = product(direction)
+        step_size = squared_residual / _dot(direction, a_direction)
+        x = x + step_size * direction
+        residual = residual - step_size * a_direction
+        direction = residual + _dot(residual, residual) / squared_residual * direction
     return x
 
 
 def natural_step(
-    gradient: np.ndarray, fisher: Product, max_kl: float, iterations: int
+    gradient: np.ndarray, fisher: MatrixProduct, max_kl: float, iterations: int
 ) -> np.ndarray:
-    """The step along F^-1 g whose quadratic estimate of the KL is `max_kl`."""
+    """Return the step directional the natural gradient F^-1 g whose quadratic KL estimate is `max_kl`."""
     direction = conjugate_gradient(fisher, gradient, iterations)
     return direction * np.sqrt(2 * max_kl / _dot(direction, fisher(direction)))
 
@@ -84,20 +100,32 @@ def _flat_gradient(value: Tensor, actor: StochasticActor, **options: Any) -> Ten
     return torch.cat([part.reshape(-1) for part in parts])
 
 
-def fisher_product(actor: StochasticActor, obs: Tensor) -> Product:
-    """v -> F v, where F is the Hessian of the mean KL from the policy as it is now."""
+def fisher_product(actor: StochasticActor, obs: Tensor) -> MatrixProduct:
+    """Return v -> F v, where the Fisher matrix F is the Hessian of the mean KL from this policy."""
     head = actor.head(obs)
-    slope = _flat_gradient(actor.kl(head.detach(), head).mean(), actor, create_graph=True)
+    kl_gradient = _flat_gradient(actor.kl(head.detach(), head).mean(), actor, create_graph=True)
 
     def product(vector: np.ndarray) -> np.ndarray:
-        along = slope @ torch.from_numpy(vector).to(slope)
-        return _flat_gradient(along, actor, retain_graph=True).double().cpu().numpy()
+        directional = kl_gradient @ torch.from_numpy(vector).to(kl_gradient)
+        return _flat_gradient(directional, actor, retain_graph=True).double().cpu().numpy()
 
     return product
 
 
+class PolicyMeasures(NamedTuple):
+    """What the line search knows of a candidate policy, as means over a rollout."""
+
+    objective: float  # the surrogate plus the entropy bonus
+    kl: float  # from the policy that took the steps
+    surrogate: float  # the probability ratio times the advantage
+    entropy: float
+
+
 class TRPOLearner(OnPolicyLearner):
+    """A stochastic policy that takes natural gradient steps, and a value network under Adam."""
+
     recent_episodes = 40
+    # The log keys of baselines' trpo_mpi, and mpirl's keys whose values they repeat.
     log_aliases: ClassVar[dict[str, str]] = {
         "EpRewMean": "train/recent_return",
         "EpLenMean": "train/recent_length",
@@ -109,7 +137,8 @@ class TRPOLearner(OnPolicyLearner):
     }
 
     def __init__(self, settings: TRPO, kit: Kit) -> None:
-        self.settings, self._mean_over_workers = settings, kit.job.mean_over_workers
+        self.settings = settings
+        self._mean_over_workers = kit.job.mean_over_workers
         self.actor = kit.stochastic_actor()
         self.critic = kit.critics(1, of_actions=False)
         self.optimizer = kit.optimizer(self.critic.parameters(), settings.vf_stepsize)
@@ -119,7 +148,7 @@ class TRPOLearner(OnPolicyLearner):
         with computing_with(TORCH):  # the kernels give no second derivatives
             metrics = self._improve_policy(rollout)
         for _ in range(self.settings.vf_iters):
-            for batch in rollout.minibatches(self.settings.minibatch_count(VALUE_BATCH)):
+            for batch in rollout.minibatches(self.settings.minibatch_count(VALUE_BATCH_SIZE)):
                 take_update(batch)
         return metrics
 
@@ -131,56 +160,72 @@ class TRPOLearner(OnPolicyLearner):
         return {"loss/value": loss}
 
     def _improve_policy(self, rollout: Rollout) -> dict[str, float]:
-        """Each branch depends on means over all workers only. Collective."""
-        settings, actor, batch, mean = (
-            self.settings,
-            self.actor,
-            rollout.as_batch(),
-            self._mean_over_workers,
-        )
-        old = actor.head(batch.obs).detach()
-        old_log_prob = actor.log_prob(old, batch.action)
+        """Step the policy within the trust region, and return values to log. Collective.
 
-        def measures() -> Tensor:
-            """The objective, the KL, the surrogate and the entropy."""
+        Every branch depends only on means over all workers, so all ranks take it alike.
+        """
+        settings, actor = self.settings, self.actor
+        batch = rollout.as_batch()
+        old_head = actor.head(batch.obs).detach()
+        old_log_prob = actor.log_prob(old_head, batch.action)
+
+        def measure() -> Tensor:
+            """Return this rank's values of `PolicyMeasures` at the actor's present weights."""
             heartbeat()
             head = actor.head(batch.obs)
             ratio = (actor.log_prob(head, batch.action) - old_log_prob).exp()
-            gain, entropy = (ratio * batch.advantage).mean(), actor.entropy(head).mean()
-            objective = gain + settings.ent_coef * entropy
-            return torch.stack([objective, actor.kl(old, head).mean(), gain, entropy])
+            surrogate = (ratio * batch.advantage).mean()
+            entropy = actor.entropy(head).mean()
+            objective = surrogate + settings.ent_coef * entropy
+            return torch.stack([objective, actor.kl(old_head, head).mean(), surrogate, entropy])
 
-        def pooled(values: Tensor) -> np.ndarray:
-            return mean(values.detach().double().cpu().numpy())
-
-        start = measures()
-        before, gradient = pooled(start), pooled(_flat_gradient(start[0], actor))
+        at_start = measure()
+        before = PolicyMeasures(*self._averaged(at_start))
+        gradient = self._averaged(_flat_gradient(at_start[0], actor))
         if not np.isfinite(gradient).all():
             raise TrainingError("the policy's gradient is NaN or infinite")
-        result, share = before, 0.0
+        after, step_fraction = before, 0.0
         if not np.allclose(gradient, 0):
-            local = fisher_product(actor, rollout.as_batch(FISHER_EVERY).obs)
-            step = natural_step(
-                gradient,
-                lambda vector: mean(local(vector)) + settings.cg_damping * vector,
-                settings.max_kl,
-                settings.cg_iters,
-            )
-            weights = torch.nn.utils.parameters_to_vector(actor.parameters()).detach()
-            with torch.no_grad():
-                for share in 0.5 ** np.arange(TRIALS):
-                    self._set_weights(weights + torch.from_numpy(share * step).to(weights))
-                    result = pooled(measures())
-                    if result[0] >= before[0] and result[1] <= KL_SLACK * settings.max_kl:
-                        break
-                else:
-                    self._set_weights(weights)
-                    result, share = before, 0.0
-        names = "optimgain", "meankl", "surrgain", "entropy"
-        return dict(zip(names, result.tolist(), strict=True)) | {"step_share": float(share)}
+            local_fisher = fisher_product(actor, rollout.as_batch(FISHER_STRIDE).obs)
+
+            def damped_fisher(vector: np.ndarray) -> np.ndarray:
+                return self._mean_over_workers(local_fisher(vector)) + settings.cg_damping * vector
+
+            step = natural_step(gradient, damped_fisher, settings.max_kl, settings.cg_iters)
+            after, step_fraction = self._line_search(step, measure, before)
+        return {
+            "optimgain": float(after.objective),
+            "meankl": float(after.kl),
+            "surrgain": float(after.surrogate),
+            "entropy": float(after.entropy),
+            "step_share": step_fraction,
+        }
+
+    @torch.no_grad()
+    def _line_search(
+        self, step: np.ndarray, measure: Callable[[], Tensor], before: PolicyMeasures
+    ) -> tuple[PolicyMeasures, float]:
+        """Halve `step` until the objective does not fall and the KL is small enough. Collective.
+
+        Returns the measures at the new weights and the fraction of `step` that was taken. If no
+        trial passes, the weights stay as they were, and the fraction is 0.
+        """
+        weights = torch.nn.utils.parameters_to_vector(self.actor.parameters())
+        for trial in range(LINE_SEARCH_TRIALS):
+            fraction = 0.5**trial
+            self._set_weights(weights + torch.from_numpy(fraction * step).to(weights))
+            after = PolicyMeasures(*self._averaged(measure()))
+            if after.objective >= before.objective and after.kl <= KL_SLACK * self.settings.max_kl:
+                return after, fraction
+        self._set_weights(weights)
+        return before, 0.0
+
+    def _averaged(self, values: Tensor) -> np.ndarray:
+        """Turn this rank's means into those over all workers, in float64. Collective."""
+        return self._mean_over_workers(values.detach().double().cpu().numpy())
 
     def _set_weights(self, vector: Tensor) -> None:
-        """In place, since a captured graph refers to their memory."""
+        """Overwrite the actor's weights in place, since a captured graph refers to their memory."""
         parts = [*self.actor.parameters()]
         for part, values in zip(parts, vector.split([p.numel() for p in parts]), strict=True):
             part.copy_(values.view_as(part))

@@ -14,16 +14,18 @@ _FLOAT_BYTES = 4
 # A transition is sampled, stacked with other workers', normalized and joined to its action.
 _TRANSITION_COPIES = 4
 _SCALARS_PER_ROW = 32  # indices, rewards, targets, errors and the like
+_SCALARS_PER_STEP = 8  # the same, for each step of an n-step return
 
 
 def reserve_batches(job: Job, rows: int, networks: object, flags: str, *, steps: int = 1) -> None:
-    """Count a batch of `rows` transitions per worker, and its pass through `networks`.
+    """Count against the machine's memory a batch of `rows` transitions per worker.
 
-    `networks` is a torch module, or a learner or a list that holds some. Each row reads `steps`
-    consecutive transitions from a buffer. `flags` is what a refusal tells the user to lower.
+    The estimate includes the batch's pass through `networks`: a torch module, or a learner or a
+    list that holds some. Each row reads `steps` consecutive transitions from a buffer. `flags` is
+    what a refusal tells the user to lower.
     """
     transition = 2 * job.env.layout.size + job.env.actions.size
-    data = transition * (_TRANSITION_COPIES + steps) + _SCALARS_PER_ROW + 8 * steps
+    data = transition * (_TRANSITION_COPIES + steps) + _SCALARS_PER_ROW + _SCALARS_PER_STEP * steps
     activations = sum(map(_activations_per_row, set(_modules_in(networks))))
     size = rows * (data + activations) * _FLOAT_BYTES
     reserve(size, "the batches", f"lower {flags}", workers=job.settings.workers, on_device=True)

@@ -1,4 +1,4 @@
-"""The dataset of a run: checked against its task, and known again when the run resumes."""
+"""Loads a dataset for a run, checks that it fits the task, and notices if it changes later."""
 
 import json
 from functools import cached_property
@@ -21,10 +21,15 @@ from mpirl.storage.state import State
 
 
 class StoredData:
-    """Checkpoints hold its checksum, and not its rows."""
+    """The episodes of a file, converted to the spaces of the run's environment.
+
+    Checkpoints hold the file's checksum and not its rows, so a resume refuses a changed file.
+    """
 
     def __init__(self, job: Job, path: str, *, needs_rewards: bool = True) -> None:
-        self.path, name = Path(path), env_name(job.settings.env)
+        """With `needs_rewards`, rewards that are absent or of another task are computed anew."""
+        self.path = Path(path)
+        name = env_name(job.settings.env)
         episodes = load_episodes(self.path)
         require_recorded_in(episodes, name, path)
         episodes = match_spaces(episodes, job.env, name, path)
@@ -45,23 +50,27 @@ class StoredData:
         elif differs:
             job.notes.append(difference)
         job.notes.extend(clipping_notes(episodes, path))
-        self.episodes, self._checksum = episodes, checksum(self.path)
+        self.episodes = episodes
+        self._checksum = checksum(self.path)
 
     @cached_property
     def sparse(self) -> bool:
+        """Whether the file has rewards, and each of them is -1 or 0."""
         rewards = self.episodes.rewards
         return rewards is not None and bool(((rewards == 0) | (rewards == -1)).all())
 
     def share(self, worker: int, workers: int, steps: int | None = None) -> range:
-        """A worker's part of all steps, or of so many."""
+        """Return a worker's contiguous shard of `range(steps)`, by default of all transitions."""
         steps = len(self.episodes) if steps is None else steps
         if steps < workers:
             raise UsageError(f"{self.path} has {steps} steps to learn from, for {workers} workers")
         return range(steps * worker // workers, steps * (worker + 1) // workers)
 
     def state_dict(self) -> State:
+        """Return the file's checksum, for a checkpoint."""
         return {"checksum": self._checksum}
 
     def load_state_dict(self, state: State) -> None:
+        """Refuse to resume if the file is not the one that the checkpoint was trained on."""
         if state["checksum"] != self._checksum:
             raise UsageError(f"{self.path} has changed since the run began, so it cannot resume")

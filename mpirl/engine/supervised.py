@@ -1,5 +1,6 @@
-"""A stage that takes no steps: it fits a network to examples, and tests it on held-out ones."""
+"""Stages that take no environment steps: they fit a network to an objective by gradient descent."""
 
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -19,20 +20,27 @@ from mpirl.rollout.episodes import Scores
 
 
 class Objective(Protocol):
-    """Both methods give means over the rows of this rank's workers, each of which has as many."""
+    """A supervised loss, and the scores that judge it on held-out examples.
+
+    Both are means over the rows of this rank's workers. Every worker has equally many rows.
+    """
 
     def loss(self) -> Tensor:
-        """On a fresh batch."""
+        """Draw a fresh training batch, and return the loss on it."""
 
     def test(self) -> Mapping[str, Tensor]:
-        """On held-out examples. It leaves the workers' streams as they are."""
+        """Return scores on held-out examples, without drawing from the workers' generators."""
 
 
 class FittingStage(Stage):
-    """Its unit is `stride` updates."""
+    """A stage that minimizes an objective's loss, and logs its held-out scores under `test/`.
+
+    One unit of its budget is `updates_per_unit` updates. If the objective draws from a `dataset`,
+    checkpoints hold that dataset's checksum and its workers' generators.
+    """
 
     saved = (*Stage.saved, learned("network"), learned("optimizer"), "data")
-    stride = 1
+    updates_per_unit = 1
 
     def __init__(
         self,
@@ -41,12 +49,12 @@ class FittingStage(Stage):
         optimizer: MpiOptimizer,
         objective: Objective,
         updates: int,
-        examples: SupervisedDataset | None = None,
+        dataset: SupervisedDataset | None = None,
     ) -> None:
         super().__init__(job, updates, early_epoch_length(updates))
         self.network, self.optimizer, self.objective = network, optimizer, objective
-        self.data = examples.data if examples else None
-        self.workers = examples.workers if examples else ()
+        self.data = dataset.data if dataset else None
+        self.workers = dataset.workers if dataset else ()
 
     def optimizers(self) -> Mapping[str, MpiOptimizer]:
         return {"optimizer": self.optimizer}
@@ -54,8 +62,8 @@ class FittingStage(Stage):
     def cycle(self, limit: int) -> None:
         job = self.job
         with job.stopwatch.timing("learn"), computing_with(job.backend):
-            self.done += min(limit, -(-UPDATES_PER_CYCLE // self.stride))
-            while self.updates < self.done * self.stride:
+            self.done += min(limit, math.ceil(UPDATES_PER_CYCLE / self.updates_per_unit))
+            while self.updates < self.done * self.updates_per_unit:
                 loss = self.objective.loss()
                 self.optimizer.minimize(loss)
                 logger.logkv_mean(f"{job.prefix}loss/fit", loss.item(), len(job.hosted))
@@ -70,7 +78,10 @@ class FittingStage(Stage):
 
 
 class DatasetStage(FittingStage):
-    """A run's last stage, on a dataset. An update stands in for a step of one worker."""
+    """The fitting stage that is a whole run on a dataset.
+
+    Budgets in steps count its updates, so a unit of `num_timesteps` is one update for each worker.
+    """
 
     def __init__(
         self,
@@ -78,10 +89,11 @@ class DatasetStage(FittingStage):
         network: nn.Module,
         optimizer: MpiOptimizer,
         objective: Objective,
-        examples: SupervisedDataset,
+        dataset: SupervisedDataset,
         policy: Policy | None = None,
     ) -> None:
         settings = job.settings
-        super().__init__(job, network, optimizer, objective, settings.num_timesteps, examples)
-        self.stride, self.epoch_length = settings.workers, settings.epoch_steps
+        super().__init__(job, network, optimizer, objective, settings.num_timesteps, dataset)
+        self.updates_per_unit = settings.workers
+        self.epoch_length = settings.epoch_steps
         self.policy = policy

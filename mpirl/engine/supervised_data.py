@@ -1,4 +1,4 @@
-"""A dataset as examples for supervised learning: split by episode, and sharded over the workers."""
+"""An episode file as examples for supervised learning, and the settings of such learning."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,63 +15,80 @@ from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.rollout.worker import WorkerState
 from mpirl.settings import BatchSize, Positive, Settings, setting
 
-Columns = dict[str, Tensor]
-MOST_SAMPLED = 2**16  # rows, for statistics and for a test
+TensorRows = dict[str, Tensor]  # transitions by column name, each [B, width]
+_MAX_SUBSAMPLE = 2**16  # the most transitions that statistics or a test are computed from
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedSettings(Settings):
-    """Settings of the algorithms that fit a network to a dataset. Their steps are updates."""
+    """Settings of the algorithms that fit a network to a dataset. Budgets in steps count updates."""
 
     num_timesteps = 10_000
     epoch_steps = 1000
     dataset: str | None = setting(None, "The episode file to learn from.", path=True)
     validation_share: Annotated[float, Interval(gt=0, lt=1)] = setting(
-        0.1, "Share of the episodes that is held out, for the errors under test/."
+        0.1,
+        "Fraction of the dataset's episodes that is held out, for the errors logged under test/.",
     )
-    batch_size: BatchSize = setting(256, "Samples in each update.", total="total_batch_size")
-    lr: Positive = setting(1e-3, "The learning rate.")
+    batch_size: BatchSize = setting(256, "Transitions in each update.", total="total_batch_size")
+    lr: Positive = setting(1e-3, "The learning rate of the network that is fitted to the dataset.")
 
 
 class SupervisedDataset:
+    """An episode file, split by episode into training and held-out transitions.
+
+    The training transitions are sharded over the workers. `training_steps` and `held_out_steps`
+    are indices of transitions in the file.
+    """
+
     def __init__(
-        self, job: Job, path: str | None, held_out: float, *, rewards: bool, outcomes: bool = True
+        self,
+        job: Job,
+        path: str | None,
+        held_out_fraction: float,
+        *,
+        needs_rewards: bool,
+        needs_next_obs: bool = True,
     ) -> None:
-        """`rewards` and `outcomes` say whether a step's reward and next observation are read."""
+        """With `needs_next_obs`, transitions whose next observation is missing are left out."""
         if path is None:
             raise UsageError(f"{job.settings.alg} needs --dataset; mpirl collect records one")
-        self._job, seed, workers = job, job.settings.seed, job.settings.workers
-        self.data = StoredData(job, path, needs_rewards=rewards)
-        count = len(self.data.episodes.ends)
+        self._job, seed = job, job.settings.seed
+        self.data = StoredData(job, path, needs_rewards=needs_rewards)
+        episodes = self.data.episodes
+        count = len(episodes.ends)
         if count < 2:
             raise UsageError(f"{path} has one episode, and a second is needed to hold out")
+
+        held_out_count = np.clip(round(held_out_fraction * count), 1, count - 1)
         order = seeded_rng(seed, SeedDomain.HELD_OUT).permutation(count)
-        is_held_out = order < np.clip(round(held_out * count), 1, count - 1)
-        is_usable = self.data.episodes.infos.get(NEXT_MISSING, 0) == 0 if outcomes else True
-        self.held_out_steps, self.training_steps = (
-            np.flatnonzero(part[self.data.episodes.episode_of] & is_usable)
-            for part in (is_held_out, ~is_held_out)
-        )
-        self.workers, self._shards = list[WorkerState[None]](), []
+        is_held_out = (order < held_out_count)[episodes.episode_of]
+        is_usable = episodes.infos.get(NEXT_MISSING, 0) == 0 if needs_next_obs else True
+        self.held_out_steps = np.flatnonzero(is_held_out & is_usable)
+        self.training_steps = np.flatnonzero(~is_held_out & is_usable)
+
+        self.workers: list[WorkerState[None]] = []
+        self._shards = []
         for index in job.hosted:
-            share = self.data.share(index, workers, len(self.training_steps))
-            self._shards.append(self.training_steps[share.start : share.stop])
-            self.workers.append(
-                WorkerState(index, None, seeded_rng(seed, SeedDomain.WORKER, index))
-            )
+            shard = self.data.share(index, job.settings.workers, len(self.training_steps))
+            self._shards.append(self.training_steps[shard.start : shard.stop])
+            rng = seeded_rng(seed, SeedDomain.WORKER, index)
+            self.workers.append(WorkerState(index, None, rng))
 
-    def batch(self, size: int) -> Columns:
-        """`size` rows of each hosted worker."""
+    def batch(self, size: int) -> TensorRows:
+        """Draw `size` training transitions from each hosted worker's shard, and join them."""
         pairs = zip(self.workers, self._shards, strict=True)
-        return self._read(
-            np.concatenate([worker.rng.choice(shard, size) for worker, shard in pairs])
-        )
+        drawn = [worker.rng.choice(shard, size) for worker, shard in pairs]
+        return self._read(np.concatenate(drawn))
 
-    def spread_over(self, steps: np.ndarray) -> Columns:
-        """The same rows on every rank."""
-        most = min(MOST_SAMPLED, VALUES_AT_ONCE // self.data.episodes.layout.size)
-        return self._read(steps[np.linspace(0, len(steps) - 1, min(most, len(steps))).astype(int)])
+    def spread_over(self, steps: np.ndarray) -> TensorRows:
+        """Return the transitions at these indices, subsampled evenly to bound memory.
 
-    def _read(self, steps: np.ndarray) -> Columns:
+        Every rank gets the same ones.
+        """
+        count = min(len(steps), _MAX_SUBSAMPLE, VALUES_AT_ONCE // self.data.episodes.layout.size)
+        return self._read(steps[np.linspace(0, len(steps) - 1, count).astype(int)])
+
+    def _read(self, steps: np.ndarray) -> TensorRows:
         rows = self.data.episodes.transitions(steps)
         return {name: self._job.tensor(column) for name, column in rows.items()}

@@ -200,7 +200,7 @@ def test_the_bonuses():
     assert curiosity.bonus_of("relative", after, after, predicted).isfinite()
     assert curious.mixed(1, 2, 0.01) == pytest.approx(1.99)
     bonuses, last = np.array([1.0, 4, 2, 3, 0.1, 0.2, 0.3]), np.arange(7) == 3
-    assert curiosity.top_share(bonuses, last, 0.5).tolist() == [0, 4, 0, 3, 0, 0.2, 0.3]
+    assert curiosity.keep_highest(bonuses, last, 0.5).tolist() == [0, 4, 0, 3, 0, 0.2, 0.3]
 
 
 def test_the_icm_loss():

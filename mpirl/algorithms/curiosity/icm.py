@@ -7,7 +7,7 @@ from mpirl.algorithms.trpo import TRPO
 
 @dataclass(frozen=True, kw_only=True)
 class CuriousTRPO(TRPO):
-    """TRPO with an intrinsic curiosity module."""
+    """TRPO with the exploration bonus of an intrinsic curiosity module (ICM)."""
 
     env = "mpirl/MountainCarGoal-v0"
     curiosity = "icm"

@@ -1,4 +1,8 @@
-"""The intrinsic curiosity module (Pathak et al. 2017): the bonus is a forward model's error."""
+"""The models whose errors are exploration bonuses, and the file that holds one.
+
+They are the intrinsic curiosity module (ICM; Pathak et al. 2017) and random network distillation
+(RND; Burda et al. 2019).
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,23 +23,31 @@ from mpirl.storage.file_format import FileFormat
 
 CURIOSITY_FILE = FileFormat("mpirl curiosity model", version=1)
 CURIOSITY_MODEL = "curiosity_model.pt"
-Bonus = Literal["squared", "cosine", "relative"]
-Encoding = Literal["identity", "dense", "conv"]
+BonusKind = Literal["squared", "cosine", "relative"]
+EncoderKind = Literal["identity", "dense", "conv"]
 
 
-def bonus_of(kind: Bonus, features: Tensor, after: Tensor, predicted: Tensor) -> Tensor:
-    """Shape [B]."""
+def bonus_of(kind: BonusKind, features: Tensor, next_features: Tensor, predicted: Tensor) -> Tensor:
+    """Return ICM's bonus, shape [B]: the error of the `predicted` next features."""
     if kind == "cosine":
-        return 1 - cosine_similarity(predicted, after, dim=-1)
-    error = (predicted - after).square().sum(dim=-1)
-    return error / ((after - features).square().sum(dim=-1) + 1e-8) if kind == "relative" else error
+        return 1 - cosine_similarity(predicted, next_features, dim=-1)
+    error = (predicted - next_features).square().sum(dim=-1)
+    if kind == "relative":
+        return error / ((next_features - features).square().sum(dim=-1) + 1e-8)
+    return error
 
 
-def top_share(bonus: np.ndarray, last: np.ndarray, share: float) -> np.ndarray:
-    """Zeroes the lowest floor(T (1 - share)) of each episode's T bonuses. 0 keeps all."""
+def keep_highest(bonus: np.ndarray, ends_episode: np.ndarray, fraction: float) -> np.ndarray:
+    """Keep the highest `fraction` of each episode's bonuses, and set the others to 0.
+
+    A `fraction` of 0 turns this off, and keeps all.
+    """
+    if fraction == 0:
+        return bonus
     kept = bonus.copy()
-    for episode in np.split(kept, np.flatnonzero(last) + 1) if share else ():
-        episode[episode.argsort(kind="stable")[: int(len(episode) * (1 - share) + 1e-9)]] = 0
+    for episode in np.split(kept, np.flatnonzero(ends_episode) + 1):  # views of `kept`
+        dropped = int(len(episode) * (1 - fraction) + 1e-9)
+        episode[episode.argsort(kind="stable")[:dropped]] = 0
     return kept
 
 
@@ -43,24 +55,26 @@ def _model_file(path: Path) -> Path:
     return path / CURIOSITY_MODEL if path.is_dir() else path
 
 
-def stored_encoding(path: Path) -> Encoding:
-    """The kind of encoder in a curiosity model's file, or in that of a run folder."""
-    encoding: Encoding = CURIOSITY_FILE.read(_model_file(path))["form"]["encoder"]
+def stored_encoding(path: Path) -> EncoderKind:
+    """Return the kind of encoder in a curiosity model's file, or in that of a run folder."""
+    encoding: EncoderKind = CURIOSITY_FILE.read(_model_file(path))["form"]["encoder"]
     return encoding
 
 
 @dataclass(frozen=True)
 class CuriosityForm:
-    encoder: Encoding
-    image: Sequence[int] | None  # its shape, for `conv`
-    features: int
-    hidden: Sequence[int]
-    actions: int
-    discrete: bool
+    """The architecture of a curiosity model. Its file holds this beside the weights."""
+
+    encoder: EncoderKind
+    image: Sequence[int] | None  # the shape of an observation, for the `conv` encoder
+    features: int  # the size of the encoder's output
+    hidden: Sequence[int]  # the widths of the hidden layers
+    actions: int  # the size of an action
+    discrete: bool  # whether actions are one-hot choices
 
 
-class Encoder(nn.Module):
-    """From raw observations to features."""
+class CuriosityEncoder(nn.Module):
+    """Maps raw observations to the `size` features in which curiosity measures its errors."""
 
     def __init__(
         self, normalizer: Normalizer, form: CuriosityForm, rng: np.random.Generator
@@ -71,7 +85,8 @@ class Encoder(nn.Module):
         self.mlp = None
         if form.encoder != "identity":
             sizes = [self.pixels.size, form.hidden[0]] if self.pixels else [self.size, *form.hidden]
-            self.mlp, self.size = MLP([*sizes, form.features], rng=rng), form.features
+            self.mlp = MLP([*sizes, form.features], rng=rng)
+            self.size = form.features
 
     def forward(self, obs: Tensor) -> Tensor:
         inputs = self.pixels(obs) if self.pixels else self.normalizer(obs)
@@ -79,68 +94,87 @@ class Encoder(nn.Module):
 
 
 class CuriosityModel(nn.Module):
-    """Its methods take raw observations, and actions as the environment took them."""
+    """The base class of models whose error on a transition is an exploration bonus.
 
-    def __init__(self, encoder: Encoder, form: CuriosityForm) -> None:
+    Its methods take raw observations, and actions within [-1, 1] or one-hot.
+    """
+
+    def __init__(self, encoder: CuriosityEncoder, form: CuriosityForm) -> None:
         super().__init__()
         self.encoder, self.form = encoder, form
 
     def losses(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> dict[str, Tensor]:
-        """`loss` is to be minimized, and the others are logged."""
+        """Return the loss to minimize under the key `loss`, and any of its parts to log."""
         raise NotImplementedError
 
     def bonus(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        """Return the exploration bonus of each transition, shape [B]."""
         raise NotImplementedError
 
     def save(self, path: Path) -> None:
+        """Write the architecture and the weights to a curiosity model's file."""
         weights = {name: value.cpu() for name, value in self.state_dict().items()}
         CURIOSITY_FILE.write(path, {"form": asdict(self.form), "weights": weights})
 
     def load(self, path: Path, *, encoder_alone: bool) -> None:
-        """From a file, or from that of a run folder."""
+        """Take the weights of a curiosity model's file, or of that in a run folder."""
         file = _model_file(path)
-        part = "encoder." if encoder_alone else ""
-        theirs, ours = (
-            {name: value for name, value in weights.items() if name.startswith(part)}
-            for weights in (CURIOSITY_FILE.read(file)["weights"], self.state_dict())
-        )
-        for name in {**ours, **theirs}:
-            has, needs = (list(w[name].shape) if name in w else "none" for w in (theirs, ours))
+        stored, own = CURIOSITY_FILE.read(file)["weights"], self.state_dict()
+        if encoder_alone:
+            stored, own = _encoder_weights(stored), _encoder_weights(own)
+        for name in own | stored:
+            has = list(stored[name].shape) if name in stored else "none"
+            needs = list(own[name].shape) if name in own else "none"
             if has != needs:
                 raise UsageError(
                     f"the curiosity model {file} has other shapes than this run's: "
                     f"for {name}, it has {has}, and the run needs {needs}"
                 )
-        self.load_state_dict(theirs, strict=False)
+        self.load_state_dict(stored, strict=False)
+
+
+def _encoder_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the entries of a model's `state_dict` that belong to its submodule `encoder`."""
+    return {name: value for name, value in weights.items() if name.startswith("encoder.")}
 
 
 class ICM(CuriosityModel):
+    """The intrinsic curiosity module, whose bonus is a forward model's error in feature space.
+
+    An inverse model predicts the action from two consecutive features, which teaches the encoder to
+    keep what the agent can affect.
+    """
+
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: CuriosityEncoder,
         form: CuriosityForm,
         rng: np.random.Generator,
-        kind: Bonus,
+        kind: BonusKind,
         forward_weight: float,
     ) -> None:
         super().__init__(encoder, form)
-        self.kind, self.forward_weight, size = kind, forward_weight, encoder.size
+        self.kind, self.forward_weight = kind, forward_weight
+        size = encoder.size
         self.forward_model = MLP([size + form.actions, *form.hidden, size], rng=rng)
         self.inverse_model = MLP([2 * size, *form.hidden, form.actions], rng=rng)
 
     def losses(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> dict[str, Tensor]:
-        features, after = self.encoder(obs), self.encoder(next_obs)
+        features, next_features = self.encoder(obs), self.encoder(next_obs)
+        predicted = self._predict(features, action)
         # With a gradient through the target too, constant features would be the best.
-        predicted, target = self._predict(features, action), after.detach()
+        target = next_features.detach()
         if self.kind == "cosine":
             forward = bonus_of("cosine", features, target, predicted).mean()
         else:
             forward = (predicted - target).square().mean()
-        guess = self.inverse_model(torch.cat([features, after], dim=-1)).squeeze(0)
+        predicted_action = self.inverse_model(torch.cat([features, next_features], dim=-1)).squeeze(
+            0
+        )
         if self.form.discrete:
-            inverse = cross_entropy(guess, action)
+            inverse = cross_entropy(predicted_action, action)
         else:
-            inverse = (guess.tanh() - action).square().mean()
+            inverse = (predicted_action.tanh() - action).square().mean()
         loss = self.forward_weight * forward + (1 - self.forward_weight) * inverse
         return {"loss": loss, "forward": forward, "inverse": inverse}
 
@@ -155,9 +189,14 @@ class ICM(CuriosityModel):
 
 
 class RND(CuriosityModel):
-    """The bonus is the novelty of the next observation's features. Its encoder does not learn."""
+    """Random network distillation, whose bonus is the novelty of the next observation's features.
 
-    def __init__(self, encoder: Encoder, form: CuriosityForm, rng: np.random.Generator) -> None:
+    Its encoder does not learn.
+    """
+
+    def __init__(
+        self, encoder: CuriosityEncoder, form: CuriosityForm, rng: np.random.Generator
+    ) -> None:
         super().__init__(encoder.requires_grad_(False), form)
         self.novelty = Novelty([encoder.size, *form.hidden, form.hidden[-1]], rng)
 

@@ -1,4 +1,4 @@
-"""Random network distillation (Burda et al. 2019), and the gate that it gives a reward."""
+"""Random network distillation (Burda et al. 2019), and a filter of rewards that is built on it."""
 
 from collections.abc import Sequence
 
@@ -12,19 +12,25 @@ from mpirl.storage.state import Stateful
 
 
 class Novelty(nn.Module):
-    """A predictor imitates a fixed random network, and fails to where it has seen nothing."""
+    """Measures how unfamiliar an input is, by a predictor's error in imitating a fixed random
+    network. The error is small only near inputs that the predictor was trained on.
+    """
 
     def __init__(self, sizes: Sequence[int], rng: np.random.Generator | None = None) -> None:
         super().__init__()
-        self.fixed, self.predictor = MLP(sizes, rng=rng).requires_grad_(False), MLP(sizes, rng=rng)
+        self.fixed = MLP(sizes, rng=rng).requires_grad_(False)
+        self.predictor = MLP(sizes, rng=rng)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """The mean squared error, shape [B]."""
+        """Return the predictor's mean squared error on each input, shape [B]."""
         return (self.predictor(inputs) - self.fixed(inputs)).squeeze(0).square().mean(dim=-1)
 
 
 class Gate(Stateful):
-    """Replaces rewards in novel states by the mean of the accepted ones, or 0 until two exist."""
+    """A filter that rejects the rewards of states whose novelty is above a threshold.
+
+    A rejected reward becomes the mean of all accepted so far, or 0 until two have been accepted.
+    """
 
     saved = ("_total", "_count")
 
@@ -33,10 +39,11 @@ class Gate(Stateful):
         self._total, self._count = 0.0, 0.0
 
     def __call__(self, reward: Tensor, novelty: Tensor) -> tuple[Tensor, float]:
-        """The gated rewards, and the share of them that was rejected. Collective."""
+        """Return the filtered rewards, and the fraction that was rejected. Collective."""
         accepted = novelty <= self._threshold
         mine = [reward[accepted].double().sum().item(), accepted.sum().item(), reward.numel()]
         total, count, offered = self._world.allreduce(np.array(mine, dtype=float)).tolist()
-        self._total, self._count = self._total + total, self._count + count
-        usual = self._total / self._count if self._count >= 2 else 0.0
-        return torch.where(accepted, reward, usual), 1 - count / offered
+        self._total += total
+        self._count += count
+        mean_accepted = self._total / self._count if self._count >= 2 else 0.0
+        return torch.where(accepted, reward, mean_accepted), 1 - count / offered

@@ -1,1 +1,3 @@
-"""Networks that a single method uses, kept here because saved files name them."""
+"""Networks that only one method uses. They lie here because policy files must be able to load them
+without importing an algorithm.
+"""

@@ -1,4 +1,7 @@
-"""Networks whose z is part of them, so that they can be used as if they had none."""
+"""Networks that hold a fixed latent vector z as a part of their input.
+
+With them, SAC fine-tunes a PEARL agent on one task as if the networks had no z.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,27 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.nets.actor_critic import GaussianActor
+from mpirl.nets.actor_critic import Critics, GaussianActor
 from mpirl.nets.mlp import MLP
 
 
 class ConditionedMLP(MLP):
-    """It takes the weights of `mlp`, and puts `z` in at the place `at` of the inputs."""
+    """An MLP that shares the weights of `mlp`, and inserts its buffer `z` into every input.
+
+    `z_index` is the index in the input at which z begins.
+    """
 
     z: Tensor
 
-    def __init__(self, mlp: MLP, at: int, latent_size: int) -> None:
+    def __init__(self, mlp: MLP, z_index: int, latent_size: int) -> None:
         super().__init__(mlp.sizes, len(mlp.flat))
-        self.flat, self._at = mlp.flat, at
+        self.flat = mlp.flat
+        self._z_index = z_index
         self.register_buffer("z", mlp.flat.new_zeros(latent_size))
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        parts = x[:, : self._at], self.z.expand(x.shape[0], -1), x[:, self._at :]
+        parts = x[:, : self._z_index], self.z.expand(x.shape[0], -1), x[:, self._z_index :]
         return super().forward(torch.cat(parts, dim=1), members)
 
 
 class ConditionedActor(GaussianActor):
-    """The last `latent_size` of its inputs are z."""
+    """A Gaussian actor that appends a stored z of `latent_size` values to each observation."""
 
     kind = "tanh_gaussian_given_z"
 
@@ -40,3 +47,19 @@ class ConditionedActor(GaussianActor):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"latent_size": self.latent_size}
+
+
+class ConditionedCritics(Critics):
+    """Critics that insert a stored z between the observation and the action."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        count: int,
+        rng: np.random.Generator,
+        *,
+        obs_size: int,
+        latent_size: int,
+    ) -> None:
+        super().__init__(sizes, count, rng)
+        self.mlp = ConditionedMLP(self.mlp, obs_size, latent_size)

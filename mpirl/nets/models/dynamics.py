@@ -1,4 +1,4 @@
-"""A model of the next state and the reward, and its file."""
+"""The dynamics model that `--alg=dynamics` learns, and its file."""
 
 import os
 from collections.abc import Sequence
@@ -21,12 +21,15 @@ from mpirl.storage.file_format import FileFormat
 DYNAMICS_FILE = FileFormat("mpirl dynamics model", version=1)
 DYNAMICS_MODEL = "dynamics_model.pt"
 TaskMode = Literal["keep", "remove", "scale"]
-_LEAST_STD = 1e-6
+_MIN_STD = 1e-6
 
 
 @dataclass(frozen=True)
 class DynamicsForm:
-    """The settings of the same names. A model's file holds them."""
+    """The architecture of a dynamics model, which its file holds.
+
+    Each field is the setting of `--alg=dynamics` that has its name.
+    """
 
     hidden: int
     layers: int
@@ -38,7 +41,11 @@ class DynamicsForm:
 
 
 class Prediction(NamedTuple):
-    """States are flat observations without their task parameters. Bounds are None if unlearned."""
+    """What a dynamics model predicts for a step, as tensors or as arrays.
+
+    A state is a flat observation without its task parameters. `low` and `high` bound the next
+    state, and are None if the model has learned no bounds.
+    """
 
     next_state: Any
     reward: Any
@@ -47,7 +54,10 @@ class Prediction(NamedTuple):
 
 
 class DynamicsModel(nn.Module):
-    """Its networks see and give standardized values."""
+    """Predicts the next state and the reward from an observation and an action.
+
+    It takes and gives the environment's units. The networks within work on standardized values.
+    """
 
     input_shift: Tensor
     input_scale: Tensor
@@ -63,58 +73,69 @@ class DynamicsModel(nn.Module):
     ) -> None:
         super().__init__()
         self.layout, self.actions, self.form = layout, actions, form
-        state = layout.size - form.task_parameters
-        inputs = (state if form.task_mode == "remove" else layout.size) + actions.size
+        state_size = layout.size - form.task_parameters
+        inputs = (state_size if form.task_mode == "remove" else layout.size) + actions.size
+        outputs = state_size + 1  # the last is the reward
         sizes = [inputs, *[form.hidden] * form.layers]
-        self.point = MLP([*sizes, state + 1], rng=rng)
-        self.bounds = MLP([*sizes, 2 * state], rng=rng) if form.learn_bounds else None
-        for name, size in (("input", inputs), ("output", state + 1)):
-            self.register_buffer(f"{name}_shift", torch.zeros(size))
-            self.register_buffer(f"{name}_scale", torch.ones(size))
+        self.point = MLP([*sizes, outputs], rng=rng)
+        self.bounds = MLP([*sizes, 2 * state_size], rng=rng) if form.learn_bounds else None
+        self.register_buffer("input_shift", torch.zeros(inputs))
+        self.register_buffer("input_scale", torch.ones(inputs))
+        self.register_buffer("output_shift", torch.zeros(outputs))
+        self.register_buffer("output_scale", torch.ones(outputs))
 
     def state(self, obs: Tensor) -> Tensor:
+        """Return flat observations [B, size] without their leading task parameters."""
         return obs[:, self.form.task_parameters :]
 
     def standardize_by(self, obs: Tensor, action: Tensor, next_obs: Tensor, reward: Tensor) -> None:
-        """A residual keeps its zero, so that a network that gives 0 predicts no change."""
-        form, inputs = self.form, self._inputs(obs, action).double()
+        """Set the shifts and scales of the inputs and outputs from a sample of transitions."""
+        form = self.form
+        inputs = self._inputs(obs, action).double()
         outputs = torch.cat([self.state(next_obs) - self._origin(obs), reward], dim=1).double()
         self.input_shift.copy_(inputs.mean(dim=0))
         self.input_scale.copy_(inputs.std(dim=0, correction=0))
-        self.input_scale[self.input_scale < _LEAST_STD] = 1
+        self.input_scale[self.input_scale < _MIN_STD] = 1
         self.output_shift.copy_(outputs.mean(dim=0))
-        self.output_shift[:-1] *= not form.residual
+        if form.residual:  # no shift, so that a network that gives 0 predicts no change
+            self.output_shift[:-1] *= 0
         spread = (outputs - self.output_shift).square().mean(dim=0).sqrt()
-        self.output_scale.copy_(spread.clamp(min=_LEAST_STD))
+        self.output_scale.copy_(spread.clamp(min=_MIN_STD))
         if form.task_mode == "scale":
             low, high = form.task_range
             self.input_shift[: form.task_parameters] = (low + high) / 2
             self.input_scale[: form.task_parameters] = (high - low) / 2
 
     def forward(self, obs: Tensor, action: Tensor) -> Prediction:
+        """Predict from flat observations and actions in [-1, 1], each [B, size]."""
         inputs = (self._inputs(obs, action) - self.input_shift) / self.input_scale
         outputs = self.point(inputs).squeeze(0) * self.output_scale + self.output_shift
-        origin, low, high = self._origin(obs), None, None
+        origin = self._origin(obs)
+        low = high = None
         if self.bounds is not None:  # as a centre and a width, so that they cannot cross
             centre, width = self.bounds(inputs).squeeze(0).chunk(2, dim=1)
+            scale, shift = self.output_scale[:-1], self.output_shift[:-1]
             low, high = (
-                origin + bound * self.output_scale[:-1] + self.output_shift[:-1]
+                origin + bound * scale + shift
                 for bound in (centre - softplus(width), centre + softplus(width))
             )
         return Prediction(origin + outputs[:, :-1], outputs[:, -1], low, high)
 
     @torch.no_grad()
     def predict(self, observation: Any, action: Any) -> Prediction:
-        """From an observation and an action as the environment has them, or batches, to arrays."""
+        """Predict arrays from an observation and an action as the environment has them, or batches."""
         obs = self.layout.encode(observation)
-        unit = self.actions.from_env(np.reshape(action, (-1, *self.actions.shape)))
-        parts = self(torch.from_numpy(obs.reshape(len(unit), -1)), torch.from_numpy(unit))
-        batch = obs.shape[:-1]
+        unit_action = self.actions.from_env(np.reshape(action, (-1, *self.actions.shape)))
+        parts = self(
+            torch.from_numpy(obs.reshape(len(unit_action), -1)), torch.from_numpy(unit_action)
+        )
+        batch_shape = obs.shape[:-1]
         return Prediction(
-            *(x if x is None else x.numpy().reshape(batch + x.shape[1:]) for x in parts)
+            *(x if x is None else x.numpy().reshape(batch_shape + x.shape[1:]) for x in parts)
         )
 
     def save(self, path: Path) -> None:
+        """Write the model to a file that `load_dynamics` reads."""
         content = {"observations": self.layout.describe(), "actions": self.actions.describe()}
         weights = {name: value.cpu() for name, value in self.state_dict().items()}
         DYNAMICS_FILE.write(path, content | {"form": asdict(self.form), "weights": weights})
@@ -123,12 +144,13 @@ class DynamicsModel(nn.Module):
         return torch.cat([self.state(obs) if self.form.task_mode == "remove" else obs, action], 1)
 
     def _origin(self, obs: Tensor) -> Tensor | float:
+        """Return what the predicted state is added to: the present state, if it is a residual."""
         return self.state(obs) if self.form.residual else 0.0
 
 
 @default_dtype(torch.float32)
 def load_dynamics(path: str | os.PathLike[str]) -> DynamicsModel:
-    """Read a dynamics model, or that of a run folder. Needs no MPI."""
+    """Read a dynamics model from its file, or from a run folder. It needs no MPI."""
     file = Path(path).expanduser()
     if file.is_dir():
         file /= DYNAMICS_MODEL

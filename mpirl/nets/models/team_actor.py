@@ -1,4 +1,4 @@
-"""One actor for each robot, which sees only its own part of the observation, and the goal."""
+"""The policy of a team of robots, each of which acts on its own part of the observation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,20 @@ from mpirl.nets.actor_critic import Actor
 
 
 class TeamActor(Actor):
-    """`views` holds each member's places in the inputs. They share the actions equally."""
+    """An actor made of one actor per robot, whose actions it joins.
+
+    `views` holds, for each robot, the indices of the inputs that it sees. Every robot has an equal
+    part of the action.
+    """
 
     kind = "tanh_team"
 
     def __init__(
-        self, sizes: Sequence[int], rng: np.random.Generator | None = None, *, views: Any
+        self,
+        sizes: Sequence[int],
+        rng: np.random.Generator | None = None,
+        *,
+        views: Sequence[Sequence[int]],
     ) -> None:
         nn.Module.__init__(self)
         self.sizes, self.views = list(sizes), [list(view) for view in views]
@@ -24,12 +32,15 @@ class TeamActor(Actor):
         self.members = nn.ModuleList(
             Actor([len(view), *hidden, actions // len(views)], rng) for view in views
         )
-        for member, view in zip(self.members, views, strict=True):
-            member.register_buffer("places", torch.tensor(view), persistent=False)
+        for robot, view in enumerate(views):
+            self.register_buffer(f"view_{robot}", torch.tensor(view), persistent=False)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"views": self.views}
 
     def forward(self, obs: Tensor) -> Tensor:
-        members: Any = self.members
-        return torch.cat([member(obs.index_select(1, member.places)) for member in members], dim=1)
+        actions = [
+            member(obs.index_select(1, getattr(self, f"view_{robot}")))
+            for robot, member in enumerate(self.members)
+        ]
+        return torch.cat(actions, dim=1)

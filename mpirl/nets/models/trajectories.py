@@ -1,4 +1,6 @@
-"""Where an object would be after some steps of moving itself (Kilinc and Montana 2020)."""
+"""A model of the path on which an object would move itself to its goal, and the sub-goals that it
+gives a robot (Kilinc and Montana 2020).
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +11,18 @@ from torch import Tensor, nn
 
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.nets.mlp import MLP
+from mpirl.nets.models.goal_age import next_age
 from mpirl.nets.normalizer import Normalizer, RunningMoments
 from mpirl.nets.policy_state import ObservationAugmenter, Transition
 
-LEAST_SCALE = 0.01
+MIN_STD = 0.01
 
 
 class TrajectoryModel(nn.Module):
-    """F(achieved goal, goal, k), for one object. `quaternion` is where one begins in a goal."""
+    """Predicts F(start, goal, k): where one object is after k steps of moving itself to a goal.
+
+    If a goal holds a rotation, `quaternion` is the index at which that begins.
+    """
 
     def __init__(
         self,
@@ -34,42 +40,56 @@ class TrajectoryModel(nn.Module):
 
     @property
     def scale(self) -> Tensor:
-        return self.moments.variance.sqrt().float().clamp(min=LEAST_SCALE)
+        """The standard deviation of each value of the achieved goals, with a floor."""
+        return self.moments.variance.sqrt().float().clamp(min=MIN_STD)
 
-    def forward(self, start: Tensor, goal: Tensor, ahead: Tensor) -> Tensor:
-        """From [B, goal_size] twice and k [B, 1], in the goal's own units."""
-        goal, mean, scale = self.aligned(goal, start), self.moments.mean.float(), self.scale
-        time = 2 * ahead.log() - np.log(self.horizon)  # most of a motion lies in its first steps
+    def forward(self, start: Tensor, goal: Tensor, steps_ahead: Tensor) -> Tensor:
+        """Predict the achieved goal, from `start` and `goal` [B, goal_size] and k [B, 1]."""
+        goal = self.aligned(goal, start)
+        mean, scale = self.moments.mean.float(), self.scale
+        time = 2 * steps_ahead.log() - np.log(
+            self.horizon
+        )  # most of a motion lies in its first steps
         inputs = torch.cat([(start - mean) / scale, (goal - start) / scale, time], dim=1)
         return start + scale * self.mlp(inputs).squeeze(0)
 
-    def imagine(self, achieved: Tensor, desired: Tensor, ahead: int) -> Tensor:
-        """A valid goal, for goals [B, objects * goal_size]."""
+    def imagine(self, achieved: Tensor, desired: Tensor, steps_ahead: int) -> Tensor:
+        """Return the goal that lies `steps_ahead` along every object's path.
+
+        Goals are [B, objects * goal_size]. Quaternions in the result have unit length.
+        """
         start, goal = (x.reshape(-1, self.goal_size) for x in (achieved, desired))
-        imagined = self(start, goal, torch.full_like(start[:, :1], ahead))
+        imagined = self(start, goal, torch.full_like(start[:, :1], steps_ahead))
         if self.quaternion is not None:
-            before, turn, after = self._split(imagined)
-            imagined = torch.cat([before, turn / turn.norm(dim=1, keepdim=True), after], dim=1)
+            before, rotation, after = self._split(imagined)
+            imagined = torch.cat(
+                [before, rotation / rotation.norm(dim=1, keepdim=True), after], dim=1
+            )
         return imagined.reshape(achieved.shape)
 
     def aligned(self, goal: Tensor, other: Tensor) -> Tensor:
-        """q and -q are one rotation: this takes that which is nearer to the other's."""
+        """Return `goal` with the sign of its quaternion that lies nearer to that of `other`.
+
+        The quaternions q and -q are the same rotation.
+        """
         if self.quaternion is None:
             return goal
-        before, turn, after = self._split(goal)
-        agrees = (turn * self._split(other)[1]).sum(dim=1, keepdim=True) >= 0
-        return torch.cat([before, torch.where(agrees, turn, -turn), after], dim=1)
+        before, rotation, after = self._split(goal)
+        agrees = (rotation * self._split(other)[1]).sum(dim=1, keepdim=True) >= 0
+        return torch.cat([before, torch.where(agrees, rotation, -rotation), after], dim=1)
 
     def _split(self, goal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split goals into the values before the quaternion, the quaternion, and those after it."""
         first = self.quaternion or 0
         return goal[:, :first], goal[:, first : first + 4], goal[:, first + 4 :]
 
 
 class Subgoals(ObservationAugmenter):
-    """Every `interval` steps it imagines a sub-goal. Both goals are doubled: the desired one goes
-    on with the sub-goal, so hindsight replaces the two by the same outcome.
+    """Adds to each observation a sub-goal on the object's path, renewed every `interval` steps.
 
-    The memory holds the sub-goal's age, and the sub-goal.
+    The desired goal becomes [goal, sub-goal], and the achieved goal is repeated to match, so
+    hindsight replaces both by the same outcome. The state holds the sub-goal's age in steps, and
+    the sub-goal.
     """
 
     kind = "subgoals"
@@ -79,21 +99,22 @@ class Subgoals(ObservationAugmenter):
         model = model if isinstance(model, TrajectoryModel) else TrajectoryModel(*model)
         sizes = {"own_size": own_size, "goal_size": goal_size}
         super().__init__(**sizes, interval=interval, model=model.description)
-        self.model, self.interval, self.size = model, interval, 1 + goal_size
+        self.model, self.interval = model, interval
+        self.size = 1 + goal_size
         self._given = ObservationLayout.flat(own_size, goal_size)
         self.layout = ObservationLayout.flat(own_size, 2 * goal_size)
 
-    def augmented(self, memory: Tensor, obs: Tensor, noise: Tensor | None = None) -> Tensor:
+    def augmented(self, state: Tensor, obs: Tensor, noise: Tensor | None = None) -> Tensor:
         own = self._given.own_size
         parts = obs[:, :own], obs[:, self._given.achieved], obs[:, own:]
-        return torch.cat([*parts, self._subgoal(memory, obs)], dim=1)
+        return torch.cat([*parts, self._subgoal(state, obs)], dim=1)
 
-    def after(self, memory: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
-        age = memory[:, :1] + 1
-        age = age * (age < self.interval) * (1 - step.done)
-        return torch.cat([age, self._subgoal(memory, step.obs)], dim=1)
+    def after(self, state: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
+        age = next_age(state[:, :1], self.interval, step.done)
+        return torch.cat([age, self._subgoal(state, step.obs)], dim=1)
 
-    def _subgoal(self, memory: Tensor, obs: Tensor) -> Tensor:
+    def _subgoal(self, state: Tensor, obs: Tensor) -> Tensor:
+        """Return the standing sub-goal, or a new one where its age is 0."""
         goals = obs[:, self._given.achieved], obs[:, self._given.desired]
         fresh = self.model.imagine(*goals, self.interval)
-        return torch.where(memory[:, :1] == 0, fresh, memory[:, 1:])
+        return torch.where(state[:, :1] == 0, fresh, state[:, 1:])
