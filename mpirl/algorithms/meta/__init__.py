@@ -1,1 +1,1 @@
-"""Algorithms that learn on many tasks, to adapt to a new one within a few episodes."""
+"""Meta-RL: algorithms that train on many tasks, so as to adapt to a new one in a few episodes."""

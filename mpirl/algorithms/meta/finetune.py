@@ -1,4 +1,4 @@
-"""From a meta-trained PEARL agent: infer z on one task, and go on there with soft actor-critic."""
+"""Fine-tunes a meta-trained PEARL agent: it infers z on one task, and goes on there with SAC."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpirl.algorithms.meta.pearl import PEARL_MODEL, PEARL_MODEL_FILE, context_rows
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, family_of
@@ -19,16 +19,15 @@ from mpirl.envs.stepping import Options
 from mpirl.errors import UsageError
 from mpirl.mpi import faults
 from mpirl.nets.actor_critic import Critics, GaussianActor
-from mpirl.nets.models.conditioned import ConditionedActor, ConditionedMLP
+from mpirl.nets.models.conditioned import ConditionedActor, ConditionedCritics
 from mpirl.nets.models.task_belief import TaskBelief, posterior
-from mpirl.policy.loading import policy_from_snapshot
 from mpirl.policy.policy import Policy
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, RunOf, setting
 from mpirl.storage.state import Inherited
 
-_LENT = (
+_INHERITED_SETTINGS = (
     *("env", "env_kwargs", "eval_env_kwargs", "hidden", "layers", "gamma", "reward_scale"),
     *("reward_transform", "normalize_observations", "norm_eps", "norm_clip", "clip_obs"),
 )
@@ -36,7 +35,9 @@ _LENT = (
 
 @dataclass(frozen=True, kw_only=True)
 class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
-    """SAC on one task, from a run of `pearl`. In start_steps, its policy gathers the context."""
+    """SAC on one task, starting from a run of `pearl`, whose policy first gathers a context for
+    start_steps.
+    """
 
     env = "mpirl/PointGoal-v0"
     start_steps: Count = 1800
@@ -44,12 +45,17 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
     tau = 0.01
     meta_run: str | None = setting(
         None,
-        "The folder of that run. Its environment, sizes, gamma and reward scale become defaults.",
+        "The folder of the run of pearl to fine-tune. Its environment, network sizes, gamma and "
+        "reward scale become this run's defaults.",
         path=True,
-        run_of=RunOf("pearl", _LENT),
+        run_of=RunOf("pearl", _INHERITED_SETTINGS),
     )
-    task: int | None = setting(None, "The task's index. Unless given: the first held-out one.")
-    freeze_z: bool = setting(True, "Stop inferring z when the updates begin.")
+    task: int | None = setting(
+        None, "Index of the task to fine-tune on. Unless given: the first held-out one."
+    )
+    freeze_z: bool = setting(
+        True, "Stop inferring the task's latent vector z when the updates begin."
+    )
 
     def stages(self, job: Job) -> list[Stage]:
         if self.meta_run is None:
@@ -59,25 +65,22 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
         family.require(task, "--task")
         if self.start_steps == 0 and self.init_from is None:
             raise UsageError("pearl_finetune infers z in start_steps, so they cannot be 0")
-        return [
-            FinetuneStage(job, job.own_copy(PEARL_MODEL, Path(self.meta_run, PEARL_MODEL)), task)
-        ]
+        path = job.own_copy(PEARL_MODEL, Path(self.meta_run, PEARL_MODEL))
+        return [FinetuneStage(job, path, task)]
 
 
 class ConditionedKit(Kit):
-    """Its actor and critics have the weights of a PEARL model, and hold their z."""
+    """A kit whose actor and critics have the weights of a PEARL model, and hold their own z."""
 
-    def __init__(self, kit: Kit, meta: Policy, critics: dict[str, Any]) -> None:
-        assert isinstance(meta.policy_state, TaskBelief)
+    def __init__(
+        self, kit: Kit, meta: Policy, critic_weights: dict[str, Tensor], latent_size: int
+    ) -> None:
         super().__init__(kit.job)
-        self._latent_size, self._weights = meta.policy_state.latent_size, critics
-        self._meta, self._wide = (
-            meta,
-            kit.resized(kit.obs_size + self._latent_size, kit.action_size),
-        )
+        self._meta, self._critic_weights, self._latent_size = meta, critic_weights, latent_size
+        self._kit_with_z = kit.resized(kit.obs_size + latent_size, kit.action_size)
 
     def gaussian_actor(self) -> GaussianActor:
-        actor = self._wide.actor_of(ConditionedActor, latent_size=self._latent_size)
+        actor = self._kit_with_z.actor_of(ConditionedActor, latent_size=self._latent_size)
         if actor.sizes != self._meta.actor.sizes:
             raise UsageError(
                 f"the actor of meta_run has layers {self._meta.actor.sizes}, not {actor.sizes}"
@@ -86,44 +89,61 @@ class ConditionedKit(Kit):
         return actor
 
     def critics(self, count: int, *, of_actions: bool = True) -> Critics:
-        critics = self._wide.critics(count)
-        critics.load_state_dict(self._weights)
-        critics.mlp = ConditionedMLP(critics.mlp, self.obs_size, self._latent_size)
-        return critics
+        inputs, *hidden, _ = self._meta.actor.sizes
+        critics = ConditionedCritics(
+            [inputs + self.action_size, *hidden],
+            count,
+            self._kit_with_z.rng,
+            obs_size=self.obs_size,
+            latent_size=self._latent_size,
+        )
+        critics.load_state_dict(self._critic_weights | {"mlp.z": torch.zeros(self._latent_size)})
+        return critics.to(self.device)
 
 
 class FinetuneStage(OffPolicyStage):
-    """All workers share the task, and z is the posterior mean given all of their steps."""
+    """SAC's stage on one task, where z is the posterior mean given the steps of all workers."""
 
     saved = (*OffPolicyStage.saved, Inherited("evidence"), "meta")
+    settings: FinetunedPEARL
 
     def __init__(self, job: Job, path: Path, task: int) -> None:
         self._file = PEARL_MODEL_FILE.read(path)
-        meta = policy_from_snapshot(self._file["policy"])
-        self.meta = meta.networks.to(job.device)  # the encoder keeps its own, frozen normalizer
+        meta = Policy.from_snapshot(self._file["policy"])
+        if not isinstance(meta.policy_state, TaskBelief):
+            raise UsageError(f"the PEARL model {path} holds no context encoder")
+        self._belief = meta.policy_state
+        self._meta_normalizer = meta.normalizer  # the encoder keeps this frozen one
+        self.meta = meta.networks.to(job.device)
+        latent_size = self._belief.latent_size
 
         def make_learner(settings: SAC, kit: Kit) -> SACLearner:
-            return SACLearner(settings, ConditionedKit(kit, meta, self._file["critics"]))
+            conditioned = ConditionedKit(kit, meta, self._file["critics"], latent_size)
+            return SACLearner(settings, conditioned)
 
         super().__init__(job, make_learner, sample_policy)
         if self.normalizer.describe() != meta.normalizer.describe():
-            raise UsageError(f"meta_run has the inputs {meta.normalizer.describe()}: keep to them")
+            raise UsageError(
+                f"meta_run has the inputs {meta.normalizer.describe()}: "
+                "give this run the same settings for observations"
+            )
         self.normalizer.load_state_dict(meta.normalizer.state_dict())
-        assert isinstance(meta.policy_state, TaskBelief)
-        self._belief, self._meta_normalizer = meta.policy_state, meta.normalizer
-        self.policy.task, self.evidence = task, np.zeros(2 * self._belief.latent_size)
+        self.policy.task = task
+        self.evidence = np.zeros(2 * latent_size)  # summed over all steps that z is inferred from
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"task": self.policy.task}
 
     def act(self, rngs: Rngs) -> np.ndarray:
+        """Return the policy's actions, also within `start_steps`, where SAC would act at random."""
         return self.explore(self.current_obs(), rngs)
 
     def cycle(self, limit: int) -> None:
-        settings: Any = self.settings
-        before, gathers = self.done, self.warming_up
-        super().cycle(min(limit, settings.start_steps - before) if gathers else limit)
-        if gathers or not settings.freeze_z:
+        before, is_gathering = self.done, self.warming_up
+        if is_gathering:  # so that z is inferred before the first update
+            limit = min(limit, self.settings.start_steps - before)
+        super().cycle(limit)
+        if is_gathering or not self.settings.freeze_z:
             self._infer(self.done - before)
 
     def warm_start(self, fork: Fork) -> list[str]:
@@ -139,7 +159,10 @@ class FinetuneStage(OffPolicyStage):
 
     @torch.no_grad()
     def _infer(self, new_steps: int) -> None:
-        """Collective."""
+        """Add each worker's latest steps to the evidence, and give all networks the new z.
+
+        Collective.
+        """
         summed = np.zeros_like(self.evidence)
         for worker in self.workers:
             drawn = worker.experience.latest(new_steps, worker.rng)

@@ -1,11 +1,11 @@
-"""PEARL sets goals in the state space, and one soft actor-critic for all tasks reaches them.
+"""Hierarchical PEARL: an upper level sets goals in the state space, and a lower level, one soft
+actor-critic for all tasks, reaches them.
 
 Only the storage is the reference implementation's. The rest follows HIRO (Nachum et al. 2018).
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +23,7 @@ from mpirl.engine.off_policy.learner import Learner
 from mpirl.engine.stage import Stage
 from mpirl.envs.stepping import Step
 from mpirl.memory import reserve
-from mpirl.nets.models.task_belief import GoalSetter, goal_inputs
+from mpirl.nets.models.task_belief import GoalSetter, TaskBelief, goal_inputs
 from mpirl.nets.policy_state import PolicyState
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
@@ -35,46 +35,65 @@ from mpirl.storage.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class HierarchicalPEARL(PEARL, without=("task_data",)):
-    """PEARL over a goal-reaching SAC. Settings are those of the upper level, unless they say so."""
+    """PEARL sets goals that SAC reaches. Settings are the upper level's, unless they say otherwise."""
 
-    goal_steps: PositiveCount = setting(5, "Steps for which a goal stands.")
-    goal_range: Positive = setting(0.5, "How far it may lie in each value of the observation.")
+    goal_steps: PositiveCount = setting(5, "Steps after which the upper level sets a new goal.")
+    goal_range: Positive = setting(
+        0.5, "Largest distance of a goal from the present state, in each value of the observation."
+    )
     relabel_share: Share = setting(
-        0.5, "Share of goals replaced by the displacement that followed."
+        0.5,
+        "Fraction of the upper level's sampled goals that is replaced by the displacement which "
+        "really followed.",
     )
     low_batch_size: BatchSize = setting(
-        2048, "Samples in an update of the lower level.", total="total_low_batch_size"
+        2048,
+        "Transitions in each update of the lower, goal-reaching level.",
+        total="total_low_batch_size",
     )
-    low_gamma: Share = setting(0.8, "Its discount per step.")
+    low_gamma: Share = setting(0.8, "Discount per step of the lower, goal-reaching level.")
 
     def stages(self, job: Job) -> list[Stage]:
         return [HierarchyStage(job, self)]
 
 
 class HierarchyReplay(TaskReplay):
-    """A task's buffer has a row for each goal, and its contexts keep single steps. One more buffer
-    holds the steps of all tasks with their target state, which stays put while a goal stands.
+    """One worker's replay for both levels.
+
+    A task's buffer has a row for each goal of the upper level, while its contexts keep single
+    steps. The buffer `low` holds the single steps of all tasks, each with its target state.
     """
 
     saved = (*TaskReplay.saved, "low", "goal", "start", "gain", "taken")
+    settings: HierarchicalPEARL
 
     def __init__(
         self, settings: HierarchicalPEARL, tasks: list[int], weight: float, sizes: tuple[int, int]
     ) -> None:
-        size = sizes[0]
-        super().__init__(
-            settings, tasks, weight, {}, sizes, UniformSampler().widths(size, size) | {"steps": 1}
-        )
-        self.low = ReplayBuffer(settings.buffer_size, self.widths | {"target": size})
-        self.goal, self.start = np.zeros((2, size), np.float32)  # the goal is in units of its range
-        self.gain, self.taken = 0.0, 0
+        obs_size, _ = sizes
+        # The upper level's action is a goal, which has the size of an observation.
+        upper_widths = UniformSampler().widths(obs_size, obs_size) | {"steps": 1}
+        super().__init__(settings, tasks, weight, {}, sizes, upper_widths)
+        self.low = ReplayBuffer(settings.buffer_size, self.widths | {"target": obs_size})
+        self.start = np.zeros(obs_size, np.float32)  # the state in which the present goal was set
+        self.goal = np.zeros(obs_size, np.float32)  # an offset from there, in units of goal_range
+        self.gain = 0.0  # the discounted return since then
+        self.taken = 0  # the steps since then
+
+    def offer_goal(self, obs: np.ndarray, goal: np.ndarray) -> None:
+        """Set a new goal, relative to `obs`, unless the present one still stands."""
+        if self.taken == 0:
+            self.start, self.goal = obs, goal
 
     @property
     def target(self) -> np.ndarray:
+        """The state that the lower level is to reach. It stays put while a goal stands."""
         return self.start + self.settings.goal_range * self.goal
 
     def learn_from(self, step: Step) -> None:
-        settings, error = self.settings, float(np.linalg.norm(self.target - step.next_obs))
+        """Store a step for the lower level, and a row for the upper one when its goal ends."""
+        settings = self.settings
+        error = float(np.linalg.norm(self.target - step.next_obs))
         self.low.add(**step._asdict() | {"reward": -error, "target": self.target})
         self.gain += settings.gamma**self.taken * step.reward
         self.taken += 1
@@ -93,34 +112,40 @@ class HierarchyReplay(TaskReplay):
         return super().merge(state) and fits
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
-        settings, rows = self.settings, super().minibatches(count, size, rng)
-        # A stored goal means less as the lower level changes, unlike the way that was really made.
-        made = ((rows["next_obs"] - rows["obs"]) / settings.goal_range).clip(-1, 1)
+        """Sample the upper level's meta-batches, and the lower level's columns as `low_obs` etc."""
+        settings = self.settings
+        rows = super().minibatches(count, size, rng)
+        # A stored goal loses its meaning as the lower level changes. The real displacement does not.
+        displacement = ((rows["next_obs"] - rows["obs"]) / settings.goal_range).clip(-1, 1)
         relabelled = rng.random(rows["reward"].shape) < settings.relabel_share
-        rows["action"] = np.where(relabelled, made, rows["action"])
+        rows["action"] = np.where(relabelled, displacement, rows["action"])
         shape = count, settings.low_batch_size
         low = self.low.take(rng.integers(self.low.oldest, self.low.added, shape).ravel())
         return rows | {f"low_{name}": column.reshape(*shape, -1) for name, column in low.items()}
 
 
 class HierarchyLearner(Learner):
+    """A PEARL learner whose actions are goals, above a SAC learner that reaches them."""
+
     def __init__(self, settings: HierarchicalPEARL, kit: Kit) -> None:
         self.settings, self._normalizer = settings, kit.normalizer
         self.high = PEARLLearner(settings, kit, action_size=kit.obs_size)
-        rates: Any = {name: getattr(settings, name) for name in ("actor_lr", "critic_lr", "tau")}
-        low = SAC(gamma=settings.low_gamma, initial_alpha=0.1, **rates)
+        low = SAC(
+            gamma=settings.low_gamma,
+            initial_alpha=0.1,
+            actor_lr=settings.actor_lr,
+            critic_lr=settings.critic_lr,
+            tau=settings.tau,
+        )
         self.low = SACLearner(low, kit.resized(2 * kit.obs_size, kit.action_size))
         self.actor = self.low.actor
 
-    @property
-    def belief(self) -> PolicyState:
-        return self.high.belief
-
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        settings, extras = self.settings, self.high.prepare(rows)
-        for name in ("low_obs", "low_next_obs"):
-            extras[name] = self.goal_inputs(rows[name], rows["low_target"])
-        return extras | {
+        """Return PEARL's extras, the lower level's batches, and the discounts over whole goals."""
+        settings = self.settings
+        return self.high.prepare(rows) | {
+            "low_obs": self.goal_inputs(rows["low_obs"], rows["low_target"]),
+            "low_next_obs": self.goal_inputs(rows["low_next_obs"], rows["low_target"]),
             "low_action": rows["low_action"],
             "low_reward": rows["low_reward"].squeeze(-1) / settings.goal_range,
             "low_terminated": rows["low_terminated"].squeeze(-1).bool(),
@@ -129,13 +154,22 @@ class HierarchyLearner(Learner):
 
     @captured
     def update(self, batch: Batch) -> Metrics:
+        """Take one step of the lower level, and then one of the upper level."""
         extras = batch.extras
-        low: Any = {name.removeprefix("low_"): extras[name] for name in extras if "low_" in name}
-        lower = self.low.update(Batch(**low, rngs=batch.rngs))
+        low_batch = Batch(
+            obs=extras["low_obs"],
+            action=extras["low_action"],
+            reward=extras["low_reward"],
+            next_obs=extras["low_next_obs"],
+            terminated=extras["low_terminated"],
+            rngs=batch.rngs,
+        )
+        lower = self.low.update(low_batch)
         upper = self.high.update(replace(batch, discount=extras["discount"]))
         return upper | {f"low/{name}": value for name, value in lower.items()}
 
     def goal_inputs(self, obs: Tensor, target: Tensor) -> Tensor:
+        """Return the lower level's inputs, from raw observations and target states."""
         return goal_inputs(obs, target, self._normalizer, self.settings.goal_range)
 
     def policy_state(self) -> PolicyState:
@@ -146,30 +180,38 @@ class HierarchyLearner(Learner):
 
 
 class HierarchyStage(BeliefStage):
+    """The stage in which the upper level sets each worker's goals, and the lower level acts."""
+
+    settings: HierarchicalPEARL
+    learner: HierarchyLearner
+
     def __init__(self, job: Job, settings: HierarchicalPEARL) -> None:
-        super().__init__(job, HierarchyLearner)
+        self._replays: list[HierarchyReplay] = []  # of the hosted workers
+        super().__init__(job, settings, HierarchyLearner)
         size = settings.buffer_size * (self.row_bytes + 4 * job.env.layout.size)  # with a target
         reserve(size, "the lower level's buffers", "lower --buffer_size", workers=settings.workers)
         reserve_batches(job, settings.low_batch_size, self.learner.low, "--low_batch_size")
 
+    @property
+    def belief(self) -> TaskBelief:
+        return self.learner.high.belief
+
     def make_experience(self, index: int) -> HierarchyReplay:
         env, settings = self.job.env, self.settings
-        assert isinstance(settings, HierarchicalPEARL)
         tasks = self.family.share(index, settings.workers)
         weight = self.family.weight(index, settings.workers)
-        return HierarchyReplay(settings, tasks, weight, (env.layout.size, env.actions.size))
+        replay = HierarchyReplay(settings, tasks, weight, (env.layout.size, env.actions.size))
+        self._replays.append(replay)
+        return replay
 
     def act(self, rngs: Rngs) -> np.ndarray:
-        """Every worker draws a goal, so that its stream does not depend on the others'."""
-        obs = self.current_obs()
-        goals = self.exploration(self.learner.high.actor, self.believing(obs), rngs)
-        for worker, goal in zip(self.workers, goals, strict=True):
-            memory: Any = worker.experience
-            if memory.taken == 0:
-                memory.start, memory.goal = worker.env.obs, goal
+        # Every worker draws a goal at every step, so that its draws do not depend on the others.
+        inputs = self.with_current_z(self.current_obs())
+        goals = self.exploration(self.learner.high.actor, inputs, rngs)
+        for worker, replay, goal in zip(self.workers, self._replays, goals, strict=True):
+            replay.offer_goal(worker.env.obs, goal)
         return super().act(rngs)
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
-        memories: list[Any] = [worker.experience for worker in self.workers]
-        targets = self.job.tensor(np.stack([memory.target for memory in memories]))
+        targets = self.job.tensor(np.stack([replay.target for replay in self._replays]))
         return self.exploration(self.learner.actor, self.learner.goal_inputs(obs, targets), rngs)

@@ -1,4 +1,4 @@
-"""Soft actor-critic that sees the posterior of a pre-trained, frozen neural process."""
+"""Meta-RL with a neural process: SAC sees the posterior of a pre-trained, frozen task model."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,9 +6,14 @@ from typing import Annotated, Any
 
 from annotated_types import Interval
 
-from mpirl.algorithms.meta.process import FIRST_RATE, TARGETS, TESTED_TASKS, ProcessStage
+from mpirl.algorithms.meta.process import (
+    INITIAL_LR,
+    MAX_TESTED_TASKS,
+    TARGETS_PER_TASK,
+    ProcessStage,
+)
 from mpirl.algorithms.meta.random_collection import RandomCollectionStage
-from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, Many, TaskSettings, family_of
+from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, BoundedCount, TaskSettings, family_of
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
@@ -28,48 +33,70 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
 
     env = "mpirl/PointGoal-v0"
     n_test_rollouts = 20
-    context_size: Many = 200  # it should cover an episode
+    context_size: BoundedCount = 200  # it should cover an episode
     survey_steps: PositiveCount = setting(
-        100_000, "Random steps that the process learns from.", total="total_survey_steps"
+        100_000,
+        "Random steps on the training tasks that the neural process is fitted to.",
+        total="total_survey_steps",
     )
-    process_updates: PositiveCount = setting(10_000, "Updates of the process.")
-    process_hidden: Width = setting(64, "Width of its layers, and of the aggregate.")
-    aggregation: Aggregation = setting("mean", "Of the encodings; tanh is that of their sum.")
-    decoder_std: Positive = setting(0.1, "Deviation of a standardized outcome, in the likelihood.")
+    process_updates: PositiveCount = setting(
+        10_000, "Updates of the neural process, before SAC begins."
+    )
+    process_hidden: Width = setting(
+        64, "Width of the neural process's hidden layers, and of its encoding of a transition."
+    )
+    aggregation: Aggregation = setting(
+        "mean",
+        "How the neural process pools the encodings of an episode's transitions. tanh is the tanh "
+        "of their sum.",
+    )
+    decoder_std: Positive = setting(
+        0.1, "Standard deviation of a standardized outcome in the neural process's likelihood."
+    )
     latent_samples: Annotated[int, Interval(ge=0, le=1000)] = setting(
-        0, "Show SAC so many samples of z; 0 shows its mean and variance."
+        0,
+        "Samples of the task's latent vector z that SAC sees. With 0 it sees z's mean and "
+        "variance.",
     )
 
     def stages(self, job: Job) -> list[Stage]:
-        family, env = family_of(job), job.env
-        kit, hidden = Kit(job), [self.process_hidden] * 2
-        form = self.latent_size, self.aggregation, self.latent_samples
-        process = NeuralProcess(kit.obs_size, kit.action_size, hidden, *form, kit.rng).to(
-            job.device
-        )
+        family, kit = family_of(job), Kit(job)
+        process = NeuralProcess(
+            obs_size=kit.obs_size,
+            action_size=kit.action_size,
+            hidden=[self.process_hidden] * 2,
+            latent_size=self.latent_size,
+            aggregation=self.aggregation,
+            samples=self.latent_samples,
+            rng=kit.rng,
+        ).to(job.device)
         # A test infers z for all of its tasks at once.
-        tested_each = math.ceil(min(len(family.test), TESTED_TASKS) / len(job.hosted))
-        rows = max(self.tasks_each, tested_each) * (self.context_size + TARGETS)
+        tested_per_worker = math.ceil(min(len(family.test), MAX_TESTED_TASKS) / len(job.hosted))
+        tasks = max(self.tasks_per_worker, tested_per_worker)
+        rows = tasks * (self.context_size + TARGETS_PER_TASK)
         reserve_batches(job, rows, process.encoder, "--meta_batch or --context_size")
-        survey = RandomCollectionStage(job.for_stage("survey", self, env), family, process)
-        optimizer = kit.optimizer(process.parameters(), FIRST_RATE)
-        fitting = ProcessStage(survey, process, optimizer, self.process_updates)
+
+        collection_job = job.for_stage("survey", self, job.env)
+        collection = RandomCollectionStage(collection_job, family, process, self.survey_steps)
+        optimizer = kit.optimizer(process.parameters(), INITIAL_LR)
+        fitting = ProcessStage(
+            collection, process, optimizer, self.process_updates, self.decoder_std
+        )
         augmented = replace(job, envs=job.envs.augmented(process))
-        return [survey, fitting, ManyTaskStage(augmented, family.training, fitting)]
+        return [collection, fitting, ManyTaskStage(augmented, family.training, fitting)]
 
 
 class ManyTaskStage(OffPolicyStage):
-    """Each episode has a new task."""
+    """SAC's stage on a task family, in which each episode draws a random training task."""
 
     def __init__(self, job: Job, tasks: list[int], fitting: ProcessStage) -> None:
         super().__init__(job, SACLearner, sample_policy)
         self._tasks, self._fitting = tasks, fitting
 
     def why_not_inherit_buffers(self, fork: Fork) -> str | None:
-        is_refitted = self._fitting.done < self._fitting.budget
-        return super().why_not_inherit_buffers(fork) or (
-            "the process changes" if is_refitted else None
-        )
+        if reason := super().why_not_inherit_buffers(fork):
+            return reason
+        return None if self._fitting.is_finished else "the process changes"
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         return {"task": self._tasks[worker.rng.integers(len(self._tasks))]}

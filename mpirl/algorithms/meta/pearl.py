@@ -1,11 +1,12 @@
-"""PEARL (Rakelly et al. 2019): soft actor-critic on z, a belief about the task that an encoder
-infers from some of its transitions.
+"""PEARL (Rakelly et al. 2019): soft actor-critic conditioned on a latent vector z, which an encoder
+infers from a context of the task's transitions.
 """
 
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import Metrics, captured
 from mpirl.engine.off_policy.batch import Batch
-from mpirl.engine.off_policy.learner import Learner
+from mpirl.engine.off_policy.learner import Learner, MakeLearner
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
 from mpirl.envs.stepping import Options
@@ -38,13 +39,15 @@ from mpirl.settings.replay import OffPolicySettings
 from mpirl.settings.sampling import PrioritySettings
 from mpirl.storage.file_format import FileFormat
 
-PEARL_MODEL, PEARL_MODEL_FILE = "pearl_model.pt", FileFormat("mpirl PEARL model", version=1)
+PEARL_MODEL = "pearl_model.pt"
+PEARL_MODEL_FILE = FileFormat("mpirl PEARL model", version=1)
+_CONTEXT_COLUMNS = "obs", "action", "reward", "next_obs", "terminated"
 _NOT_FOR_PEARL = (*NOT_FOR_TASKS, PrioritySettings, "n_step", "normalize_rewards")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
-    """Probabilistic embeddings for actor-critic RL, on a task family."""
+    """Probabilistic embeddings for actor-critic RL: off-policy meta-RL on a family of tasks."""
 
     env = "mpirl/PointGoal-v0"
     hidden = 300
@@ -57,66 +60,98 @@ class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
     critic_lr: Positive = 3e-4
     reward_scale = 5.0
     n_test_rollouts = 20
-    encoder_hidden: Width = setting(200, "Width of the encoder's layers.")
-    encode_next_obs: bool = setting(False, "Let it see the next observation, for hidden dynamics.")
-    kl_weight: NonNegative = setting(0.1, "Weight of the sum of the tasks' KL from the prior.")
+    encoder_hidden: Width = setting(
+        200, "Width of the hidden layers of the encoder that infers the task."
+    )
+    encode_next_obs: bool = setting(
+        False,
+        "Let the task encoder see each transition's next observation too, for tasks that differ "
+        "in their dynamics.",
+    )
+    kl_weight: NonNegative = setting(
+        0.1,
+        "Weight, in the encoder's loss, of the KL divergence of z from its prior, summed over the "
+        "tasks.",
+    )
     policy_l2: NonNegative = setting(
-        1e-3, "Weight of the policy's squared means and log deviations."
+        1e-3, "Weight of the penalty on the policy's squared means and log standard deviations."
     )
-    prior_steps: PositiveCount = setting(400, "Steps of a visit to a task with z from the prior.")
-    posterior_steps: Count = setting(600, "Steps that follow, with z from the posterior.")
+    prior_steps: PositiveCount = setting(
+        400,
+        "Steps in each visit to a task that are taken with z from the prior. They become the "
+        "task's context.",
+    )
+    posterior_steps: Count = setting(
+        600,
+        "Steps in each visit to a task, after prior_steps, that are taken with z from the "
+        "posterior.",
+    )
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
-        3, "Episodes of a held-out task in a test. The last one counts."
+        3, "Episodes that a test plays on each held-out task. The last one gives the score."
     )
-    infer_after: PositiveCount = setting(1, "Those that a test plays before it first infers z.")
+    infer_after: PositiveCount = setting(
+        1, "Episodes that a test plays with z from the prior, before it first infers z."
+    )
 
     def stages(self, job: Job) -> list[Stage]:
-        return [PEARLStage(job, PEARLLearner)]
+        return [PEARLStage(job, self, PEARLLearner)]
 
 
 def kl_penalty(mean: Tensor, variance: Tensor, weight: Tensor, settings: PEARL) -> Tensor:
-    """The weighted sum of the tasks' KL from the prior.
+    """Return `kl_weight` times the sum, over the tasks, of the KL divergence of z from its prior.
 
-    It is that of the whole meta-batch, once the ranks have averaged their gradients.
+    The sum is that of the whole meta-batch once the ranks have averaged their gradients.
     """
     weighted = weight * kl_from_prior(mean, variance)
     return settings.kl_weight * settings.meta_batch * weighted.mean()
 
 
 def with_z(obs: Tensor, z: Tensor) -> Tensor:
-    """From [tasks * rows, inputs] and [tasks, latent]."""
+    """Append each task's z [tasks, latent] to its observations [tasks * rows, inputs]."""
     each = z[:, None].expand(-1, len(obs) // len(z), -1)
     return torch.cat([obs, each.reshape(len(obs), -1)], dim=1)
 
 
 def context_rows(rows: Mapping[str, Tensor], normalizer: Normalizer, with_next: bool) -> Tensor:
+    """Return a buffer's columns as inputs of the context encoder."""
     return context_of(Transition.of(rows), normalizer, with_next=with_next)
 
 
 class PEARLLearner(Learner):
-    """The temperature is 1, and `reward_scale` takes its place."""
+    """PEARL's context encoder, and an actor, two critics and a value network that all see z.
+
+    As in the first version of SAC, the temperature is 1, and `reward_scale` takes its place.
+    """
 
     actor: GaussianActor
 
     def __init__(self, settings: PEARL, kit: Kit, action_size: int | None = None) -> None:
         """`action_size` is that of the actor, where it is not the environment's."""
         self.settings, self._normalizer = settings, kit.normalizer
-        row = kit.obs_size * (1 + settings.encode_next_obs) + kit.action_size + 1
-        sizes = [row, *[settings.encoder_hidden] * settings.layers, settings.latent_size]
-        trial = settings.infer_after, settings.adaptation_episodes
-        self.belief = TaskBelief(sizes, settings.encode_next_obs, *trial, kit.rng).to(kit.device)
+        row_size = kit.obs_size + kit.action_size + 1
+        if settings.encode_next_obs:
+            row_size += kit.obs_size
+        self.belief = TaskBelief(
+            sizes=[row_size, *[settings.encoder_hidden] * settings.layers, settings.latent_size],
+            with_next=settings.encode_next_obs,
+            infer_after=settings.infer_after,
+            episodes=settings.adaptation_episodes,
+            rng=kit.rng,
+        ).to(kit.device)
         kit = kit.resized(kit.obs_size + settings.latent_size, action_size or kit.action_size)
-        self.actor, self.critics = kit.gaussian_actor(), kit.critics(2)
+        self.actor = kit.gaussian_actor()
+        self.critics = kit.critics(2)
         self.state_value = kit.critics(1, of_actions=False)
         self.target_value = target_of(self.state_value)
-        by_q_loss = *self.critics.parameters(), *self.belief.parameters()
-        self.critic_optimizer = kit.optimizer(by_q_loss, settings.critic_lr)
+        critics_and_encoder = *self.critics.parameters(), *self.belief.parameters()
+        self.critic_optimizer = kit.optimizer(critics_and_encoder, settings.critic_lr)
         self.value_optimizer = kit.optimizer(self.state_value.parameters(), settings.critic_lr)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        own = {name.removeprefix("context_"): rows[name] for name in rows if "context_" in name}
-        context = context_rows(own, self._normalizer, self.belief.with_next)
+        """Return the contexts [batches, tasks, rows, width], and the weights of rows and tasks."""
+        columns = {name: rows[f"context_{name}"] for name in _CONTEXT_COLUMNS}
+        context = context_rows(columns, self._normalizer, self.belief.with_next)
         context = context.unflatten(1, (-1, self.settings.context_size))
         row_weight = rows["task_weight"].squeeze(-1)
         task_weight = row_weight.unflatten(1, (context.shape[1], -1))[..., 0].contiguous()
@@ -124,6 +159,7 @@ class PEARLLearner(Learner):
 
     @captured
     def update(self, batch: Batch) -> Metrics:
+        """Step the critics and the encoder together, and then the value network and the actor."""
         settings = self.settings
         batch = replace(batch, weight=batch.extras["row_weight"])
         mean, variance = self.belief.infer(batch.extras["context"])
@@ -145,13 +181,16 @@ class PEARLLearner(Learner):
         return losses | belief | {"entropy": -log_prob.detach().mean()}
 
     def policy_losses(self, obs: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Those of V and of the actor, neither of which reaches the encoder; and log pi."""
+        """Return the value network's loss, the actor's loss, and the actions' log-probabilities.
+
+        Neither loss has a gradient in the encoder.
+        """
         obs = obs.detach()
         head = self.actor.mlp(obs)
         action, log_prob = squashed(head, batch.noise())
         soft_value = self.critics(obs, action).amin(dim=0) - log_prob
         value_loss = batch.mean((self.state_value(obs) - soft_value.detach()).square())
-        # The mean square of the means, plus that of the log deviations.
+        # The mean square of the means, plus that of the log standard deviations.
         penalty = 2 * self.settings.policy_l2 * head.square().mean(dim=-1)
         return value_loss, batch.mean(penalty - soft_value), log_prob
 
@@ -160,30 +199,39 @@ class PEARLLearner(Learner):
 
 
 class BeliefStage(OffPolicyStage):
-    """Each worker has its own tasks, so contexts and z never travel."""
+    """The off-policy stage of PEARL's variants, whose workers act on an inferred z.
+
+    Each worker has its own tasks, so contexts and z never travel between ranks.
+    """
 
     saved = (*OffPolicyStage.saved, "data")
     workers: list[Worker[TaskReplay]]
-    learner: Any
+    settings: PEARL
 
-    def __init__(self, job: Job, make_learner: Callable[[Any, Kit], Learner]) -> None:
-        settings: Any = job.settings
+    def __init__(self, job: Job, settings: PEARL, make_learner: MakeLearner) -> None:
         if settings.infer_after >= settings.adaptation_episodes:
             raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.family = family_of(job)
         self.data = TaskData(job, self.family, settings.task_data)
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
-        self.row_bytes, workers = ReplayBuffer.row_bytes(widths), settings.workers
+        self.row_bytes = ReplayBuffer.row_bytes(widths)
+        workers = settings.workers
         size = settings.buffer_size * self.row_bytes
         reserve(size, "the buffers", "lower --buffer_size", workers=workers)
         size = len(self.family.share(0, workers)) * settings.prior_steps * self.row_bytes
         reserve(size, "the tasks' contexts", "lower --prior_steps", workers=workers)
         super().__init__(job, make_learner, sample_policy)
-        rows = settings.tasks_each * settings.context_size
-        reserve_batches(job, rows, self.learner.belief, "--meta_batch or --context_size")
+        rows = settings.tasks_per_worker * settings.context_size
+        reserve_batches(job, rows, self.belief, "--meta_batch or --context_size")
+
+    @property
+    @abstractmethod
+    def belief(self) -> TaskBelief:
+        """The learner's context encoder."""
 
     def make_experience(self, index: int) -> TaskReplay:
-        env, tasks = self.job.env, self.family.share(index, self.settings.workers)
+        env = self.job.env
+        tasks = self.family.share(index, self.settings.workers)
         sizes = env.layout.size, env.actions.size
         weight = self.family.weight(index, self.settings.workers)
         return TaskReplay(self.settings, tasks, weight, self.data.buffers(tasks), sizes)
@@ -192,31 +240,40 @@ class BeliefStage(OffPolicyStage):
         return {"task": worker.experience.begin_episode(self._infer, worker.rng)}
 
     def cycle(self, limit: int) -> None:
-        if self.done == 0 and self.data.state_dict():
+        if self.done == 0 and not self.data.is_empty:
             self._observe_datasets()
         super().cycle(limit)
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
-        return self.exploration(self.learner.actor, self.believing(obs), rngs)
+        return self.exploration(self.learner.actor, self.with_current_z(obs), rngs)
 
-    def believing(self, obs: Tensor) -> Tensor:
+    def with_current_z(self, obs: Tensor) -> Tensor:
+        """Normalize each hosted worker's observation, and append the z of its episode."""
         z = self.job.tensor(np.stack([worker.experience.z for worker in self.workers]))
         return with_z(self.normalizer(obs), z)
 
     def _observe_datasets(self) -> None:
-        """Collective."""
+        """Update the running statistics from the episodes in `task_data`. Collective."""
         drawn = [worker.experience.spread_over_stored(worker.rng) for worker in self.workers]
         self.observe(drawn)
 
     @torch.no_grad()
     def _infer(self, context: Rows) -> tuple[np.ndarray, np.ndarray]:
-        belief, rows = self.learner.belief, {k: self.job.tensor(v) for k, v in context.items()}
-        mean, variance = belief.infer(context_rows(rows, self.normalizer, belief.with_next)[None])
+        """Return the mean and variance of z, given one task's context."""
+        rows = {name: self.job.tensor(column) for name, column in context.items()}
+        inputs = context_rows(rows, self.normalizer, self.belief.with_next)
+        mean, variance = self.belief.infer(inputs[None])
         return mean[0].cpu().numpy(), variance[0].cpu().numpy()
 
 
 class PEARLStage(BeliefStage):
-    """It also writes the model that fine-tuning starts from."""
+    """PEARL's stage, which also writes the model that `pearl_finetune` starts from."""
+
+    learner: PEARLLearner
+
+    @property
+    def belief(self) -> TaskBelief:
+        return self.learner.belief
 
     def write_files(self, folder: Path) -> None:
         critics = {name: values.cpu() for name, values in self.learner.critics.state_dict().items()}

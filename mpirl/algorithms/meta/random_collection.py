@@ -1,13 +1,13 @@
-"""What a neural process learns from: random episodes of the training tasks."""
+"""Collects the random episodes on training tasks that a neural process is fitted to."""
 
-from typing import Any
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.algorithms.meta.task_buffers import TaskBuffers, joined
-from mpirl.algorithms.meta.tasks import TaskData
+from mpirl.algorithms.meta.task_buffers import TaskBuffers, concatenate_rows
+from mpirl.algorithms.meta.tasks import TaskData, TaskSettings
 from mpirl.engine.job import Job
 from mpirl.engine.stage import Stage, early_epoch_length
 from mpirl.engine.workers import make_workers
@@ -24,46 +24,63 @@ from mpirl.rollout.worker import Worker
 from mpirl.storage.state import Stateful
 
 STEPS_PER_CYCLE = 500
-TURN_CHANCE = 0.25
-ROWS_FOR_MOMENTS = 256  # of each task
+NEW_ACTION_PROBABILITY = 0.25
+ROWS_FOR_MOMENTS = 256  # transitions of each task, from which the process standardizes its rows
 
 
 def sticky_random_action(action: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """As a policy's would, an action stands for some steps, and often lies at a bound."""
-    return rng.uniform(-2, 2, len(action)).clip(-1, 1) if rng.random() < TURN_CHANCE else action
+    """Return the previous action again, or now and then a new random one.
+
+    Like a trained policy's actions, these last for some steps and often lie at a bound.
+    """
+    if rng.random() < NEW_ACTION_PROBABILITY:
+        return rng.uniform(-2, 2, len(action)).clip(-1, 1)
+    return action
 
 
 class RandomTaskEpisodes(Stateful):
-    """Its episodes go through its tasks in turn."""
+    """One worker's random episodes, which go through its tasks in turn."""
 
     saved = ("buffers", "episodes", "action")
 
     def __init__(self, tasks: list[int], buffers: TaskBuffers, action_size: int) -> None:
         self._tasks, self.buffers = tasks, buffers
-        self.episodes, self.action = 0, np.zeros(action_size)
+        self.episodes = 0  # that have ended
+        self.action = np.zeros(action_size)  # the latest
+
+    def next_action(self, rng: np.random.Generator) -> np.ndarray:
+        """Choose the worker's next random action."""
+        self.action = sticky_random_action(self.action, rng)
+        return self.action
 
     @property
     def task(self) -> int:
+        """The task of the present episode."""
         return self._tasks[self.episodes % len(self._tasks)]
 
     def add(self, step: Step) -> None:
+        """Store a step in the buffer of the present task."""
         self.buffers[self.task].add(**step._asdict())
 
     def end_episode(self) -> None:
+        """Mark the end of the episode, and move on to the next task."""
         if self.task in self.buffers.own:
             self.buffers[self.task].end_episode()
         self.episodes += 1
 
 
 class RandomCollectionStage(Stage):
-    """Its unit is one step of every worker. At its end, the process takes the data's scale."""
+    """The stage that collects random episodes. Its budget counts the steps of one worker.
+
+    At its end, it gives the neural process the statistics of the data.
+    """
 
     saved = (*Stage.saved, "data")
     workers: list[Worker[RandomTaskEpisodes]]
 
-    def __init__(self, job: Job, family: Family, process: NeuralProcess) -> None:
-        settings: Any = job.settings
-        super().__init__(job, settings.survey_steps, early_epoch_length(settings.survey_steps))
+    def __init__(self, job: Job, family: Family, process: NeuralProcess, steps: int) -> None:
+        settings = job.settings_as(TaskSettings)
+        super().__init__(job, steps, early_epoch_length(steps))
         self.family, self._process = family, process
         self.data = TaskData(job, family, settings.task_data)
         self.widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
@@ -83,16 +100,21 @@ class RandomCollectionStage(Stage):
                 for worker in self.workers
                 for task in worker.experience.buffers.tasks
             ]
-            self._process.moments.add(by_task(drawn).flatten(0, 1).numpy(), self.job.world)
+            self._process.moments.add(process_rows(drawn).flatten(0, 1).numpy(), self.job.world)
+
+    def skip(self) -> None:
+        """Count the stage as done, for a run that takes over a fitted process."""
+        self.done = self.budget
 
     def _next_actions(self) -> list[np.ndarray]:
-        for worker in self.workers:
-            worker.experience.action = sticky_random_action(worker.experience.action, worker.rng)
-        return [worker.experience.action for worker in self.workers]
+        return [worker.experience.next_action(worker.rng) for worker in self.workers]
 
     def _make_experience(self, index: int) -> RandomTaskEpisodes:
         tasks = self.family.share(index, self.job.settings.workers)
-        capacity = -(-self.budget // len(tasks)) + (declared_time_limit(self.job.env.env) or 0)
+        # Tasks change only between episodes, so one may get an episode more than its part.
+        capacity = math.ceil(self.budget / len(tasks)) + (
+            declared_time_limit(self.job.env.env) or 0
+        )
         buffers = TaskBuffers(capacity, self.widths, self.data.buffers(tasks))
         return RandomTaskEpisodes(tasks, buffers, self.widths["action"])
 
@@ -101,7 +123,7 @@ class RandomCollectionStage(Stage):
         return {"task": worker.experience.task}
 
 
-def by_task(of_tasks: list[Rows]) -> Tensor:
-    """A process's rows, [tasks, rows, width]."""
-    rows = {name: torch.from_numpy(column) for name, column in joined(of_tasks).items()}
+def process_rows(of_tasks: list[Rows]) -> Tensor:
+    """Turn equally many transitions of each task into a neural process's rows [tasks, N, width]."""
+    rows = {name: torch.from_numpy(column) for name, column in concatenate_rows(of_tasks).items()}
     return row_of(Transition.of(rows)).unflatten(0, (len(of_tasks), -1))

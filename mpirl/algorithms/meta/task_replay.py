@@ -1,53 +1,63 @@
-"""A PEARL worker's memory. It visits one task at a time, and samples meta-batches."""
+"""The replay of one PEARL worker: which task it collects on, and how it samples meta-batches."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mpirl.algorithms.meta.task_buffers import TaskBuffers, joined
+from mpirl.algorithms.meta.task_buffers import TaskBuffers, concatenate_rows
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 from mpirl.storage.state import Declaration, State, Stateful
 
-Infer = Callable[[Rows], tuple[np.ndarray, np.ndarray]]  # a context's mean and variance of z
+if TYPE_CHECKING:
+    from mpirl.algorithms.meta.pearl import PEARL
+
+# It gets a context, and returns the mean and variance of z.
+InferLatent = Callable[[Rows], tuple[np.ndarray, np.ndarray]]
 
 
 class TaskReplay(Stateful):
-    """A visit takes `prior_steps` with z from the prior, which replace the task's context, and then
-    `posterior_steps` with z inferred from that context. The warm-up gives each task one visit of
-    the first kind. Episodes are whole.
+    """A PEARL worker's transitions by task, and its schedule of visits to those tasks.
+
+    A visit first takes `prior_steps` with z from the prior, which replace the task's context. It
+    then takes `posterior_steps` with z inferred from that context. The warm-up gives each task one
+    visit with z from the prior alone. A phase ends only with an episode.
     """
 
     saved: ClassVar[Declaration] = ("buffers", "contexts", "task", "visits", "left", "z")
 
     def __init__(
         self,
-        settings: Any,
+        settings: "PEARL",
         tasks: list[int],
         weight: float,
         stored: dict[int, ReplayBuffer],
         sizes: tuple[int, int],
         learned_widths: dict[str, int] | None = None,
     ) -> None:
-        """`weight` is that of its samples in the losses. `sizes` are those of an observation and
-        an action.
+        """Make an empty replay for `tasks`, beside the buffers `stored` from datasets.
+
+        `weight` is that of its samples in the losses, and `sizes` are those of an observation and
+        an action. `learned_widths` gives the columns that the learner samples, if they are not
+        those of a step.
         """
         self.settings, self.tasks, self._weight = settings, tasks, weight
-        self.widths, capacity = (
-            UniformSampler().widths(*sizes),
-            -(-settings.buffer_size // len(tasks)),
-        )
+        self.widths = UniformSampler().widths(*sizes)
+        capacity = math.ceil(settings.buffer_size / len(tasks))
         self.buffers = TaskBuffers(capacity, learned_widths or self.widths, stored)
-        self._first_steps = -(-settings.start_steps // len(tasks))
         self.contexts = TaskBuffers(settings.prior_steps, self.widths)
-        self.task, self.visits, self.z = tasks[0], 0, np.zeros(settings.latent_size, np.float32)
-        self.left: dict[str, int] = {}  # the steps of this visit's phases, the present one first
-        self._fresh: list[Step] = []
+        self._warm_up_steps = math.ceil(settings.start_steps / len(tasks))  # on each task
+        self.task = tasks[0]
+        self.visits = 0
+        self.z = np.zeros(settings.latent_size, np.float32)
+        self.left: dict[str, int] = {}  # steps left in this visit's phases, the present one first
+        self._new_steps: list[Step] = []
 
-    def begin_episode(self, infer: Infer, rng: np.random.Generator) -> int:
-        """Choose the task, and draw the episode's z."""
+    def begin_episode(self, infer: InferLatent, rng: np.random.Generator) -> int:
+        """Choose the next episode's task, draw its z, and return the task."""
         self.left = {name: steps for name, steps in self.left.items() if steps > 0}
         if not self.left:
             self._begin_visit(rng)
@@ -58,76 +68,95 @@ class TaskReplay(Stateful):
         return self.task
 
     def add(self, step: Step) -> None:
+        """Store a step of the present task. Steps with z from the prior also become its context."""
         phase = next(iter(self.left))
         self.left[phase] -= 1
         if phase == "prior":
             self.contexts[self.task].add(**step._asdict())
-        self._fresh.append(step)
+        self._new_steps.append(step)
         self.learn_from(step)
 
     def learn_from(self, step: Step) -> None:
+        """Put a step where the actor's and the critics' batches are sampled from."""
         self.buffers[self.task].add(**step._asdict())
 
     def end_episode(self) -> None:
-        """Samples are single transitions, so episodes need no marks."""
+        """Do nothing: samples are single transitions, so the ends of episodes need no marks."""
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
-        steps, self._fresh = self._fresh, []
+        """Return the observations and rewards of the steps since the last call, for statistics."""
+        steps, self._new_steps = self._new_steps, []
         rewards = np.array([[step.reward] for step in steps], np.float32)
         return {"obs": np.stack([step.obs for step in steps]), "reward": rewards}
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
-        """Columns [count, tasks * rows of each, width]. Those of contexts have a prefix."""
-        settings = self.settings
-        each = settings.tasks_each
-        drawn = rng.choice(self.buffers.tasks, count * each)
-        tasks, times = np.unique(drawn, return_counts=True)  # one gather for each task
-        order = np.argsort(np.argsort(drawn, kind="stable"))
-        columns = {}
-        for prefix, read, rows in (
-            ("", self.buffers.sample, -(-size // each)),
-            ("context_", self._context, settings.context_size),
-        ):
-            parts = joined(
-                [read(task, n * rows, rng) for task, n in zip(tasks, times, strict=True)]
-            )
-            for name, column in parts.items():
-                by_task = column.reshape(len(drawn), rows, -1)[order]
-                columns[prefix + name] = by_task.reshape(count, each * rows, -1)
+        """Sample `count` meta-batches of about `size` transitions each, and their contexts.
+
+        Each column is [count, tasks * rows per task, width]. The context's column of observations
+        is `context_obs`, and so on.
+        """
+        tasks_per_batch = self.settings.tasks_per_worker
+        tasks = rng.choice(self.buffers.tasks, (count, tasks_per_batch))
+        columns = _sample_by_task(
+            self.buffers.sample, tasks, math.ceil(size / tasks_per_batch), rng
+        )
+        contexts = _sample_by_task(self._context, tasks, self.settings.context_size, rng)
+        columns |= {f"context_{name}": column for name, column in contexts.items()}
         return columns | {"task_weight": np.full_like(columns["reward"], self._weight)}
 
     def spread_over_stored(self, rng: np.random.Generator) -> Rows:
-        """A sample of the datasets, for statistics."""
+        """Sample equally many transitions from each task's dataset, for statistics."""
         count = self.settings.context_size
         parts = [self.buffers.sample(task, count, rng) for task in sorted(self.buffers.stored)]
-        return joined(parts or [ReplayBuffer(1, self.widths).take(np.zeros(0, int))])
+        return concatenate_rows(parts or [ReplayBuffer(1, self.widths).take(np.zeros(0, int))])
 
     def inherit(self, old_replays: Sequence[State]) -> str | None:
         """Add another run's rows of this worker's tasks. Return a line on any that are not kept."""
-        are_whole = [self.merge(old) for old in old_replays]
-        return (
-            None
-            if all(are_whole)
-            else "not kept, since the tasks are split otherwise: some buffers"
-        )
+        kept_whole = [self.merge(old) for old in old_replays]
+        if all(kept_whole):
+            return None
+        return "not kept, since the tasks are split otherwise: some buffers"
 
     def merge(self, state: State) -> bool:
-        """Add the rows of one old worker, and tell whether all of them were of use."""
-        parts = [(getattr(self, name), state.get(name)) for name in ("buffers", "contexts")]
-        whole = [old is not None and own.merge(old, self.tasks) for own, old in parts]
-        return all(whole)
+        """Add the transitions of one worker of another run, and tell whether all were of use."""
+        kept_whole = [
+            name in state and buffers.merge(state[name], self.tasks)
+            for name, buffers in (("buffers", self.buffers), ("contexts", self.contexts))
+        ]
+        return all(kept_whole)
 
     def _context(self, task: int, count: int, rng: np.random.Generator) -> Rows:
-        """Until a task has been visited, its dataset serves."""
-        return (self.contexts if task in self.contexts.own else self.buffers).sample(
-            task, count, rng
-        )
+        """Sample a task's context. Until the task has been visited, its dataset serves."""
+        source = self.contexts if task in self.contexts.own else self.buffers
+        return source.sample(task, count, rng)
 
     def _begin_visit(self, rng: np.random.Generator) -> None:
         settings = self.settings
-        if self._first_steps and self.visits < len(self.tasks):
-            self.task, self.left = self.tasks[self.visits], {"prior": self._first_steps}
+        if self._warm_up_steps and self.visits < len(self.tasks):
+            self.task = self.tasks[self.visits]
+            self.left = {"prior": self._warm_up_steps}
         else:
             self.task = self.tasks[rng.integers(len(self.tasks))]
             self.left = {"prior": settings.prior_steps, "posterior": settings.posterior_steps}
         self.visits += 1
+
+
+def _sample_by_task(
+    sample: Callable[[int, int, np.random.Generator], Rows],
+    tasks: np.ndarray,
+    rows: int,
+    rng: np.random.Generator,
+) -> Rows:
+    """Sample `rows` transitions for each entry of `tasks` [batches, tasks per batch].
+
+    Each column of the result is [batches, tasks per batch * rows, width].
+    """
+    # For speed, each distinct task is sampled once, and the rows are then put in the drawn order.
+    distinct, repeats = np.unique(tasks, return_counts=True)
+    parts = [sample(task, n * rows, rng) for task, n in zip(distinct, repeats, strict=True)]
+    order = np.argsort(np.argsort(tasks.ravel(), kind="stable"))
+    columns = {}
+    for name, column in concatenate_rows(parts).items():
+        by_task = column.reshape(tasks.size, rows, -1)[order]
+        columns[name] = by_task.reshape(len(tasks), tasks.shape[1] * rows, -1)
+    return columns

@@ -1,5 +1,6 @@
-"""What the algorithms on task families share: settings, and datasets for their tasks."""
+"""What the meta-RL algorithms share: their settings, their task family and its datasets."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,38 +22,37 @@ from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
 from mpirl.settings.sampling import HindsightSettings, MirrorSettings
 from mpirl.storage.state import State
 
-# Of SAC's settings, those that have no meaning where the task is hidden or z is an input.
-NOT_FOR_TASKS = (
-    MirrorSettings,
-    HindsightSettings,
-    DemonstrationSettings,
-    CloningSettings,
-    "relative_goals",
-    "observe_achieved_goal",
-)
-Many = Annotated[int, Interval(ge=1, le=100_000)]
+# The off-policy settings that have no meaning where the task is hidden or z is an input.
+NOT_FOR_TASKS = (MirrorSettings, HindsightSettings, DemonstrationSettings, CloningSettings, "relative_goals", "observe_achieved_goal")
+BoundedCount = Annotated[int, Interval(ge=1, le=100_000)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Settings):
     """Settings of the algorithms that learn to infer a hidden task."""
 
-    latent_size: Width = setting(5, "Size of z, which stands for the task.")
-    meta_batch: Many = setting(
-        16, "Tasks in an update, of all workers together.", split_over_workers=True
+    latent_size: Width = setting(5, "Size of the latent vector z that stands for the task.")
+    meta_batch: BoundedCount = setting(
+        16, "Tasks in each update, over all workers together.", split_over_workers=True
     )
-    context_size: Many = setting(64, "Transitions of a task from which z is inferred.")
+    context_size: BoundedCount = setting(
+        64, "Transitions of a task from which its latent vector z is inferred."
+    )
     task_data: str | None = setting(
-        None, "An episode file with task ids, or a folder of them, to fill the buffers.", path=True
+        None,
+        "An episode file with task ids, or a folder of such files, to learn from beside the steps "
+        "that the run takes.",
+        path=True,
     )
 
     @property
-    def tasks_each(self) -> int:
-        """A worker's share of the meta-batch."""
-        return -(-self.meta_batch // self.workers)
+    def tasks_per_worker(self) -> int:
+        """The number of tasks that each worker adds to a meta-batch."""
+        return math.ceil(self.meta_batch / self.workers)
 
 
 def family_of(job: Job) -> Family:
+    """Return the job's task family. Refuse an environment that is none, or has discrete actions."""
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
     if declared_time_limit(job.env.env) is None:
@@ -60,14 +60,27 @@ def family_of(job: Job) -> Family:
     return family
 
 
+def _files_in(path: str | None) -> list[Path]:
+    """Return the episode files that the setting `task_data` names."""
+    if path is None:
+        return []
+    if not Path(path).is_dir():
+        return [Path(path)]
+    files = sorted(Path(path).glob("*.npz"))
+    if not files:
+        raise UsageError(f"task_data: {path} holds no .npz file")
+    return files
+
+
 class TaskData:
-    """Episodes of training tasks. Checkpoints hold their checksums, and not their rows."""
+    """The episodes of training tasks that `task_data` names.
+
+    Checkpoints hold the files' checksums, and not their rows.
+    """
 
     def __init__(self, job: Job, family: Family, path: str | None) -> None:
-        files = [] if path is None else [Path(path)]
-        if files and files[0].is_dir() and not (files := sorted(files[0].glob("*.npz"))):
-            raise UsageError(f"task_data: {path} holds no .npz file")
-        self._job, self._files = job, [StoredData(job, str(f), needs_rewards=False) for f in files]
+        self._job = job
+        self._files = [StoredData(job, str(file), needs_rewards=False) for file in _files_in(path)]
         for data in self._files:
             for key in ("task_ids", "rewards"):
                 if getattr(data.episodes, key) is None:
@@ -77,27 +90,38 @@ class TaskData:
                 if task not in family.training:
                     raise UsageError(f"{data.path} names task {task}, which is held out")
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the run was given no episodes."""
+        return not self._files
+
     def buffers(self, tasks: list[int]) -> dict[int, ReplayBuffer]:
-        """Of those of these tasks that have episodes, each as large as they are."""
-        env, parts = self._job.env, defaultdict(list)
-        for episodes in (data.episodes for data in self._files):
-            assert episodes.task_ids is not None
-            of_step = episodes.task_ids[episodes.episode_of]
-            order = np.argsort(of_step, kind="stable")
-            found, firsts = np.unique(of_step[order], return_index=True)
-            for task, steps in zip(found, np.split(order, firsts[1:]), strict=True):
-                parts[int(task)].append((episodes, steps))
-        widths, buffers = UniformSampler().widths(env.layout.size, env.actions.size), {}
-        for task in parts.keys() & set(tasks):
-            buffers[task] = ReplayBuffer(sum(len(steps) for _, steps in parts[task]), widths)
-            for episodes, steps in parts[task]:
+        """Return a full buffer of stored transitions for each of `tasks` that has any."""
+        parts_by_task = defaultdict(list)  # pairs of a file's episodes and indices of steps in them
+        for data in self._files:
+            episodes = data.episodes
+            task_of_step = np.asarray(episodes.task_ids)[episodes.episode_of]
+            order = np.argsort(task_of_step, kind="stable")
+            found, starts = np.unique(task_of_step[order], return_index=True)
+            for task, steps in zip(found, np.split(order, starts[1:]), strict=True):
+                parts_by_task[int(task)].append((episodes, steps))
+
+        env = self._job.env
+        widths = UniformSampler().widths(env.layout.size, env.actions.size)
+        buffers = {}
+        for task in parts_by_task.keys() & set(tasks):
+            parts = parts_by_task[task]
+            buffers[task] = ReplayBuffer(sum(len(steps) for _, steps in parts), widths)
+            for episodes, steps in parts:
                 buffers[task].extend(episodes.transitions(steps), episodes.last[steps])
         return buffers
 
     def state_dict(self) -> State:
+        """Return the checksum of each file, for a checkpoint."""
         return {data.path.name: data.state_dict() for data in self._files}
 
     def load_state_dict(self, state: State) -> None:
+        """Refuse to resume if the files are not those that the checkpoint was trained on."""
         if state.keys() != {data.path.name for data in self._files}:
             raise UsageError("task_data holds other files than when the run began")
         for data in self._files:
