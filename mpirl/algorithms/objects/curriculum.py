@@ -1,7 +1,7 @@
 """The progressive curriculum: goals move out along the object's path as the robot gets better."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from mpirl.accel.backend import TORCH, computing_with
 from mpirl.engine.job import Job
+from mpirl.engine.off_policy.learner import MakeLearner
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Fork
@@ -16,21 +17,28 @@ from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import FlatEnv, FlatWrapper, Options, Step
 from mpirl.nets.models.trajectories import TrajectoryModel
 from mpirl.rollout.episodes import Scores
+from mpirl.rollout.exploration import Exploration
 from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 from mpirl.rollout.worker import Worker
 from mpirl.storage.state import Inherited
 
 
 class ImaginedGoalEnv(FlatWrapper):
-    """With the option `ahead`, the goal is where the object would be after so many steps."""
+    """A wrapper that can replace an episode's goal by a nearer one on the object's path.
+
+    With the reset option `ahead`, the goal is where the object would be after so many steps.
+    """
 
     def __init__(self, inner: FlatEnv, model: TrajectoryModel, task: GoalTask) -> None:
         super().__init__(inner, inner.layout)
         self._model, self._task = model, task
+        self._is_imagined = False
 
     def reset(self, seed: int, options: Options = None) -> None:
         self.inner.reset(seed)
-        self.obs, self._is_imagined, layout = self.inner.obs.copy(), bool(options), self.layout
+        layout = self.layout
+        self.obs = self.inner.obs.copy()
+        self._is_imagined = bool(options)
         if options:
             obs = torch.from_numpy(self.obs[None]).to(self._model.scale.device)
             with torch.no_grad(), computing_with(TORCH):
@@ -38,7 +46,8 @@ class ImaginedGoalEnv(FlatWrapper):
                 self.obs[layout.desired] = self._model.imagine(*goals, options["ahead"]).cpu()
 
     def step(self, action: np.ndarray) -> Step:
-        before, step, layout = self.obs, self.inner_step(action), self.layout
+        layout, before = self.layout, self.obs
+        step = self.inner_step(action)
         self.obs = step.next_obs.copy()
         if not self._is_imagined:
             return step
@@ -53,24 +62,40 @@ class ImaginedGoalEnv(FlatWrapper):
         )
 
 
-class CurriculumStage(OffPolicyStage):
-    """The robot's stage, in which probes decide how far along the path its goals may lie.
+@dataclass(frozen=True)
+class CurriculumRules:
+    """When the curriculum advances. Each field is the setting of `follow_object` of its name."""
 
-    The probes steer training, so `steps` counts theirs too. The budget is the workers' alone.
+    real_goal_share: float
+    probe_steps: int
+    probe_episodes: int
+    probe_success: float
+
+
+class CurriculumStage(OffPolicyStage):
+    """The robot's stage, whose goals lie up to `k_max` steps along the object's path.
+
+    A probe is a set of noise-free episodes with goals `k_max` steps ahead, and `k_max` rises when
+    enough of them succeed. Probes steer training, so `steps` counts theirs too. The budget counts
+    the workers' steps alone.
     """
 
     saved = (*OffPolicyStage.saved, Inherited("k_max"))
 
     def __init__(
-        self, job: Job, learner: Any, model: TrajectoryModel, shapers: Sequence[RewardShaper]
+        self,
+        job: Job,
+        make_learner: MakeLearner,
+        exploration: Exploration,
+        model: TrajectoryModel,
+        rules: CurriculumRules,
+        shapers: Sequence[RewardShaper],
     ) -> None:
-        settings: Any = job.settings
         task = job.envs.goal_task
-        job = replace(
-            job, envs=job.envs.wrapped(lambda env: ImaginedGoalEnv(env, model, task), task)
-        )
-        super().__init__(job, learner, settings.exploration(), shapers=shapers)
-        self._rules, self._horizon, self.k_max = settings, model.horizon, 1
+        envs = job.envs.wrapped(lambda env: ImaginedGoalEnv(env, model, task), task)
+        super().__init__(replace(job, envs=envs), make_learner, exploration, shapers=shapers)
+        self._rules, self._horizon = rules, model.horizon
+        self.k_max = 1
 
     def episode_options(self, worker: Worker[Any]) -> Options:
         if self.k_max >= self._horizon or worker.rng.random() < self._rules.real_goal_share:
@@ -98,7 +123,7 @@ class CurriculumStage(OffPolicyStage):
         return super().statistics() | {"k_max": self.k_max}
 
     def _probe(self) -> Scores:
-        """The mean scores of fresh episodes whose goal is `k_max` steps ahead. Collective."""
+        """Return the mean scores of episodes whose goal is `k_max` steps ahead. Collective."""
         job = self.job
         seed = episode_seed(seeded_rng(job.settings.seed, SeedDomain.PROBE, self.done))
         tester = replace(job.envs.tester, env=job.env, seed=seed, options={"ahead": self.k_max})

@@ -8,7 +8,7 @@ from functools import partial
 from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
-from mpirl.algorithms.objects.locomotion_rewards import Form
+from mpirl.algorithms.objects.locomotion_rewards import AuxiliaryForm
 from mpirl.engine.job import Job
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
@@ -17,18 +17,20 @@ from mpirl.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGBD(HER, ObjectSettings):
-    """DDPG with hindsight and rewards from the object's simulated locomotion."""
+    """DDPG with hindsight, plus an auxiliary reward for moving the object as it would move itself."""
 
     env = "FetchPush-v4"
-    aux_form: Form = setting(
-        "critics", "A critic for each reward; or one critic, for r + r_aux or for r + |r| r_aux."
+    aux_form: AuxiliaryForm = setting(
+        "critics",
+        "How the object's auxiliary reward r_aux joins the task's reward r: critics gives each "
+        "its own critic, summed learns r + r_aux, and masked learns r + abs(r) r_aux.",
     )
 
     def stages(self, job: Job) -> list[Stage]:
         object_stages, rewards = locomotion_stages(job, self.aux_form)
-        count = 1 + rewards.views.count
+        reward_count = 1 + rewards.views.count
         if self.aux_form == "critics":
-            learner = partial(DDPGLearner, critics=count)
+            learner = partial(DDPGLearner, critics=reward_count)
         else:
-            learner = partial(DDPGLearner, lowest_reward=-count)
+            learner = partial(DDPGLearner, lowest_reward=-reward_count)
         return [*object_stages, OffPolicyStage(job, learner, self.exploration(), shapers=[rewards])]

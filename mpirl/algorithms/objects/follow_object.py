@@ -4,21 +4,21 @@ object would take by itself.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Interval
 
 from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.her import HER
-from mpirl.algorithms.objects.curriculum import CurriculumStage
+from mpirl.algorithms.objects.curriculum import CurriculumRules, CurriculumStage
 from mpirl.algorithms.objects.goal_part_rewards import GoalPartRewards
 from mpirl.algorithms.objects.moving import MovingObjectSettings, moving_stage, object_env
-from mpirl.algorithms.objects.object_agents import ObjectAgent
 from mpirl.algorithms.objects.paths import PathObjective, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
+from mpirl.engine.off_policy.learner import MakeLearner
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
 from mpirl.engine.supervised import FittingStage
@@ -52,40 +52,61 @@ class FollowObject(
     env: EnvSource = "FetchPush-v4"
     subgoals: Literal["progressive", "fixed"] = setting(
         "progressive",
-        "An episode's goal lies up to k_max steps along the path; or the policy sees, beside the "
-        "real goal, one that lies subgoal_steps ahead.",
+        "How the object's path guides the robot. progressive: an episode's goal lies up to k_max "
+        "steps along the path, and k_max grows. fixed: the policy sees, beside the real goal, one "
+        "that lies subgoal_steps ahead.",
     )
-    actors: Literal["central", "per_robot"] = setting("central", "For two robots.")
+    actors: Literal["central", "per_robot"] = setting(
+        "central", "Whether two robots are driven by one central actor, or each by its own."
+    )
     critic_per_object: bool = setting(
         False,
         "Give each object's goal a critic of its own.",
         only_with=EnvCondition("several objects", _has_several_objects),
     )
     trajectory_episodes: Annotated[int, Interval(ge=2, le=100_000)] = setting(
-        400, "Noise-free episodes of the object, for the trajectory model."
+        400, "Noise-free episodes of the self-moving object that the trajectory model is fitted to."
     )
-    trajectory_updates: PositiveCount = setting(3000, "Updates of that model.")
-    trajectory_hidden: Width = setting(128, "Width of its three layers.")
-    subgoal_steps: PositiveCount = setting(5, "Steps that a sub-goal lasts.", only_with=_FIXED)
+    trajectory_updates: PositiveCount = setting(
+        3000, "Updates of the trajectory model, which predicts the object's path."
+    )
+    trajectory_hidden: Width = setting(128, "Width of the trajectory model's three hidden layers.")
+    subgoal_steps: PositiveCount = setting(
+        5,
+        "Steps for which a sub-goal lasts, and by which it lies ahead on the object's path.",
+        only_with=_FIXED,
+    )
     real_goal_share: Share = setting(
-        0.2, "Chance that an episode keeps its goal.", only_with=_PROGRESSIVE
+        0.2,
+        "Probability that a training episode keeps its real goal, instead of one on the object's "
+        "path.",
+        only_with=_PROGRESSIVE,
     )
     probe_steps: PositiveCount = setting(
-        1900, "Steps between probes at k_max.", total="total_probe_steps", only_with=_PROGRESSIVE
+        1900,
+        "Steps between the curriculum's probes, which test the robot on its farthest goals.",
+        total="total_probe_steps",
+        only_with=_PROGRESSIVE,
     )
     probe_episodes: PositiveCount = setting(
-        38, "Noise-free episodes in a probe, of all workers.", only_with=_PROGRESSIVE
+        38,
+        "Noise-free episodes in each of the curriculum's probes, over all workers.",
+        only_with=_PROGRESSIVE,
     )
     probe_success: Share = setting(
-        0.25, "Share of them that must succeed for k_max to rise.", only_with=_PROGRESSIVE
+        0.25,
+        "Fraction of a probe's episodes that must succeed for goals to move one step farther "
+        "along the object's path.",
+        only_with=_PROGRESSIVE,
     )
 
     def stages(self, job: Job) -> list[Stage]:
         views = ObjectViews(job.env, env_name(self.env), job.envs.factory.cleanup)
         job.require_goals()
         earlier, model = self._trajectory_stages(job, views)
-        layout, robots = job.env.layout, robot_views(job.env, env_name(self.env))
-        if self.actors == "per_robot" and not robots[1:]:
+        layout = job.env.layout
+        robots = robot_views(job.env, env_name(self.env))
+        if self.actors == "per_robot" and len(robots) < 2:
             raise UsageError(f"actors=per_robot needs two robots, unlike {env_name(self.env)}")
         part_size = model.goal_size if self.critic_per_object else layout.goal_size
         if self.subgoals == "fixed":
@@ -98,25 +119,28 @@ class FollowObject(
         shapers = []
         if critics > 1:
             shapers.append(GoalPartRewards(job.envs.goal_task, part_size, self.reward_transform))
-        learner: Any = partial(DDPGLearner, critics=critics)
+        learner: MakeLearner = partial(DDPGLearner, critics=critics)
         if self.actors == "per_robot":
-            learner = partial(
-                TeamLearner, views=robots, object_agent=ObjectAgent(), critics=critics
-            )
+            learner = partial(TeamLearner, views=robots, critics=critics)
         if self.subgoals == "fixed":
             return [*earlier, OffPolicyStage(job, learner, self.exploration(), shapers=shapers)]
-        return [*earlier, CurriculumStage(job, learner, model, shapers)]
+        rules = CurriculumRules(
+            self.real_goal_share, self.probe_steps, self.probe_episodes, self.probe_success
+        )
+        return [*earlier, CurriculumStage(job, learner, self.exploration(), model, rules, shapers)]
 
     def _trajectory_stages(
         self, job: Job, views: ObjectViews
     ) -> tuple[list[Stage], TrajectoryModel]:
+        """Return the stages that train the object and then the trajectory model, and that model."""
         env = object_env(job, views.whole_task)
         if not env.layout.goal_size or job.env.layout.goal_size % env.layout.goal_size:
             raise UsageError(
                 f"the goal of {env_name(self.env)} must be its objects' goals in a row"
             )
         moving = moving_stage(job, views.whole_task, env, views.for_new_goal(0, env.layout))
-        kit, hidden = Kit(moving.job), [self.trajectory_hidden] * 3
+        kit = Kit(moving.job)
+        hidden = [self.trajectory_hidden] * 3
         horizon = time_limit(env.env) or moving.job.envs.tester.cap.given or ENDLESS_CAP
         model = TrajectoryModel(env.layout.goal_size, hidden, horizon, views.quaternion, kit.rng)
         paths = PathStage(moving, model.to(job.device), self.trajectory_episodes)
@@ -134,9 +158,10 @@ class FollowObject(
 
 
 def _doubled(mirror: Mirror, goal_size: int) -> Mirror:
-    """For goals that go on with a sub-goal."""
-    doubled, places = mirror.copy(), mirror.get("goal", [])
-    doubled["goal"] = places + [place + goal_size for place in places]
+    """Return a mirror for goals that are followed by a sub-goal of the same size."""
+    doubled = mirror.copy()
+    indices = mirror.get("goal", [])
+    doubled["goal"] = indices + [index + goal_size for index in indices]
     if "sizes" in mirror:
         own, goal, actions = mirror["sizes"]
         doubled["sizes"] = [own, 2 * goal, actions]

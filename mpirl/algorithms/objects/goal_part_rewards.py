@@ -1,4 +1,4 @@
-"""A reward for each part of the goal: each object's, or a sub-goal's."""
+"""Splits a goal's reward into one for each part of the goal, so that each can have a critic."""
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from mpirl.errors import UsageError
 
 
 class GoalPartRewards(RewardShaper):
-    """A part earns the task's reward, as if the others were in place.
+    """The reward shaper that gives each part of the goal, such as one object's, its own reward.
 
-    These rewards replace the batch's, so they need the run's `reward_transform` as `transform`.
+    A part earns the task's reward as if all other parts were achieved. These rewards replace the
+    batch's, so the run's `reward_transform` must be passed as `transform`.
     """
 
     def __init__(self, task: GoalTask, part_size: int, transform: str) -> None:
@@ -21,14 +22,17 @@ class GoalPartRewards(RewardShaper):
         self._task, self._part_size, self._transform = task, part_size, TRANSFORMS[transform]
 
     def shape(self, steps: RawSteps) -> Tensor:
-        obs, next_obs = steps.obs, steps.next_obs
-        layout, size = self._task.layout, self._task.goal_size
-        achieved = next_obs[:, layout.achieved].cpu().numpy()
-        desired, rewards = obs[:, layout.desired].cpu().numpy(), []
-        for first in range(0, layout.goal_size, self._part_size):
-            whole, part = first - first % size, slice(first, first + self._part_size)
-            as_if = desired.copy()
-            as_if[:, part] = achieved[:, part]
-            goals = as_if[:, whole:], desired[:, whole:]
-            rewards.append(self._task.reward(*goals, np.zeros((len(obs), 0), np.float32)))
-        return self._transform(torch.from_numpy(np.stack(rewards)).to(obs.device))
+        layout = self._task.layout
+        achieved = steps.next_obs[:, layout.achieved].cpu().numpy()
+        desired = steps.obs[:, layout.desired].cpu().numpy()
+        no_info = np.zeros((len(desired), 0), np.float32)
+        rewards = []
+        for start in range(0, layout.goal_size, self._part_size):
+            part = slice(start, start + self._part_size)
+            others_achieved = desired.copy()
+            others_achieved[:, part] = achieved[:, part]
+            # With sub-goals there are two whole goals in a row, and the task reads the first given.
+            goal_start = start - start % self._task.goal_size
+            goals = others_achieved[:, goal_start:], desired[:, goal_start:]
+            rewards.append(self._task.reward(*goals, no_info))
+        return self._transform(torch.from_numpy(np.stack(rewards)).to(steps.obs.device))

@@ -2,18 +2,17 @@
 learns which action explains a motion.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpirl.algorithms.curiosity.novelty import Novelty
-from mpirl.algorithms.ddpg import DDPGLearner
-from mpirl.algorithms.objects.locomotion_rewards import Form, LocomotionRewards
+from mpirl.algorithms.objects.locomotion_rewards import AuxiliaryForm, LocomotionRewards
 from mpirl.algorithms.objects.moving import LEARNED, MovingObjectSettings, moving_stage, object_env
 from mpirl.algorithms.objects.object_model import OBJECT_MODEL, ObjectModel, load_object_models
 from mpirl.engine.job import Job
@@ -30,37 +29,46 @@ from mpirl.replay.buffer import Rows
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.settings import PositiveCount, setting
 
-HELD_OUT_SHARE, HELD_OUT_ROWS = 0.1, 4096  # the newest of each buffer; and how many a test draws
+HELD_OUT_FRACTION = 0.1  # the newest part of each buffer, which is kept for tests
+HELD_OUT_ROWS = 4096  # transitions that a test draws, over all workers
+# It gets a model, normalized views before and after a step, and the object's action.
+ModelError = Callable[[ObjectModel, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectSettings(MovingObjectSettings):
-    """Settings of the model that judges how an object is moved."""
+    """Settings of the object model, which rewards the robot for moving the object well."""
 
     object_model: str | None = setting(
-        None, "An object_model.pt, or its run folder, which replaces the first stages.", path=True
+        None,
+        "An object_model.pt, or its run folder, to load instead of training the object first.",
+        path=True,
     )
     inverse_updates: PositiveCount = setting(
-        4000, "Updates of the inverse model.", only_with=LEARNED
+        4000,
+        "Updates of the inverse model, which learns the object's action that explains a motion.",
+        only_with=LEARNED,
     )
 
 
 def inverse_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
+    """Return the mean squared error of the inverse model's estimates of the object's actions."""
     return (model.infer(z, next_z) - action).square().mean()
 
 
 def distillation_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
+    """Return the mean novelty of the next views, which is the loss of the novelty's predictor."""
     assert model.novelty is not None
     return model.novelty(next_z).mean()
 
 
 @dataclass(frozen=True)
 class ObjectObjective:
-    """Lowers an `error` on hindsight batches of the object's buffers."""
+    """An `error` of the object model, on hindsight batches from the buffers of the object's stage."""
 
     model: ObjectModel
     source: OffPolicyStage
-    error: Callable[[ObjectModel, Tensor, Tensor, Tensor], Tensor]
+    error: ModelError
 
     def loss(self) -> Tensor:
         return self._error(self.source.rngs, self.source.settings.batch_size, held_out=False)
@@ -68,14 +76,14 @@ class ObjectObjective:
     def test(self) -> dict[str, Tensor]:
         job = self.source.job
         rngs = [seeded_rng(job.settings.seed, SeedDomain.HELD_OUT, index) for index in job.hosted]
-        size = -(-HELD_OUT_ROWS // job.settings.workers)
+        size = math.ceil(HELD_OUT_ROWS / job.settings.workers)
         return {"error": self._error(rngs, size, held_out=True)}
 
     def _error(self, rngs: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
         drawn: list[Rows] = []
         for worker, rng in zip(self.source.workers, rngs, strict=True):
             buffer = worker.experience.buffer
-            border = buffer.added - max(1, int(HELD_OUT_SHARE * len(buffer)))
+            border = buffer.added - max(1, int(HELD_OUT_FRACTION * len(buffer)))
             span = (border, buffer.added) if held_out else (buffer.oldest, border)
             drawn.append(worker.experience.sampler.read(buffer, rng.integers(*span, size), rng))
         obs, next_obs, action = self.source.job.columns(drawn, "obs", "next_obs", "action")
@@ -84,42 +92,48 @@ class ObjectObjective:
         )
 
 
-def _learning(
+def _object_model_stages(
     job: Job, views: ObjectViews, number: int, env: FlatEnv, novelty_updates: int
 ) -> tuple[list[Stage], ObjectModel]:
-    """The stages of one object model: that of task `number`, of which `env` is an instance."""
-    assert isinstance(job.settings, ObjectSettings)
+    """Return the stages that train one object model, and that model.
+
+    It is the model of the object task `number`, of which `env` is an instance.
+    """
+    settings = job.settings_as(ObjectSettings)
     suffix = str(number + 1) if len(views.tasks) > 1 else ""
     for_new_goal = views.for_new_goal(number, env.layout)
     moving = moving_stage(job, views.tasks[number], env, for_new_goal, f"object{suffix}")
-    her = moving.settings
-    normalizer, learner = moving.normalizer, moving.learner
-    assert isinstance(learner, DDPGLearner)
-    kit, hidden = Kit(moving.job), [her.hidden] * her.layers
+
+    kit = Kit(moving.job)
     inverse = kit.network(2 * kit.obs_size, kit.action_size)
-    model = ObjectModel(normalizer, learner.actor, learner.critic, inverse)
-    fitted: list[tuple[str, nn.Module, Any, int]]
-    fitted = [("inverse", inverse, inverse_error, job.settings.inverse_updates)]
+    novelty = None
     if novelty_updates:
-        model.novelty = Novelty([kit.obs_size, *hidden, her.hidden], kit.rng).to(job.device)
-        fitted.append(("novelty", model.novelty, distillation_error, novelty_updates))
-    stages: list[Stage] = [moving]
-    for name, network, error, updates in fitted:
-        optimizer = kit.optimizer(network.parameters(), job.settings.object_lr)
-        own_job, objective = (
-            replace(moving.job, name=name + suffix),
-            ObjectObjective(model, moving, error),
-        )
-        stages.append(FittingStage(own_job, network, optimizer, objective, updates))
+        hidden = [settings.object_hidden] * settings.object_layers
+        novelty = Novelty([kit.obs_size, *hidden, settings.object_hidden], kit.rng).to(job.device)
+    learner = moving.learner
+    model = ObjectModel(moving.normalizer, learner.actor, learner.critic, inverse, novelty)
+
+    def fitting(name: str, network: nn.Module, error: ModelError, updates: int) -> Stage:
+        optimizer = kit.optimizer(network.parameters(), settings.object_lr)
+        objective = ObjectObjective(model, moving, error)
+        own_job = replace(moving.job, name=name + suffix)
+        return FittingStage(own_job, network, optimizer, objective, updates)
+
+    stages = [moving, fitting("inverse", inverse, inverse_error, settings.inverse_updates)]
+    if novelty is not None:
+        stages.append(fitting("novelty", novelty, distillation_error, novelty_updates))
     return stages, model
 
 
 def locomotion_stages(
-    job: Job, form: Form, *, novelty_updates: int = 0
+    job: Job, form: AuxiliaryForm, *, novelty_updates: int = 0
 ) -> tuple[list[Stage], LocomotionRewards]:
-    """The stages that learn the object models, or none if they are loaded; and their rewards."""
-    settings = job.settings
-    assert isinstance(settings, ObjectSettings)
+    """Return the stages that train the object models, and the shaper that gives their rewards.
+
+    There are no stages if the models are loaded. With `novelty_updates`, each model also learns
+    which views are familiar.
+    """
+    settings = job.settings_as(ObjectSettings)
     views = ObjectViews(job.env, env_name(settings.env), job.envs.factory.cleanup)
     job.require_goals()
     envs = [object_env(job, task) for task in views.tasks]
@@ -127,11 +141,11 @@ def locomotion_stages(
     if settings.object_model is None:
         models = []
         for number, env in enumerate(envs):
-            learning, model = _learning(job, views, number, env, novelty_updates)
+            learning, model = _object_model_stages(job, views, number, env, novelty_updates)
             stages += learning
             models.append(model)
     else:
-        models = _load(job, settings.object_model, envs)
+        models = _load_models(job, settings.object_model, envs)
     if novelty_updates and not all(model.novelty for model in models):
         raise UsageError(f"rnd_gate needs a model learned with it, unlike {settings.object_model}")
     rewards = LocomotionRewards(views, [model.to(job.device) for model in models], form)
@@ -139,7 +153,8 @@ def locomotion_stages(
     return stages, rewards
 
 
-def _load(job: Job, source: str, envs: list[FlatEnv]) -> list[ObjectModel]:
+def _load_models(job: Job, source: str, envs: list[FlatEnv]) -> list[ObjectModel]:
+    """Load the object models, and refuse them unless they fit the object tasks `envs`."""
     path = job.own_copy(OBJECT_MODEL, Path(source))
     models = load_object_models(path)
     has = [_shapes(model.normalizer.layout, model.actor.sizes[-1]) for model in models]

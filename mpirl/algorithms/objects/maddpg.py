@@ -1,6 +1,10 @@
-"""Robots and their object learn as a team: MADDPG (Lowe et al. 2017) with hindsight, and kin."""
+"""MADDPG (Lowe et al. 2017) with hindsight and its variants, for robots and their object.
 
-from collections.abc import Sequence
+In a fraction of the training episodes the object is actuated, and acts as one of the team. In all
+others, and in tests, only the robots move it.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -8,24 +12,24 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from mpirl.algorithms.ddpg import DDPG
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
 from mpirl.algorithms.objects.object_agents import (
-    ActuatedObject,
     EstimatedObject,
     FrozenObject,
     LearningObject,
-    ObjectAgent,
 )
 from mpirl.algorithms.objects.team import CriticInputs, TeamLearner
 from mpirl.engine.job import Job
+from mpirl.engine.kit import Kit
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
 from mpirl.envs.objects.views import ObjectViews, robot_views
-from mpirl.envs.stepping import FlatEnv, Options
+from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.errors import UsageError
 from mpirl.rollout.exploration import GaussianNoise, Rngs
 from mpirl.rollout.worker import Worker
@@ -36,8 +40,7 @@ from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
 
 def _has_actuated_episodes(job: Job) -> bool:
     robots = robot_views(job.env, env_name(job.settings.env))
-    assert isinstance(job.settings, TeamSettings)
-    return job.settings.rate(len(robots)) > 0
+    return job.settings_as(TeamSettings).actuation_rate(len(robots)) > 0
 
 
 _ACTUATED = EnvCondition("actuated episodes (ai_object_rate above 0)", _has_actuated_episodes)
@@ -53,11 +56,16 @@ class TeamSettings(HER, without=(DemonstrationSettings, CloningSettings, "n_step
 
     env = "FetchPush-v4"
     ai_object_rate: Share | None = setting(
-        None, "Chance that a training episode is actuated. Unless given: 0.5, or 0 for two robots."
+        None,
+        "Probability that the object is actuated in a training episode, and so moves itself too. "
+        "Unless given: 0.5, or 0 for two robots.",
     )
 
-    def rate(self, robots: int) -> float:
-        return 0.5 * (robots == 1) if self.ai_object_rate is None else self.ai_object_rate
+    def actuation_rate(self, robots: int) -> float:
+        """Return the probability that a training episode is actuated, for so many robots."""
+        if self.ai_object_rate is not None:
+            return self.ai_object_rate
+        return 0.5 if robots == 1 else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,29 +74,37 @@ class MADDPG(TeamSettings):
 
     critic_inputs: CriticInputs = setting(
         "all",
-        "Beside its agent's view and action, a critic sees everything; the others' actions; or "
-        "nothing, which makes them independent learners.",
+        "What each agent's critic sees: all is every view and action, actions is its own view and "
+        "every action, and own is only its own view and action, as for independent learners.",
     )
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=_ACTUATED)
-    object_random_eps: Share = setting(0.1, "The object's random_eps.", only_with=_ACTUATED)
+    object_noise_eps: NonNegative = setting(
+        0.05,
+        "Standard deviation of the exploration noise on the object's actions.",
+        only_with=_ACTUATED,
+    )
+    object_random_eps: Share = setting(
+        0.1,
+        "Probability that the object takes a uniformly random action in training.",
+        only_with=_ACTUATED,
+    )
     object_agent: ClassVar[type[LearningObject]] = LearningObject
 
     def stages(self, job: Job) -> list[Stage]:
         job.require_goals()
         robots = robot_views(job.env, env_name(self.env))
         learner = partial(TeamLearner, views=robots, inputs=self.critic_inputs)
-        if robots[1:] and not self.rate(len(robots)):
-            return [
-                OffPolicyStage(
-                    job, partial(learner, object_agent=ObjectAgent()), self.exploration()
-                )
-            ]
+        if len(robots) > 1 and self.actuation_rate(len(robots)) == 0:
+            return [OffPolicyStage(job, learner, self.exploration())]
         views = ObjectViews(job.env, env_name(self.env), job.envs.factory.cleanup)
         actuated = _actuated(job, views)
-        object_agent = self.object_agent(
-            job, views, actuated.env.actions.size - job.env.actions.size
+        action_size = actuated.env.actions.size - job.env.actions.size
+        learner = partial(
+            learner,
+            make_object_agent=partial(self.object_agent, job, views, action_size),
+            object_action_size=action_size,
         )
-        return [TeamStage(actuated, learner, object_agent, self.rate(len(robots)))]
+        object_noise = GaussianNoise(self.object_noise_eps, self.object_random_eps)
+        return [TeamStage(actuated, learner, object_noise, self.actuation_rate(len(robots)))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,40 +116,57 @@ class ReducedMADDPG(MADDPG):
 
 @dataclass(frozen=True, kw_only=True)
 class EstimatingMADDPG(ReducedMADDPG):
-    """`maddpg_r`, where an inverse model estimates the action of a passive object."""
+    """MADDPG as in `maddpg_r`, where an inverse model estimates the action of a passive object."""
 
     object_agent = EstimatedObject
 
-    def rate(self, robots: int) -> float:
-        if rate := super().rate(robots):
+    def actuation_rate(self, robots: int) -> float:
+        if rate := super().actuation_rate(robots):
             return rate
         raise UsageError("maddpg_rae learns from actuated episodes: give an ai_object_rate above 0")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MADDPGBD(TeamSettings, ObjectSettings):
-    """The robots' critic sees the action of the frozen object model, and learns r + r_aux."""
+    """MADDPG with a pre-trained, frozen object, whose action the robots' critic sees, and whose
+    auxiliary reward is added to the task's.
+    """
 
     # Unlike in `ddpg_bd`, a loaded object explores too.
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=_EXPLORING)
-    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=_EXPLORING)
+    object_noise_eps: NonNegative = setting(
+        0.05,
+        "Standard deviation of the exploration noise on the object's actions.",
+        only_with=_EXPLORING,
+    )
+    object_random_eps: Share = setting(
+        0.2,
+        "Probability that the object takes a uniformly random action in training.",
+        only_with=_EXPLORING,
+    )
 
     def stages(self, job: Job) -> list[Stage]:
         earlier, rewards = locomotion_stages(job, "summed")
-        robots, object_agent = robot_views(job.env, env_name(self.env)), FrozenObject(rewards)
+        robots = robot_views(job.env, env_name(self.env))
+        object_agent = FrozenObject(rewards)
         actuated = _actuated(job, rewards.views)
         if actuated.env.actions.size != job.env.actions.size + object_agent.action_size:
             raise UsageError(
                 f"maddpg_bd needs one object view for each object, unlike {env_name(self.env)}"
             )
-        learner = partial(TeamLearner, views=robots, lowest_reward=-1 - rewards.views.count)
-        return [
-            *earlier,
-            TeamStage(actuated, learner, object_agent, self.rate(len(robots)), [rewards]),
-        ]
+        learner = partial(
+            TeamLearner,
+            views=robots,
+            make_object_agent=lambda _: object_agent,
+            object_action_size=object_agent.action_size,
+            lowest_reward=-1 - rewards.views.count,
+        )
+        object_noise = GaussianNoise(self.object_noise_eps, self.object_random_eps)
+        rate = self.actuation_rate(len(robots))
+        return [*earlier, TeamStage(actuated, learner, object_noise, rate, [rewards])]
 
 
 def _actuated(job: Job, views: ObjectViews) -> Job:
+    """Return a job whose training environments also take the object's actions."""
     settings = job.settings
     if settings.env_kwargs.get("actuated"):
         raise UsageError(f"{settings.alg} turns actuation on by itself: take it out of env_kwargs")
@@ -152,41 +185,48 @@ def _actuated(job: Job, views: ObjectViews) -> Job:
 
 
 class ReportingEnv(FlatEnv):
-    """Its `info` says whether the episode is actuated."""
+    """An environment that adds to each step's `info` whether the episode is actuated."""
+
+    _actuated = True
 
     def reset(self, seed: int, options: Options = None) -> None:
         super().reset(seed, options)
         self._actuated = (options or {}).get("actuated", True)
 
-    def step(self, action: np.ndarray) -> Any:
+    def step(self, action: np.ndarray) -> Step:
         step = super().step(action)
         return step._replace(info=step.info | {"actuated": self._actuated})
 
 
 class TeamStage(OffPolicyStage):
-    """Its workers' objects take actions. Tests are passive, and the policy is the robots'."""
+    """The stage in which the object acts beside the robots, in some of the training episodes.
+
+    Test episodes are passive, and the saved policy is the robots' alone.
+    """
+
+    learner: TeamLearner
 
     def __init__(
         self,
         job: Job,
-        learner: Any,
-        object_agent: ActuatedObject,
-        rate: float,
+        make_learner: Callable[[DDPG, Kit], TeamLearner],
+        object_noise: GaussianNoise,
+        actuation_rate: float,
         shapers: Sequence[RewardShaper] = (),
     ) -> None:
-        settings: Any = job.settings
-        if object_agent.sample_contents.successor and (declared_time_limit(job.env.env) or 2) < 2:
+        exploration = job.settings_as(TeamSettings).exploration()
+        super().__init__(job, make_learner, exploration, shapers=shapers)
+        self._object_noise, self._actuation_rate = object_noise, actuation_rate
+        if self.learner.sample_contents.successor and declared_time_limit(job.env.env) == 1:
             raise UsageError(
-                f"{settings.alg} samples three states in a row, so episodes need 2 steps or more"
+                f"{job.settings.alg} samples three states in a row, "
+                "so episodes need 2 steps or more"
             )
-        make_learner = partial(learner, object_agent=object_agent)
-        super().__init__(job, make_learner, settings.exploration(), shapers=shapers)
-        self._object_agent, self._rate = object_agent, rate
-        self._object_noise = GaussianNoise(settings.object_noise_eps, settings.object_random_eps)
 
     def episode_options(self, worker: Worker[Any]) -> Options:
-        return {"actuated": bool(worker.rng.random() < self._rate)}
+        return {"actuated": bool(worker.rng.random() < self._actuation_rate)}
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
-        robots = super().explore(obs, rngs)
-        return np.hstack([robots, self._object_noise(self._object_agent.act, obs, rngs)])
+        robot_actions = super().explore(obs, rngs)
+        object_actions = self._object_noise(self.learner.object_agent.act, obs, rngs)
+        return np.hstack([robot_actions, object_actions])

@@ -1,5 +1,6 @@
-"""The first stage of the object methods: the object learns to move itself."""
+"""The first stage of the object methods, in which the object learns to move itself to goals."""
 
+import math
 from dataclasses import dataclass
 
 from mpirl.algorithms.ddpg import DDPGLearner
@@ -24,35 +25,53 @@ from mpirl.settings import (
 )
 from mpirl.settings.networks import NetworkSettings
 
+# The object's settings have an effect only if its model is learned, and not loaded.
 LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None) is None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MovingObjectSettings(NetworkSettings):
-    """Settings of the object's own stage, whose recipe is that of `her` with these changes."""
+    """Settings of the stage in which the object learns to move itself, with DDPG and hindsight."""
 
     object_timesteps: TwoOrMore = setting(
         20_000,
-        "Steps in which the object moves itself.",
+        "Environment steps in which the object learns to move itself, before the robot learns.",
         total="total_object_timesteps",
         only_with=LEARNED,
     )
     object_batch_size: PositiveCount = setting(
         256,
-        "Samples in each update of the object model.",
+        "Transitions in each update of the object's networks.",
         total="total_object_batch_size",
         only_with=LEARNED,
     )
-    object_hidden: Width = setting(64, "Width of the object model's layers.", only_with=LEARNED)
-    object_layers: Layers = setting(3, "Number of its hidden layers.", only_with=LEARNED)
-    object_lr: Positive = setting(
-        1e-3, "The learning rate of every network before the robot's stage.", only_with=LEARNED
+    object_hidden: Width = setting(
+        64, "Width of the hidden layers of the object's networks.", only_with=LEARNED
     )
-    object_gamma: Share = setting(0.98, "The object's discount per step.", only_with=LEARNED)
-    object_noise_eps: NonNegative = setting(0.05, "The object's noise_eps.", only_with=LEARNED)
-    object_random_eps: Share = setting(0.2, "The object's random_eps.", only_with=LEARNED)
+    object_layers: Layers = setting(
+        3, "Number of hidden layers of the object's networks.", only_with=LEARNED
+    )
+    object_lr: Positive = setting(
+        1e-3,
+        "The learning rate of every network that is trained before the robot's stage.",
+        only_with=LEARNED,
+    )
+    object_gamma: Share = setting(
+        0.98, "Discount per step while the object learns to move itself.", only_with=LEARNED
+    )
+    object_noise_eps: NonNegative = setting(
+        0.05,
+        "Standard deviation of the exploration noise on the object's actions.",
+        only_with=LEARNED,
+    )
+    object_random_eps: Share = setting(
+        0.2,
+        "Probability that the object takes a uniformly random action in training.",
+        only_with=LEARNED,
+    )
 
-    def of_object(self, task: EnvSource) -> HER:
+    def object_recipe(self, task: EnvSource) -> HER:
+        """Return the settings of `her` with which the object learns its own `task`."""
         workers, steps = self.workers, self.object_timesteps
         return HER(
             env=task,
@@ -61,7 +80,7 @@ class MovingObjectSettings(NetworkSettings):
             buffer_size=steps,
             start_steps=steps // 20,
             epoch_steps=early_epoch_length(steps),
-            cycle_steps=-(-HER.cycle_steps // workers),
+            cycle_steps=math.ceil(HER.cycle_steps / workers),
             updates_per_step=HER.updates_per_step * workers,
             n_test_rollouts=self.n_test_rollouts,
             max_test_steps=self.max_test_steps,
@@ -80,9 +99,18 @@ class MovingObjectSettings(NetworkSettings):
 
 
 def object_env(job: Job, task: EnvSource) -> FlatEnv:
-    return FlatEnv(
-        job.envs.factory.cleanup.enter_context(make_env(task, {})), "the object's start-up check"
-    )
+    """Make an instance of an object's own task, which is closed when the run ends."""
+    env = job.envs.factory.cleanup.enter_context(make_env(task, {}))
+    return FlatEnv(env, "the object's start-up check")
+
+
+class MovingStage(OffPolicyStage):
+    """The stage in which the object learns to move itself, with DDPG and hindsight."""
+
+    learner: DDPGLearner
+
+    def __init__(self, job: Job, settings: HER) -> None:
+        super().__init__(job, DDPGLearner, settings.exploration())
 
 
 def moving_stage(
@@ -91,9 +119,8 @@ def moving_stage(
     env: FlatEnv,
     for_new_goal: ViewForNewGoal | None,
     name: str = "object",
-) -> OffPolicyStage:
-    """The stage in which the object learns its `task`, of which `env` is an instance."""
-    assert isinstance(job.settings, MovingObjectSettings)
-    her = job.settings.of_object(task)
+) -> MovingStage:
+    """Make the stage in which the object learns its `task`, of which `env` is an instance."""
+    her = job.settings_as(MovingObjectSettings).object_recipe(task)
     own_job = job.for_stage(name, her, env, GoalTask(env, for_new_goal))
-    return OffPolicyStage(own_job, DDPGLearner, her.exploration())
+    return MovingStage(own_job, her)

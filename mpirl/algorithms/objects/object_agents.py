@@ -1,4 +1,8 @@
-"""The object as the robots' object_agent: where its part of the team's action comes from."""
+"""The object as an agent in the robots' team: where its part of the joint action comes from.
+
+In an *actuated* episode, the object takes actions of its own. In a *passive* one only the robots
+move it, and the critics get a stand-in for its action.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,49 +25,51 @@ from mpirl.replay.samplers import SampleContents
 from mpirl.settings.replay import ReplaySettings
 from mpirl.storage.state import Declaration, Stateful
 
-Columns = Mapping[str, Tensor]
 _THREE_STATES = "obs", "next_obs", "third_obs"
 
 
 class ObjectAgent(Stateful):
-    """This base is for robots among themselves."""
+    """The object's part in a team's update. This base class adds nothing, for robots alone."""
 
-    obs_size = action_size = 0  # what it adds to the team's
+    obs_size = action_size = 0  # the values that it adds to the team's inputs and action
     actor: Actor | None = None  # if it learns
     sample_contents = SampleContents()
-    mode_place: int | None = None  # of the input that says whether the episode is actuated
+    mode_index: int | None = None  # of the input that says whether the episode is actuated
 
-    def build(self, kit: Kit) -> None:
-        """Make its networks."""
+    def act(self, obs: Tensor) -> Tensor:
+        """Return the object's action [B, action_size], given the robots' raw observations."""
+        return obs.new_zeros(len(obs), 0)
 
     def observe(self, obs: np.ndarray) -> None:
-        """As `Learner.observe`."""
+        """Update the object's own statistics from a cycle's raw observations. Collective."""
 
-    def prepare(self, rows: Columns) -> dict[str, Tensor]:
-        """As `Learner.prepare`."""
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Compute the `extras` that the object needs in batches, from the raw sampled columns."""
         return {}
 
     def fit(self, batch: Batch) -> Metrics:
+        """Step any model that the object learns beside its actor, and return metrics. Collective."""
         return {}
 
     def joined(self, batch: Batch) -> Batch:
-        """With the team's inputs, and the action that its critics learn from."""
+        """Return the batch with the whole team's inputs, and the action that critics learn from."""
         return batch
 
     def complete(self, joint: Batch, robots: Tensor) -> Tensor:
-        """The team's action in an actor's loss."""
+        """Append the object's action to the robots', for an actor's loss."""
         return robots
 
     def complete_next(self, joint: Batch, robots: Tensor) -> Tensor:
-        """And in the target."""
+        """Append the object's next action to the robots', for a critic's target."""
         return robots
 
     def targets(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Return the object's pairs of a target network and the network that it follows."""
         return []
 
 
 class ActuatedObject(ObjectAgent):
-    """In an actuated episode it acts. In a passive one, its action is only a stand-in."""
+    """The base class of objects that act in actuated episodes, and have a stand-in in passive ones."""
 
     sample_contents = SampleContents(info_keys=("actuated",))
 
@@ -71,11 +77,10 @@ class ActuatedObject(ObjectAgent):
         self.action_size = action_size
 
     def act(self, obs: Tensor) -> Tensor:
-        """From the robots' raw observations."""
         raise NotImplementedError
 
     def stand_ins(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For this step and for the next."""
+        """Return the actions that stand in for a passive object's, in this step and in the next."""
         still = torch.zeros_like(batch.action[:, -self.action_size :])
         return still, still
 
@@ -93,39 +98,40 @@ class ActuatedObject(ObjectAgent):
         return _team_action(joint, robots, self.chosen_next(joint), "next_stand_in")
 
     def chosen(self, joint: Batch) -> Tensor:
+        """Return the action that the object's policy chooses in the batch's states."""
         raise NotImplementedError
 
     def chosen_next(self, joint: Batch) -> Tensor:
+        """Return the action that the object's target policy chooses in the batch's next states."""
         raise NotImplementedError
 
 
 def _team_action(joint: Batch, robots: Tensor, own: Tensor, stand_in: str) -> Tensor:
+    """Append to the robots' action the object's `own` if actuated, or else the extra `stand_in`."""
     actuated = joint.extras["actuated"] > 0
     return torch.cat([robots, torch.where(actuated, own, joint.extras[stand_in])], dim=1)
 
 
 class LearningObject(ActuatedObject):
-    """It has an actor on its own view z, and stands still in passive episodes."""
+    """An object that learns an actor on its own view z. Its stand-in is the action 0."""
 
     saved: ClassVar[Declaration] = ("normalizer", "actor", "target_actor")
     actor: Actor
 
-    def __init__(self, job: Job, views: ObjectViews, action_size: int) -> None:
+    def __init__(self, job: Job, views: ObjectViews, action_size: int, kit: Kit) -> None:
         super().__init__(action_size)
         self._job, self._views = job, views
-        self.mode_place = views.mode_place
+        self.mode_index = views.mode_place
         self.obs_size = views.joined(job.env.obs[None]).shape[1]
         rules = replace(InputRules.of(job.settings), relative_goals=False)
         self.normalizer = Normalizer(ObservationLayout.flat(self.obs_size), rules).to(job.device)
-
-    def build(self, kit: Kit) -> None:
         self.actor = kit.resized(self.obs_size, self.action_size).actor()
         self.target_actor = target_of(self.actor)
 
     def observe(self, obs: np.ndarray) -> None:
         self.normalizer.add(self._views.joined(obs), self._job.world)
 
-    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         views = {"z": self._view(rows["obs"]), "next_z": self._view(rows["next_obs"])}
         return views | {"actuated": rows["actuated"]}
 
@@ -147,25 +153,28 @@ class LearningObject(ActuatedObject):
         return [(self.target_actor, self.actor)]
 
     def _view(self, obs: Tensor) -> Tensor:
+        """Return the object's normalized view of the robots' raw observations."""
         views = self._job.tensor(self._views.joined(obs.flatten(0, -2).cpu().numpy()))
         return self.normalizer(views).unflatten(0, obs.shape[:-1])
 
 
 class EstimatedObject(LearningObject):
-    """In passive episodes, an inverse model J(achieved goal, the next) explains its motion."""
+    """A learning object whose stand-in is estimated from its motion.
+
+    An inverse model J(achieved goal, next achieved goal) learns that from the actuated episodes.
+    """
 
     saved = (*LearningObject.saved, "inverse", "optimizer")
     sample_contents = SampleContents(successor=True, info_keys=("actuated",))
     MOTION_UNIT = 0.05  # a full step of mpirl's objects, so that J's inputs have a useful scale
 
-    def build(self, kit: Kit) -> None:
-        super().build(kit)
-        self.inverse = kit.network(2 * self._job.env.layout.goal_size, self.action_size)
-        settings = self._job.settings
-        assert isinstance(settings, ReplaySettings)
-        self.optimizer = kit.optimizer(self.inverse.parameters(), settings.critic_lr)
+    def __init__(self, job: Job, views: ObjectViews, action_size: int, kit: Kit) -> None:
+        super().__init__(job, views, action_size, kit)
+        self.inverse = kit.network(2 * job.env.layout.goal_size, action_size)
+        lr = job.settings_as(ReplaySettings).critic_lr
+        self.optimizer = kit.optimizer(self.inverse.parameters(), lr)
 
-    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         achieved = self._job.env.layout.achieved
         first, second, third = (rows[name][..., achieved] for name in _THREE_STATES)
         return super().prepare(rows) | {
@@ -185,16 +194,16 @@ class EstimatedObject(LearningObject):
 
 
 class FrozenObject(ActuatedObject):
-    """The object model acts by its policy, and explains passive motion by its inverse model."""
+    """An object that acts by a frozen object model, whose inverse model gives the stand-in."""
 
     sample_contents = SampleContents(successor=True, info_keys=("actuated",))
 
     def __init__(self, rewards: LocomotionRewards) -> None:
         super().__init__(sum(model.actor.sizes[-1] for model in rewards.by_view))
         self._models, self._seen = rewards.by_view, rewards.seen
-        self.mode_place = rewards.views.mode_place
+        self.mode_index = rewards.views.mode_place
 
-    def prepare(self, rows: Columns) -> dict[str, Tensor]:
+    def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         first, second, third = (self._views(rows[name].flatten(0, 1)) for name in _THREE_STATES)
         actions = {"chosen": self._chosen(first), "next_chosen": self._chosen(second)}
         actions["inferred"] = self._inferred(first, second)

@@ -1,6 +1,6 @@
-"""What an object has learned by moving itself, and its file."""
+"""The object model, which judges how well an object is moved, and its file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,26 @@ OBJECT_MODEL_FILE = FileFormat("mpirl object model", version=1)
 OBJECT_MODEL = "object_model.pt"
 
 
-def locomotion_reward(actor: Any, critic: Any, inverse: Any, z: Tensor, next_z: Tensor) -> Tensor:
-    """How much worse the object moved than it would have by itself (Kilinc et al. 2019):
+def locomotion_reward(
+    actor: Callable[[Tensor], Tensor],
+    critic: Callable[[Tensor, Tensor], Tensor],
+    inverse: Callable[[Tensor, Tensor], Tensor],
+    z: Tensor,
+    next_z: Tensor,
+) -> Tensor:
+    """Return how much worse the object moved than it would have by itself, shape [B].
 
-    clip(Q(z, I(z, z')) - Q(z, mu(z)), -1, 0), shape [B].
+    With z the object's normalized view, it is clip(Q(z, I(z, z')) - Q(z, mu(z)), -1, 0)
+    (Kilinc et al. 2019).
     """
     return (critic(z, inverse(z, next_z)) - critic(z, actor(z))).clamp(-1.0, 0.0)
 
 
 class ObjectModel(nn.Module):
-    """The object's policy and critic, and the model of which action explains a motion."""
+    """What an object has learned by moving itself: a policy, a critic and an inverse model.
+
+    The inverse model says which of the object's actions would explain a motion.
+    """
 
     def __init__(
         self,
@@ -39,19 +49,21 @@ class ObjectModel(nn.Module):
         novelty: Novelty | None = None,
     ) -> None:
         super().__init__()
-        self.novelty = novelty  # of normalized views, for a gate
+        self.novelty = novelty  # of normalized views; only --rnd_gate needs it
         self.normalizer, self.actor, self.critic, self.inverse = normalizer, actor, critic, inverse
 
     def infer(self, z: Tensor, next_z: Tensor) -> Tensor:
-        """I(z, z'), from normalized views."""
+        """Return the action I(z, z') that explains the motion between two normalized views."""
         return self.inverse(torch.cat([z, next_z], dim=-1)).squeeze(0)
 
     @torch.no_grad()
     def reward(self, view: Tensor, next_view: Tensor) -> Tensor:
+        """Return the `locomotion_reward` of the motion between two raw views, shape [B]."""
         z, next_z = self.normalizer(view), self.normalizer(next_view)
         return locomotion_reward(self.actor, self.critic.first, self.infer, z, next_z)
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the architecture and the weights as plain data, for a file."""
         return {
             "observations": self.normalizer.layout.describe(),
             "inputs": self.normalizer.describe(),
@@ -62,6 +74,7 @@ class ObjectModel(nn.Module):
 
     @classmethod
     def from_snapshot(cls, content: dict[str, Any]) -> "ObjectModel":
+        """Rebuild a model from what `snapshot` returned."""
         layout = ObservationLayout.from_description(content["observations"])
         inputs, *hidden, actions = content["sizes"]
         model = cls(
@@ -76,11 +89,12 @@ class ObjectModel(nn.Module):
 
 
 def save_object_models(path: Path, models: Sequence[ObjectModel]) -> None:
+    """Write the models of a task's objects to one file."""
     OBJECT_MODEL_FILE.write(path, {"models": [model.snapshot() for model in models]})
 
 
 def load_object_models(path: Path) -> list[ObjectModel]:
-    """Read an object model file, or that of a run folder."""
+    """Read the object models from their file, or from a run folder."""
     file = path / OBJECT_MODEL if path.is_dir() else path
     content = OBJECT_MODEL_FILE.read(file)
     try:

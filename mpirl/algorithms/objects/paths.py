@@ -1,6 +1,8 @@
-"""The stages that make a trajectory model: noise-free episodes of the object, and a fit to them."""
+"""The data and the loss of a trajectory model: noise-free episodes of the self-moving object."""
 
+import math
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +16,16 @@ from mpirl.rollout.episodes import EpisodeCap, Scores
 from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 
 EPISODES_PER_CYCLE = 24
-HELD_OUT_SHARE, HELD_OUT_ROWS = 0.3, 4096
+HELD_OUT_FRACTION = 0.3  # the last of the paths, which are kept for tests
+HELD_OUT_ROWS = 4096  # predictions that a test makes, over all workers
 
 
 class PathStage(Stage):
-    """Its unit is an episode. Every rank gets all `paths`, whose last point is the goal."""
+    """The stage that records the paths on which the trained object moves itself to goals.
+
+    Its budget counts episodes. Every rank gets all `paths`, [episodes, horizon + 1, goal_size]. The
+    last point of a path is its goal.
+    """
 
     saved = (*Stage.saved, learned("paths"), "successes")
 
@@ -37,9 +44,10 @@ class PathStage(Stage):
         world = self.job.world
         with self.job.stopwatch.timing("env"):
             mine = [self._play(self.done + i) for i in world.share(min(limit, EPISODES_PER_CYCLE))]
-            for path, scores in (played for part in world.allgather(mine) for played in part):
+            for path, scores in chain.from_iterable(world.allgather(mine)):
                 self.paths[self.done] = path
-                self.done, self.steps = self.done + 1, self.steps + int(scores["length"])
+                self.done += 1
+                self.steps += int(scores["length"])
                 self.successes += scores.get("success_rate", 0.0)
         if self.done == self.budget:
             self._model.moments.add(self.paths.reshape(-1, self._model.goal_size), World(None))
@@ -48,7 +56,9 @@ class PathStage(Stage):
         return {"success_rate": self.successes / self.done} if self.done else {}
 
     def _play(self, number: int) -> tuple[np.ndarray, Scores]:
-        episode, layout = self._tester.begin(self._policy, number), self.job.env.layout
+        """Play one episode, and return its path and scores. After an early end, the object rests."""
+        layout = self.job.env.layout
+        episode = self._tester.begin(self._policy, number)
         steps = list(episode.play(self._policy.act))
         path = np.tile(steps[-1].next_obs[layout.achieved], (self._model.horizon + 1, 1))
         path[: len(steps)] = [step.obs[layout.achieved] for step in steps]
@@ -58,11 +68,15 @@ class PathStage(Stage):
 
 @dataclass(frozen=True)
 class PathObjective:
-    """From a path's start to any of its points; or from any point to that `interval` steps on."""
+    """The error of a trajectory model on the recorded paths.
+
+    Without an `interval`, the model predicts any point of a path from the path's start. With one,
+    it predicts from any point the one that lies `interval` steps on.
+    """
 
     model: TrajectoryModel
     source: PathStage
-    moving: OffPolicyStage  # lends its workers' streams, and its batch size
+    moving: OffPolicyStage  # the object's stage, whose generators and batch size are used
     interval: int | None
 
     def loss(self) -> Tensor:
@@ -72,24 +86,22 @@ class PathObjective:
     def test(self) -> dict[str, Tensor]:
         job = self.moving.job
         rngs = [seeded_rng(job.settings.seed, SeedDomain.HELD_OUT, index) for index in job.hosted]
-        errors = self._errors(rngs, -(-HELD_OUT_ROWS // job.settings.workers), held_out=True)
+        errors = self._errors(rngs, math.ceil(HELD_OUT_ROWS / job.settings.workers), held_out=True)
         return {"distance": errors.norm(dim=1).mean()}
 
     def _errors(self, rngs: list[np.random.Generator], size: int, *, held_out: bool) -> Tensor:
         paths, horizon = self.source.paths, self.model.horizon
-        border = len(paths) - max(1, int(HELD_OUT_SHARE * len(paths)))
+        border = len(paths) - max(1, int(HELD_OUT_FRACTION * len(paths)))
         low, high = (border, len(paths)) if held_out else (0, border)
         drawn = [rng.integers([low, 0], [high, horizon], (size, 2)) for rng in rngs]
         episode, time = np.concatenate(drawn).T
-        start, ahead = (time, 0 * time + self.interval) if self.interval else (0 * time, time + 1)
-        first, goal, target, steps = map(
-            self.moving.job.tensor,
-            (
-                paths[episode, start],
-                paths[episode, -1],
-                paths[episode, np.minimum(start + ahead, horizon)],
-                ahead[:, None].astype(np.float32),
-            ),
-        )
-        predicted = self.model(first, goal, steps)
+        if self.interval is None:
+            start, steps_ahead = np.zeros_like(time), time + 1
+        else:
+            start, steps_ahead = time, np.full_like(time, self.interval)
+        tensor = self.moving.job.tensor
+        first = tensor(paths[episode, start])
+        goal = tensor(paths[episode, -1])
+        target = tensor(paths[episode, np.minimum(start + steps_ahead, horizon)])
+        predicted = self.model(first, goal, tensor(steps_ahead[:, None].astype(np.float32)))
         return predicted - self.model.aligned(target, self.model.aligned(goal, first))

@@ -25,27 +25,39 @@ GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
 
 @dataclass(frozen=True, kw_only=True)
 class PPOBD(PPO, ObjectSettings):
-    """PPO with rewards from the object's simulated locomotion, and no hindsight."""
+    """PPO, plus an auxiliary reward for moving the object as it would move itself. No hindsight."""
 
     env = "mpirl/PointPush-v0"
     gamma = 0.98
     aux_form: Literal["summed", "masked"] = setting(
         "summed",
-        "r + r_aux, or r + |r| r_aux.",
+        "How the object's auxiliary reward r_aux joins the task's reward r: summed learns r + "
+        "r_aux, and masked learns r + abs(r) r_aux.",
         only_with=Condition("aux_weight above 0", lambda s: s.aux_weight > 0),
     )
-    aux_weight: NonNegative = setting(1.0, "Multiplies r_aux.")
-    rnd_gate: bool = setting(False, "Distrust r_aux in states that the object has never seen.")
+    aux_weight: NonNegative = setting(
+        1.0, "A factor on the auxiliary reward that the object model gives."
+    )
+    rnd_gate: bool = setting(
+        False,
+        "Replace the auxiliary reward by its mean in states that the object has never seen, as "
+        "judged by random network distillation.",
+    )
     pred_th: NonNegative = setting(
-        2e-4, "The distillation error above which a state counts as unseen.", only_with=GATED
+        2e-4,
+        "The error of random network distillation above which rnd_gate counts a state as unseen.",
+        only_with=GATED,
     )
     gate_updates: PositiveCount = setting(
         4000,
-        "Updates of its predictor. With too few, it rejects seen states too.",
+        "Updates of the predictor that rnd_gate uses. With too few, it rejects seen states too.",
         only_with=(GATED, LEARNED),
     )
     object_keeps_learning: bool = setting(
-        False, "After each rollout, each stage of the object model does a cycle.", only_with=LEARNED
+        False,
+        "Go on training the object model while the robot learns: after each rollout, each of its "
+        "stages does one more cycle.",
+        only_with=LEARNED,
     )
 
     def stages(self, job: Job) -> list[Stage]:
@@ -79,6 +91,8 @@ class RobotStage(OnPolicyStage):
 
 
 class LocomotionShaper(RewardShaper):
+    """The reward shaper that weights and gates the locomotion rewards of PPO's rollouts."""
+
     saved = ("rewards", "gate")
     loaded_by = ("object_model",)
 
@@ -90,7 +104,8 @@ class LocomotionShaper(RewardShaper):
         concurrent_stages: Sequence[Stage],
     ) -> None:
         self._settings, self._concurrent_stages = settings, concurrent_stages
-        self.rewards, self.gate = rewards, Gate(settings.pred_th, job.world)
+        self.rewards = rewards
+        self.gate = Gate(settings.pred_th, job.world)
 
     @torch.no_grad()
     def _auxiliary(self, obs: torch.Tensor, next_obs: torch.Tensor) -> torch.Tensor:

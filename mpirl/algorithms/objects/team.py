@@ -1,9 +1,9 @@
-"""DDPG for several agents (Lowe et al. 2017). They differ in what their critics see."""
+"""Multi-agent DDPG (Lowe et al. 2017), whose variants differ in what each critic sees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -24,14 +24,19 @@ CriticInputs = Literal["all", "actions", "own"]
 
 
 @dataclass(frozen=True)
-class Agent:
+class TeamMember:
+    """One agent of a team: a robot, or the object."""
+
     actor: Actor
-    sees: Sequence[int]  # its places in the team's inputs
-    moves: range  # and in the team's action
+    input_indices: Sequence[int]  # which of the team's inputs it sees
+    action_indices: range  # which values of the team's action it chooses
 
 
 class CriticGroup(Stateful):
-    """Agents that share a critic, which has a head for each of the `rewards`."""
+    """Agents that share a critic, with the optimizers of that critic and of their actors.
+
+    The critic has a head for each of `rewards` rewards.
+    """
 
     saved = ("critic", "target_critic", "critic_optimizer", "actor_optimizers")
 
@@ -39,22 +44,23 @@ class CriticGroup(Stateful):
         self,
         settings: DDPG,
         kit: Kit,
-        agents: Sequence[Agent],
+        agents: Sequence[TeamMember],
         inputs: CriticInputs,
         rewards: int,
-        mode_place: int | None,
+        mode_index: int | None,
     ) -> None:
-        """`kit` has the sizes of the whole team. Only with `all` may there be several agents.
+        """`kit` has the sizes of the whole team. Several agents need `inputs` to be `all`.
 
-        The critic sees the input at `mode_place`, whatever its agent's view.
+        The input at `mode_index` says whether an episode is actuated. The critic always sees it.
         """
-        sees = list(range(kit.obs_size) if inputs == "all" else agents[0].sees)
-        if mode_place is not None and mode_place not in sees:
-            sees.append(mode_place)
-        judges = agents[0].moves if inputs == "own" else range(kit.action_size)
-        self._sees = None if inputs == "all" else torch.tensor(sees, device=kit.device)
-        self.agents, self._judges = agents, slice(judges.start, judges.stop)
-        self.critic = kit.resized(len(sees), len(judges)).critics(rewards)
+        self.agents = agents
+        seen = list(range(kit.obs_size) if inputs == "all" else agents[0].input_indices)
+        if mode_index is not None and mode_index not in seen:
+            seen.append(mode_index)
+        self._input_indices = None if inputs == "all" else torch.tensor(seen, device=kit.device)
+        actions = agents[0].action_indices if inputs == "own" else range(kit.action_size)
+        self._action_slice = slice(actions.start, actions.stop)
+        self.critic = kit.resized(len(seen), len(actions)).critics(rewards)
         self.target_critic = target_of(self.critic)
         self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
         self.actor_optimizers: list[MpiOptimizer] = [
@@ -62,17 +68,17 @@ class CriticGroup(Stateful):
         ]
 
     def values(self, obs: Tensor, action: Tensor, critic: Critics | None = None) -> Tensor:
-        """[rewards, B], from the team's inputs and action."""
-        seen = obs if self._sees is None else obs.index_select(1, self._sees)
-        return (critic or self.critic)(seen, action[:, self._judges])
+        """Return the critic's values [rewards, B] of the whole team's inputs and action."""
+        seen = obs if self._input_indices is None else obs.index_select(1, self._input_indices)
+        return (critic or self.critic)(seen, action[:, self._action_slice])
 
     def load_state_dict(self, state: State) -> None:
-        """A critic that was stored without the mode's input gets weights of 0 for it."""
+        """Restore the state. A critic stored without the actuation input gets zero weights for it."""
         mlp, stored = self.critic.mlp, state["critic"]["mlp.flat"]
         inputs, width = mlp.sizes[:2]
         if stored.shape[1] == mlp.flat.shape[1] - width:
             # The mode is the last input before the actions.
-            first = (inputs - (self._judges.stop - self._judges.start) - 1) * width
+            first = (inputs - (self._action_slice.stop - self._action_slice.start) - 1) * width
 
             def widened(flat: Tensor) -> Tensor:
                 rows = flat.view(len(stored), -1)
@@ -80,7 +86,8 @@ class CriticGroup(Stateful):
                     [rows[:, :first], rows.new_zeros(len(rows), width), rows[:, first:]], dim=1
                 )
 
-            state, adam = dict(state), state["critic_optimizer"]
+            state = dict(state)
+            adam = state["critic_optimizer"]
             for name in ("critic", "target_critic"):
                 state[name] = {"mlp.flat": widened(state[name]["mlp.flat"])}
             moments = {name: widened(adam[name]).ravel() for name in ("_mean", "_mean_square")}
@@ -88,71 +95,83 @@ class CriticGroup(Stateful):
         super().load_state_dict(state)
 
 
-def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[Agent]]:
-    """Each sees its view, and the goals."""
-    goals = range(kit.normalizer.layout.own_size, kit.obs_size)
-    seen, each = [[*view, *goals] for view in views], kit.action_size // len(views)
-    actor = kit.actor_of(TeamActor, views=seen) if views[1:] else kit.actor()
-    members: Any = actor.members if views[1:] else [actor]
-    moves = (range(first, first + each) for first in range(0, kit.action_size, each))
-    return actor, [*map(Agent, members, seen, moves)]
+def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[TeamMember]]:
+    """Make the robots' joint actor, and a member for each, which sees its view and the goals."""
+    goal_indices = range(kit.normalizer.layout.own_size, kit.obs_size)
+    inputs = [[*view, *goal_indices] for view in views]
+    if len(views) == 1:
+        actor = kit.actor()
+        return actor, [TeamMember(actor, inputs[0], range(kit.action_size))]
+    team_actor = kit.actor_of(TeamActor, views=inputs)
+    size = kit.action_size // len(views)
+    members = [
+        TeamMember(cast(Actor, actor), inputs[robot], range(robot * size, (robot + 1) * size))
+        for robot, actor in enumerate(team_actor.members)
+    ]
+    return team_actor, members
 
 
 class TeamLearner(Learner):
-    """The robots step in turn, and then the object, if it learns."""
+    """DDPG for a team: an actor for each robot and perhaps the object, and their critics."""
 
     def __init__(
         self,
         settings: DDPG,
         kit: Kit,
         views: Sequence[Sequence[int]],
-        object_agent: ObjectAgent,
+        make_object_agent: Callable[[Kit], ObjectAgent] = lambda _: ObjectAgent(),
+        object_action_size: int = 0,
         inputs: CriticInputs = "all",
         critics: int = 1,
         lowest_reward: float = -1,
     ) -> None:
-        self.settings, self.object_agent = settings, object_agent
+        """`views` holds each robot's indices in the observation. The object's actions come last."""
+        self.settings = settings
         self._target = partial(ddpg_target, settings=settings, lowest_reward=lowest_reward)
-        self.sample_contents = object_agent.sample_contents
-        own_actions = kit.action_size - object_agent.action_size
-        self.actor, robots = _robots(kit.resized(kit.obs_size, own_actions), views)
+        robot_action_size = kit.action_size - object_action_size
+        self.actor, robots = _robots(kit.resized(kit.obs_size, robot_action_size), views)
         self.target_actor = target_of(self.actor)
-        object_agent.build(kit)
+        self.object_agent = object_agent = make_object_agent(kit)
+        self.sample_contents = object_agent.sample_contents
         team = kit.resized(kit.obs_size + object_agent.obs_size, kit.action_size)
         groups = [robots] if inputs == "all" else [[robot] for robot in robots]
         if object_agent.actor is not None:
-            places = range(kit.obs_size, team.obs_size), range(own_actions, team.action_size)
-            groups.append([Agent(object_agent.actor, *places)])
+            input_indices = range(kit.obs_size, team.obs_size)
+            action_indices = range(robot_action_size, team.action_size)
+            groups.append([TeamMember(object_agent.actor, input_indices, action_indices)])
         self.critic_groups = [
-            CriticGroup(settings, team, agents, inputs, critics, object_agent.mode_place)
+            CriticGroup(settings, team, agents, inputs, critics, object_agent.mode_index)
             for agents in groups
         ]
 
     @captured
     def update(self, batch: Batch) -> Metrics:
+        """Step each critic and then its agents' actors: first the robots', then the object's."""
         settings, object_agent = self.settings, self.object_agent
-        metrics, joint = object_agent.fit(batch), object_agent.joined(batch)
+        metrics = object_agent.fit(batch)
+        joint = object_agent.joined(batch)
         with torch.no_grad():
             next_action = object_agent.complete_next(joint, self.target_actor(batch.next_obs))
-        for side in self.critic_groups:
-            prefix = "object_" if side.agents[0].actor is object_agent.actor else ""
-            target_values = partial(side.values, critic=side.target_critic)
+        for group in self.critic_groups:
+            prefix = "object_" if group.agents[0].actor is object_agent.actor else ""
+            target_values = partial(group.values, critic=group.target_critic)
             target = self._target(lambda _: next_action, target_values, joint)
-            metrics[f"loss/{prefix}critic"] = loss = ddpg_critic_loss(side.values, joint, target)
-            side.critic_optimizer.minimize(loss)
+            metrics[f"loss/{prefix}critic"] = loss = ddpg_critic_loss(group.values, joint, target)
+            group.critic_optimizer.minimize(loss)
             joint = replace(joint, report_errors=None)  # the robots' critic sets the priorities
-            for agent, optimizer in zip(side.agents, side.actor_optimizers, strict=True):
+            for agent, optimizer in zip(group.agents, group.actor_optimizers, strict=True):
                 action = object_agent.complete(joint, self.actor(batch.obs))
-                own = slice(agent.moves.start, agent.moves.stop)
+                own = slice(agent.action_indices.start, agent.action_indices.stop)
                 penalty = settings.action_l2 * action[:, own].square().mean()  # on its own part
-                loss = penalty - side.values(joint.obs, action).sum() / len(action)
+                loss = penalty - group.values(joint.obs, action).sum() / len(action)
                 metrics[f"loss/{prefix}actor"] = loss
                 optimizer.minimize(loss)
 
         if batch.every(settings.target_interval):
-            pairs = [(side.target_critic, side.critic) for side in self.critic_groups]
-            for kept, learned in (*pairs, (self.target_actor, self.actor), *object_agent.targets()):
-                move_towards(kept, learned, settings.tau)
+            pairs = [(group.target_critic, group.critic) for group in self.critic_groups]
+            pairs_of_actors = [(self.target_actor, self.actor), *object_agent.targets()]
+            for target_network, network in (*pairs, *pairs_of_actors):
+                move_towards(target_network, network, settings.tau)
         return metrics
 
     def observe(self, obs: np.ndarray) -> None:
