@@ -90,7 +90,7 @@ class CEM(InputSettings, only_with=_NEVER_IN_USE):
 
 def refit(population: np.ndarray, scores: np.ndarray, elites: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and variance of the `elites` best rows. Of equals, the earlier one wins."""
-    best = population[np.argsort(-scores, actor_class="stable")[:elites]]
+    best = population[np.argsort(-scores, kind="stable")[:elites]]
     return best.mean(axis=0), best.var(axis=0)
 
 

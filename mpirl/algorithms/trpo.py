@@ -90,7 +90,7 @@ def conjugate_gradient(product: MatrixProduct, b: np.ndarray, iterations: int) -
 def natural_step(
     gradient: np.ndarray, fisher: MatrixProduct, max_kl: float, iterations: int
 ) -> np.ndarray:
-    """Return the step directional the natural gradient F^-1 g whose quadratic KL estimate is `max_kl`."""
+    """Return the step along the natural gradient F^-1 g whose estimated KL is `max_kl`."""
     direction = conjugate_gradient(fisher, gradient, iterations)
     return direction * np.sqrt(2 * max_kl / _dot(direction, fisher(direction)))
 
@@ -101,7 +101,7 @@ def _flat_gradient(value: Tensor, actor: StochasticActor, **options: Any) -> Ten
 
 
 def fisher_product(actor: StochasticActor, obs: Tensor) -> MatrixProduct:
-    """Return v -> F v, where the Fisher matrix F is the Hessian of the mean KL from this policy."""
+    """Return v -> F v, where the Fisher matrix F is the Hessian of the mean KL divergence."""
     head = actor.head(obs)
     kl_gradient = _flat_gradient(actor.kl(head.detach(), head).mean(), actor, create_graph=True)
 

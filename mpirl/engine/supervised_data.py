@@ -21,7 +21,7 @@ _MAX_SUBSAMPLE = 2**16  # the most transitions that statistics or a test are com
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedSettings(Settings):
-    """Settings of the algorithms that fit a network to a dataset. Budgets in steps count updates."""
+    """Settings of the algorithms that fit a network to a dataset. Their budgets count updates."""
 
     num_timesteps = 10_000
     epoch_steps = 1000

@@ -35,7 +35,7 @@ from mpirl.storage.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class HierarchicalPEARL(PEARL, without=("task_data",)):
-    """PEARL sets goals that SAC reaches. Settings are the upper level's, unless they say otherwise."""
+    """PEARL sets goals that SAC reaches. Settings without `low_` are the upper level's."""
 
     goal_steps: PositiveCount = setting(5, "Steps after which the upper level sets a new goal.")
     goal_range: Positive = setting(
@@ -115,7 +115,7 @@ class HierarchyReplay(TaskReplay):
         """Sample the upper level's meta-batches, and the lower level's columns as `low_obs` etc."""
         settings = self.settings
         rows = super().minibatches(count, size, rng)
-        # A stored goal loses its meaning as the lower level changes. The real displacement does not.
+        # A stored goal loses its meaning as the lower level changes, unlike the real displacement.
         displacement = ((rows["next_obs"] - rows["obs"]) / settings.goal_range).clip(-1, 1)
         relabelled = rng.random(rows["reward"].shape) < settings.relabel_share
         rows["action"] = np.where(relabelled, displacement, rows["action"])

@@ -17,7 +17,7 @@ from mpirl.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGBD(HER, ObjectSettings):
-    """DDPG with hindsight, plus an auxiliary reward for moving the object as it would move itself."""
+    """DDPG with hindsight, plus a reward for moving the object as it would move itself."""
 
     env = "FetchPush-v4"
     aux_form: AuxiliaryForm = setting(

@@ -64,7 +64,7 @@ def distillation_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Te
 
 @dataclass(frozen=True)
 class ObjectObjective:
-    """An `error` of the object model, on hindsight batches from the buffers of the object's stage."""
+    """An `error` of the object model, on hindsight batches from the object's own buffers."""
 
     model: ObjectModel
     source: OffPolicyStage

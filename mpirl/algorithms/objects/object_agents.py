@@ -52,7 +52,7 @@ class ObjectAgent(Stateful):
         return {}
 
     def joined(self, batch: Batch) -> Batch:
-        """Return the batch with the whole team's inputs, and the action that critics learn from."""
+        """Return the batch with the whole team's inputs and action, as the critics see them."""
         return batch
 
     def complete(self, joint: Batch, robots: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class ObjectAgent(Stateful):
 
 
 class ActuatedObject(ObjectAgent):
-    """The base class of objects that act in actuated episodes, and have a stand-in in passive ones."""
+    """The base class of objects that act when actuated, and have a stand-in action when passive."""
 
     sample_contents = SampleContents(info_keys=("actuated",))
 

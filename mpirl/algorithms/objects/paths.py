@@ -56,7 +56,7 @@ class PathStage(Stage):
         return {"success_rate": self.successes / self.done} if self.done else {}
 
     def _play(self, number: int) -> tuple[np.ndarray, Scores]:
-        """Play one episode, and return its path and scores. After an early end, the object rests."""
+        """Play one episode, and return its path and scores. A short path repeats its end."""
         layout = self.job.env.layout
         episode = self._tester.begin(self._policy, number)
         steps = list(episode.play(self._policy.act))

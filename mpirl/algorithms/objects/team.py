@@ -73,7 +73,7 @@ class CriticGroup(Stateful):
         return (critic or self.critic)(seen, action[:, self._action_slice])
 
     def load_state_dict(self, state: State) -> None:
-        """Restore the state. A critic stored without the actuation input gets zero weights for it."""
+        """Restore the state. A critic stored without the actuation input gets 0 weights for it."""
         mlp, stored = self.critic.mlp, state["critic"]["mlp.flat"]
         inputs, width = mlp.sizes[:2]
         if stored.shape[1] == mlp.flat.shape[1] - width:

@@ -123,7 +123,7 @@ class DynamicsModel(nn.Module):
 
     @torch.no_grad()
     def predict(self, observation: Any, action: Any) -> Prediction:
-        """Predict arrays from an observation and an action as the environment has them, or batches."""
+        """Predict arrays from the environment's own observation and action, or batches of them."""
         obs = self.layout.encode(observation)
         unit_action = self.actions.from_env(np.reshape(action, (-1, *self.actions.shape)))
         parts = self(

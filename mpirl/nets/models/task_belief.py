@@ -105,7 +105,7 @@ class TaskBelief(PolicyState):
 
 
 def goal_inputs(obs: Tensor, target: Tensor, normalizer: Normalizer, reach: float) -> Tensor:
-    """Return a goal-reaching actor's input: the state, and the offset to `target` over `reach`."""
+    """Return a goal-reaching actor's input: the state, and the offset to `target` / `reach`."""
     return torch.cat([normalizer(obs), (target - obs) / reach], dim=-1)
 
 
