@@ -52,7 +52,7 @@ class TaskReplay(Stateful):
         self._warm_up_steps = math.ceil(settings.start_steps / len(tasks))  # on each task
         self.task = tasks[0]
         self.visits = 0
-        self.z = np.zeros(settings.latent_size, np.float32)
+        self.z: np.ndarray = np.zeros(settings.latent_size, np.float32)
         self.left: dict[str, int] = {}  # steps left in this visit's phases, the present one first
         self._new_steps: list[Step] = []
 

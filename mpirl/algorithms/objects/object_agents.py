@@ -48,7 +48,7 @@ class ObjectAgent(Stateful):
         return {}
 
     def fit(self, batch: Batch) -> Metrics:
-        """Step any model that the object learns beside its actor, and return metrics. Collective."""
+        """Step any other model that the object learns, and return metrics. Collective."""
         return {}
 
     def joined(self, batch: Batch) -> Batch:

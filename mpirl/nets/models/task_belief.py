@@ -105,7 +105,7 @@ class TaskBelief(PolicyState):
 
 
 def goal_inputs(obs: Tensor, target: Tensor, normalizer: Normalizer, reach: float) -> Tensor:
-    """Return a goal-reaching actor's input: the state, and the offset to `target` / `reach`."""
+    """Return a goal-reaching actor's input: the state, and the scaled offset to `target`."""
     return torch.cat([normalizer(obs), (target - obs) / reach], dim=-1)
 
 
@@ -120,7 +120,7 @@ class GoalSetter(PolicyState):
     adapts = True
 
     def __init__(self, belief: Any, actor: Any, interval: int, reach: float) -> None:
-        """`belief` and `actor` are networks or, from a policy file, a description and layer sizes."""
+        """`belief` and `actor` are networks, or what a policy file holds to rebuild them."""
         belief = belief if isinstance(belief, TaskBelief) else TaskBelief(**belief)
         actor = actor if isinstance(actor, GaussianActor) else GaussianActor(actor)
         super().__init__(
