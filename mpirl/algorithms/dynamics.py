@@ -19,6 +19,7 @@ from mpirl.errors import UsageError
 from mpirl.nets.models.dynamics import DYNAMICS_MODEL, DynamicsForm, DynamicsModel, TaskMode
 from mpirl.settings import Condition, Count, setting
 from mpirl.settings.networks import NetworkSettings
+from mpirl.settings.ranges import Width
 
 _HAS_TASK = Condition("task_parameters", lambda s: s.task_parameters > 0)
 

@@ -11,7 +11,6 @@ from mpirl.engine.job import Job
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage
 from mpirl.logger.formats import formats_for
-from mpirl.settings.declaration import SettingsGroup
 from mpirl.settings import (
     BatchSize,
     Condition,
@@ -22,6 +21,7 @@ from mpirl.settings import (
     Width,
     setting,
 )
+from mpirl.settings.declaration import SettingsGroup
 
 _CURIOUS = Condition("curiosity", lambda s: s.curiosity != "none")
 _ICM = Condition("curiosity=icm", lambda s: s.curiosity == "icm")

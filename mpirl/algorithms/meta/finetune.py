@@ -21,6 +21,7 @@ from mpirl.mpi import faults
 from mpirl.nets.actor_critic import Critics, GaussianActor
 from mpirl.nets.models.conditioned import ConditionedActor, ConditionedCritics
 from mpirl.nets.models.task_belief import TaskBelief, posterior
+from mpirl.policy.loading import policy_from_snapshot
 from mpirl.policy.policy import Policy
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
@@ -109,7 +110,7 @@ class FinetuneStage(OffPolicyStage):
 
     def __init__(self, job: Job, path: Path, task: int) -> None:
         self._file = PEARL_MODEL_FILE.read(path)
-        meta = Policy.from_snapshot(self._file["policy"])
+        meta = policy_from_snapshot(self._file["policy"])
         if not isinstance(meta.policy_state, TaskBelief):
             raise UsageError(f"the PEARL model {path} holds no context encoder")
         self._belief = meta.policy_state

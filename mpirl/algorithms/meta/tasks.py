@@ -23,7 +23,14 @@ from mpirl.settings.sampling import HindsightSettings, MirrorSettings
 from mpirl.storage.state import State
 
 # The off-policy settings that have no meaning where the task is hidden or z is an input.
-NOT_FOR_TASKS = (MirrorSettings, HindsightSettings, DemonstrationSettings, CloningSettings, "relative_goals", "observe_achieved_goal")
+NOT_FOR_TASKS = (
+    MirrorSettings,
+    HindsightSettings,
+    DemonstrationSettings,
+    CloningSettings,
+    "relative_goals",
+    "observe_achieved_goal",
+)
 BoundedCount = Annotated[int, Interval(ge=1, le=100_000)]
 
 
