@@ -39,6 +39,9 @@ class Job:
     envs: Environments
     stopwatch: Stopwatch
     notes: list[str]  # lines for the banner, to which any part of the run may add
+    # Whether the run goes on from a checkpoint of its own. `settings.resume` does not tell, since
+    # a new run may be started with it too.
+    has_checkpoint: bool
     name: str = ""  # of a stage that comes before the last
 
     @cached_property
@@ -115,4 +118,4 @@ class Job:
         So a run still resumes when the original is gone.
         """
         kept = Path(str(self.settings.log_path), name)
-        return kept if self.settings.resume and kept.exists() else original
+        return kept if self.has_checkpoint and kept.exists() else original

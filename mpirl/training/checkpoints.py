@@ -75,6 +75,10 @@ class Checkpoints:
             self._publish(unfinished, self.folder / f"{number:06d}")
         world.barrier()
 
+    def exist(self) -> bool:
+        """Tell whether the run has saved any checkpoint, without reading one. Collective."""
+        return bool(self._listed())
+
     def newest(self, workers: Iterable[int]) -> Checkpoint | None:
         """Read the newest checkpoint that is whole on all ranks, if there is one. Collective.
 

@@ -32,6 +32,7 @@ from mpirl.policy.policy import Policy
 from mpirl.rollout.seeding import FIRST_INSTANCE, constructor_seed
 from mpirl.settings import Settings
 from mpirl.training.banner import banner
+from mpirl.training.checkpoints import Checkpoints
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_backend, choose_device, choose_threads, gpu_memory
 from mpirl.training.initial_state import load_first_state
@@ -127,13 +128,14 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
     _on_first_rank(world, lambda: require_usable(folder, settings))
+    has_checkpoint = settings.resume and Checkpoints(folder, world).exist()
     backend = choose_backend(settings.kernels, settings.precision, device, world)
     if backend.isa and torch.get_num_threads() > 1:
         notes.append("the kernels use one core per rank: start more ranks to use the others")
     with together(world):
         hosted = world.share(settings.workers)
         envs = Environments.of(EnvFactory(settings, env, len(hosted), cleanup, notes, is_live))
-        job = Job(settings, world, device, backend, envs, Stopwatch(world), notes)
+        job = Job(settings, world, device, backend, envs, Stopwatch(world), notes, has_checkpoint)
         resolver.require_effects(settings, job)
     return job
 

@@ -107,7 +107,7 @@ def target(**kwargs):
 )
 def test_a_mirror_that_leaves_the_spaces_is_refused(alg, task, mirror, message, tmp_path):
     with pytest.raises(mpirl.UsageError, match=message):
-        tiny(tmp_path, alg, mirrors=[mirror], **task)
+        tiny(tmp_path, alg, mirrors=[mirror], resume=True, **task)  # which begins a new run
 
 
 def test_a_mirror_may_swap_classes_flip_a_bit_and_negate_a_number():

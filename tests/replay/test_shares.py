@@ -1,5 +1,7 @@
 """Each share of a batch holds beside the others, and at any number of workers."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +12,7 @@ from toy_envs import Counter
 
 import mpirl
 from mpirl.algorithms.ddpg import DDPGLearner
+from mpirl.engine.off_policy.replay_factory import ReplayFactory
 from mpirl.replay.priorities import Priorities
 from mpirl.replay.replay import demo_rows
 
@@ -86,9 +89,12 @@ def test_the_moving_share_holds_in_a_minibatch_of_two():
     assert (episodes_drawn(2, 300, moving_share=0.5) == 49).mean() == pytest.approx(0.51, abs=0.07)
 
 
-def test_shares_that_exceed_the_batch_are_refused_unless_the_run_resumes(tmp_path):
+def test_shares_that_exceed_the_batch_are_refused_unless_the_run_has_begun(tmp_path):
     shares = {"moving_share": 0.7, "frontier_share": 0.4}
-    with pytest.raises(mpirl.UsageError, match="their sum must be at most 1"):
-        tiny(tmp_path / "new", **shares)
+    for resume in (False, True):
+        with pytest.raises(mpirl.UsageError, match="their sum must be at most 1"):
+            tiny(tmp_path / "new", resume=resume, **shares)
+    with patch.object(ReplayFactory, "_refuse"):  # the first release accepted these shares
+        tiny(tmp_path / "old", total_timesteps=96, **shares)
     assert tiny(tmp_path / "old", resume=True, **shares).finished
     assert "take what the frontier leaves" in (tmp_path / "old" / "log.txt").read_text()

@@ -58,15 +58,13 @@ class Curiosity(RewardShaper):
         self._job, self._settings = job, settings
         self._kit = Kit(job)
         self.model = model = self._make_model().to(job.device)
-        checkpoints = Path(str(job.settings.log_path)).glob("checkpoints/[0-9]*")
-        is_resuming = job.settings.resume and any(checkpoints)
-        if settings.curiosity_forward_weight == 0 and not is_resuming:
+        if settings.curiosity_forward_weight == 0 and not job.has_checkpoint:
             raise UsageError(
                 "curiosity_forward_weight must be above 0: the bonus is the forward model's "
                 "error, and that model would never learn"
             )
         loads_encoder_alone = settings.curiosity_load == "encoder"
-        if settings.curiosity_model and not is_resuming:
+        if settings.curiosity_model and not job.has_checkpoint:
             model.load(Path(settings.curiosity_model), encoder_alone=loads_encoder_alone)
 
         # Until the model has learned something, its errors mean nothing, and there is no bonus.

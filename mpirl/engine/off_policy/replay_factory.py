@@ -113,8 +113,8 @@ class ReplayFactory:
         return possible
 
     def _refuse(self, fault: str, instead: str) -> None:
-        """Raise `fault`, unless the run resumes: its settings cannot change, and it must go on."""
-        if not self._settings.resume:
+        """Raise `fault`, unless the run has begun and so must go on with these settings."""
+        if not self._job.has_checkpoint:
             raise UsageError(fault)
         self._job.notes.append(f"{fault}; {instead}")
 
