@@ -64,7 +64,8 @@ def test_the_best_policy_is_that_of_the_best_row(tmp_path):
     )
 
 
-def test_test_episodes_have_their_own_task_and_a_cap(tmp_path):
+def test_test_episodes_have_their_own_task_and_a_cap(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpirl.rollout.episodes.ENDLESS_STEPS", 1500)
     run = tiny(tmp_path / "a", "td3", env=Target, eval_env_kwargs={"length": 3})
     assert (run.metrics["test/length"], run.metrics["train/length"]) == (3, 10)
     endless = {"env_kwargs": {"length": None}, "total_test_rollouts": 1, "total_timesteps": 0}
