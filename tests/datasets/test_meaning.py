@@ -198,7 +198,7 @@ def test_an_hdf5_file_that_is_cut_huge_or_unconverted_gets_one_line(monkeypatch)
     with pytest.raises(UsageError, match="is HDF5.*mpirl convert 'my rows.h5'"):
         load_episodes(path)
     Path("cut.h5").write_bytes(path.read_bytes()[:900])
-    with pytest.raises(UsageError, match="cannot read the HDF5 file cut.h5"):
+    with pytest.raises(UsageError, match="cannot read the HDF5 file .*cut.h5"):
         converted("cut.h5")
     monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 100)
     with pytest.raises(UsageError, match="would unpack to"):

@@ -87,6 +87,7 @@ class Careless(Walk):
 
 
 def test_the_seed_fixes_global_randomness_for_each_worker_and_across_a_resume(tmp_path):
+    process_state.restore_callers_state()  # an earlier test may have left its environment open
     before = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()  # noqa: NPY002
     settings = {"env": Careless, "workers": 2}
     whole = tiny(tmp_path / "whole", "td3", **settings).path

@@ -119,7 +119,7 @@ def test_a_mirror_may_swap_classes_flip_a_bit_and_negate_a_number():
 
 def test_swapped_discrete_actions_lead_where_the_mirrored_observations_do(tmp_path):
     mirror = {"vectors": [0], "goal": [0], "swapped_actions": [[0, 1]]}
-    worker = last_stage(tmp_path, "dqn", mirrors=[mirror], exploration_final_eps=1).workers[0]
+    worker = last_stage(tmp_path, "dqn", mirrors=[mirror], total_exploration_steps=10**6).workers[0]
     rows = sample_of(worker.experience, 400, worker.rng)
     motion = rows["action"] @ np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])
     expected = (rows["obs"][:, :2] + 0.2 * motion).clip(-1, 1)

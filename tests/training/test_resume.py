@@ -205,6 +205,7 @@ def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):
         "total_timesteps": 480,
         "total_buffer_size": 480,
         "total_epoch_steps": 192,
+        "eval_env_kwargs": {"rank": 99},  # so that only a worker's environment sends the signal
     }
     settings |= {"alg": "td3", "env": "toy_envs:Faulty", "resume": True}
     tiny(tmp_path / "whole", env_kwargs={"fault": "SIGUSR1", "rank": 99}, **settings)
