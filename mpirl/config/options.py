@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin
@@ -53,6 +54,20 @@ def check_options(
     return layer
 
 
+@cache
+def _cached_adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+
+
+def _adapter_for(hint: Any) -> TypeAdapter[Any]:
+    """Return the validator of a type. Building one is slow, and many settings share a type."""
+    try:
+        hash(hint)
+    except TypeError:  # it is annotated with something like a list
+        return _cached_adapter.__wrapped__(hint)
+    return _cached_adapter(hint)
+
+
 def check_value(name: str, value: Any, hint: Any) -> Any:
     """Return `value` as the type `hint`. A text that does not fit as it is is read as a literal."""
     require_shallow(value, name)
@@ -62,7 +77,7 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         value = value.replace(",", " ").split()
     if isinstance(value, str) and value == "None" and NoneType in get_args(hint):
         return None  # as Python spells it, even where any text would do
-    adapter = TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+    adapter = _adapter_for(hint)
     problems = []
     for reading in (value, literal(value, name)):
         try:
