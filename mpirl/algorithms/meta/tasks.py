@@ -15,8 +15,10 @@ from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
 from mpirl.envs.tasks.family import Family
 from mpirl.errors import UsageError
+from mpirl.mpi.progress import heartbeat
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.samplers import UniformSampler
+from mpirl.rollout.episodes import Episode, EpisodeCap
 from mpirl.settings import Settings, Width, setting
 from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
 from mpirl.settings.sampling import HindsightSettings, MirrorSettings
@@ -62,9 +64,28 @@ def family_of(job: Job) -> Family:
     """Return the job's task family. Refuse an environment that is none, or has discrete actions."""
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
-    if declared_time_limit(job.env.env) is None:
-        job.notes.append("no time limit, and a worker stays on its task until an episode ends")
+    if isinstance(job.settings, TaskSettings):  # fine-tuning stays on one task anyway
+        _require_episodes_end(job, family)
     return family
+
+
+def _require_episodes_end(job: Job, family: Family) -> None:
+    """Refuse an endless task family, since a worker changes its task only between episodes."""
+    if declared_time_limit(job.env.env) is not None:
+        return
+    env, rng = job.env, np.random.default_rng(0)
+    episode = Episode(env, 0, {"task": family.training[0]}, EpisodeCap(env.env))
+    for _ in episode.play(lambda _: env.actions.random(rng)):
+        heartbeat()
+    if not episode.was_cut:
+        return
+    fault = (
+        f"a random episode of {env_name(job.settings.env)} had not ended after "
+        f"{episode.length:,} steps, and a worker changes its task only between episodes"
+    )
+    if not job.has_checkpoint:  # a run that has begun cannot change its environment
+        raise UsageError(f"{fault}: give it a time limit, such as gymnasium's TimeLimit wrapper")
+    job.notes.append(fault)
 
 
 def _files_in(path: str | None) -> list[Path]:
