@@ -1,10 +1,10 @@
 """Deep Q-networks (Mnih et al. 2015), with double Q-learning and a dueling head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpirl import extend
 from mpirl.extend import Condition, Count, EnvCondition, PositiveCount, Share, setting
@@ -18,7 +18,9 @@ STANDARDIZING = dict.fromkeys(("normalize_observations", "norm_eps", "norm_clip"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(extend.ReplaySettings, only_with=STANDARDIZING):
+class DQN(
+    extend.ReplaySettings, only_with=STANDARDIZING, without=("actor_network", "critic_network")
+):
     """Double, dueling Q-learning, for discrete actions."""
 
     env = "CartPole-v1"
@@ -41,8 +43,10 @@ class DQN(extend.ReplaySettings, only_with=STANDARDIZING):
     dueling: bool = setting(
         True, "A dueling head: learn the state's value and the actions' advantages apart."
     )
-    network: Literal["auto", "mlp", "cnn"] = setting(
-        "auto", "The Q-network. auto is cnn if an observation is a uint8 image or a stack of them."
+    network: str | Callable[..., nn.Module] = setting(
+        "auto",
+        "The Q-network: mlp, layer_norm, module:factory, or cnn (an MLP behind convolutions). On "
+        "uint8 images all but mlp get the convolutions. auto is cnn there, and elsewhere mlp.",
     )
     exploration_steps: Count = setting(
         10_000,

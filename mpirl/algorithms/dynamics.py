@@ -30,7 +30,7 @@ class Dynamics(SupervisedSettings, NetworkSettings):
 
     has_policy: ClassVar[bool] = False
     n_test_rollouts = 0
-    hidden: Width = 128
+    hidden: Width = setting(128, "Width of the hidden layers.")
     residual: bool = setting(
         True, "Predict the change of the state in a step, instead of the next state itself."
     )

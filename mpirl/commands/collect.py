@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.parser import Parser, number, user_path
-from mpirl.commands.policy_flags import ABOUT_RUN, Task, add_task_flags, require_fit
+from mpirl.commands.policy_flags import (
+    ABOUT_RUN,
+    Task,
+    add_consent_flag,
+    add_task_flags,
+    load_named_policy,
+    require_fit,
+)
 from mpirl.errors import STOPPED_EARLY, UsageError
 from mpirl.files import never, require_writable
 from mpirl.mpi import signals
@@ -91,6 +98,7 @@ def _parser() -> Parser:
         "--successes_only", action="store_true", help="keep only the episodes that end in success"
     )
     add_task_flags(parser)
+    add_consent_flag(parser)
     return parser
 
 
@@ -109,10 +117,8 @@ def _driver(args: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any],
         return lambda _: env.action_space.sample()
     import torch
 
-    from mpirl.policy.loading import load_policy
-
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
-    policy = load_policy(args.run)
+    policy = load_named_policy(args)
     require_fit(policy, flat, task.env)
     return policy
 

@@ -131,12 +131,12 @@ def _of_run(folder: Path) -> "Episodes":
     """Return the transitions in the buffers of a run's newest checkpoint, as a dataset."""
     from mpirl.config.files import read_config
     from mpirl.datasets.episodes import join_episodes
-    from mpirl.policy.loading import load_policy
+    from mpirl.policy.loading import StoredPolicy
     from mpirl.replay.transfer import as_episodes, restored
     from mpirl.training.checkpoints import read_newest_checkpoint
 
     params = read_config(folder)
-    policy = load_policy(folder)
+    policy = StoredPolicy(folder)
     checkpoint = read_newest_checkpoint(folder, range(params["workers"]))
     states = []
     if checkpoint is not None:

@@ -12,8 +12,10 @@ from mpirl.commands.parser import Parser, number
 from mpirl.commands.policy_flags import (
     ABOUT_RUN,
     Task,
+    add_consent_flag,
     add_run_argument,
     add_task_flags,
+    load_named_policy,
     require_fit,
 )
 
@@ -50,7 +52,6 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     from mpirl.memory import reserve_test_episodes
     from mpirl.mpi.faults import together
     from mpirl.mpi.world import get_world
-    from mpirl.policy.loading import load_policy
     from mpirl.rollout.episodes import EpisodeCap
     from mpirl.rollout.evaluation import Tester
 
@@ -59,7 +60,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     with ExitStack() as cleanup:
         with together(world):
             reserve_test_episodes(args.episodes, "episodes")
-            policy = load_policy(args.run)
+            policy = load_named_policy(args)
             task = Task.of(args)
             env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)
@@ -83,6 +84,7 @@ def _parser() -> Parser:
         help="the number of episodes to score, over all ranks; by default 100",
     )
     add_task_flags(parser)
+    add_consent_flag(parser)
     add(
         "--json",
         action="store_true",

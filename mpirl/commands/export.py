@@ -1,7 +1,12 @@
 """Write a policy as a file that runs without mpirl."""
 
 from mpirl.commands.parser import Parser, user_path
-from mpirl.commands.policy_flags import ABOUT_RUN, add_run_argument
+from mpirl.commands.policy_flags import (
+    ABOUT_RUN,
+    add_consent_flag,
+    add_run_argument,
+    load_named_policy,
+)
 from mpirl.files import always, if_made_by_mpirl
 
 _DESCRIPTION = f"""\
@@ -17,8 +22,10 @@ A policy that remembers also takes a memory, which a second file, policy.encoder
 
 
 def main(arguments: list[str]) -> int:
+    """Run `mpirl export` with these command-line arguments, and return the exit status."""
     parser = Parser("export", _DESCRIPTION)
     add_run_argument(parser)
+    add_consent_flag(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -30,9 +37,9 @@ def main(arguments: list[str]) -> int:
     import numpy as np
 
     from mpirl.exporting.formats import export
-    from mpirl.policy.loading import load_policy
 
-    policy, run = load_policy(asked.run), asked.run
+    policy = load_named_policy(asked)
+    run = asked.run
     beside = run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx")
     may_replace = always if asked.output else if_made_by_mpirl
     for path, part, difference in export(policy, asked.output or beside, may_replace):

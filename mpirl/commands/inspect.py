@@ -5,7 +5,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from mpirl.commands.local_imports import allow_local_imports
 from mpirl.commands.parser import Parser, user_path
+from mpirl.commands.policy_flags import add_consent_flag
 from mpirl.errors import UsageError
 
 Facts = dict[str, Any]
@@ -17,11 +19,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "path", type=user_path, metavar="PATH", help="the dataset file, policy file or run folder"
     )
-    path = parser.parse_args(arguments).path
+    add_consent_flag(parser)
+    args = parser.parse_args(arguments)
+    path = args.path
     if path.is_dir():
         facts = _run(path)
     elif _is_torch_file(path):
-        facts = _policy(path)
+        facts = _policy(path, allow_import=args.allow_import)
     else:
         facts = _dataset(path)
     for name, value in facts.items():
@@ -74,17 +78,27 @@ def _dataset(path: Path) -> Facts:
     return facts
 
 
-def _policy(path: Path) -> Facts:
-    from mpirl.policy.loading import load_policy
+def _policy(path: Path, *, allow_import: bool) -> Facts:
+    from mpirl.policy.actors import summarize_actor
+    from mpirl.policy.loading import StoredPolicy
+    from mpirl.policy.structure import MissingCodeError
 
-    policy = load_policy(path)
-    weights = sum(part.numel() for part in policy.actor.parameters())
-    return {
-        "policy": f"{policy.actor.kind}, layers {policy.actor.sizes}, {weights:,} weights",
-        "observations": _observations(policy.layout),
-        "actions": policy.actions,
-        "inputs": json.dumps(policy.normalizer.describe()),
-        "remembers": policy.policy_state.kind if policy.policy_state else "nothing",
+    stored = StoredPolicy(path)
+    if allow_import:
+        allow_local_imports()
+    try:
+        actor = stored.load(allow_import=allow_import).actor
+    except MissingCodeError as error:
+        facts = {"policy": summarize_actor(stored.network), "needs": error.needs}
+    else:
+        weights = sum(part.numel() for part in actor.parameters())
+        facts = {"policy": f"{summarize_actor(stored.network)}, {weights:,} weights"}
+    policy_state = stored.content.get("recall")
+    return facts | {
+        "observations": _observations(stored.layout),
+        "actions": stored.actions,
+        "inputs": json.dumps(stored.content["inputs"]),
+        "remembers": policy_state["kind"] if policy_state else "nothing",
     }
 
 

@@ -4,8 +4,10 @@ from mpirl.commands.parser import Parser, number, user_path
 from mpirl.commands.policy_flags import (
     ABOUT_RUN,
     Task,
+    add_consent_flag,
     add_run_argument,
     add_task_flags,
+    load_named_policy,
     require_fit,
 )
 from mpirl.errors import UsageError
@@ -37,9 +39,7 @@ def main(arguments: list[str]) -> int:
         check_video(args.video)
     policy = None
     if not (args.random or args.keyboard):
-        from mpirl.policy.loading import load_policy
-
-        policy = load_policy(args.run)
+        policy = load_named_policy(args)
     task = Task.of(args)
     in_terminal = not (args.video or args.keyboard or has_display())
     with make_drawing_env(task.env, task.make, prefer_text=in_terminal) as env:
@@ -93,6 +93,7 @@ def _parser() -> Parser:
         "video has one episode, or as many as a meta-RL policy takes to adapt",
     )
     add_task_flags(parser)
+    add_consent_flag(parser)
     add(
         "--fps",
         type=number(float, 1, 1000),

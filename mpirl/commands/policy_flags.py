@@ -1,11 +1,10 @@
 """The arguments that name a saved policy and the environment to run it in, as `eval` has them."""
 
 import argparse
-import os
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from mpirl.commands.local_imports import allow_local_imports
 from mpirl.commands.parser import Parser, number, user_path
 from mpirl.errors import UsageError
 
@@ -66,7 +65,7 @@ class Task:
         from mpirl.config.files import NOT_SAVED, PARAMS, has_live_normalizers, read_config
         from mpirl.config.options import check_value
 
-        sys.path.insert(0, os.getcwd())  # for module:name, as `python -m` does
+        allow_local_imports()
         kwargs = check_value("env_kwargs", asked.env_kwargs, dict[str, Any])
         params: dict[str, Any] = {}
         if asked.run is not None:
@@ -88,6 +87,24 @@ class Task:
 def add_run_argument(parser: Parser, **options: Any) -> None:
     """Add the argument RUN, which names a run folder or a policy file."""
     parser.add_argument("run", type=user_path, metavar="RUN", **options)
+
+
+def add_consent_flag(parser: Parser) -> None:
+    """Add the flag without which a policy file cannot have the user's code imported."""
+    parser.add_argument(
+        "--allow_import",
+        action="store_true",
+        help="import the code of your own network that the policy file names, which runs that code",
+    )
+
+
+def load_named_policy(args: argparse.Namespace) -> "Policy":
+    """Load the policy that the argument RUN names, with the consent that the flag gives."""
+    from mpirl.policy.loading import load_policy
+
+    if args.allow_import:
+        allow_local_imports()
+    return load_policy(args.run, allow_import=args.allow_import)
 
 
 def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:

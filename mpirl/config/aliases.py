@@ -203,7 +203,7 @@ FORMULAS: dict[tuple[str, str], Translation] = {
 
 # baselines' flags that mpirl lacks: the values that are ignored, and why others are refused.
 NOT_SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "network": (("mlp",), "the only network is mlp; set its size with --hidden and --layers"),
+    "network": (("mlp",), "this algorithm's only network is mlp, sized by --hidden and --layers"),
     "network_class": ((), "it names TensorFlow code; write an algorithm with mpirl.extend"),
     "scope": ((), "it names TensorFlow variables"),
     "max_u": ((1,), "the bounds come from the environment's action space"),

@@ -18,6 +18,7 @@ from mpirl.errors import UsageError
 from mpirl.files import replacing
 from mpirl.mpi.world import World
 from mpirl.settings import Settings
+from mpirl.settings.networks import NETWORK_SOURCES, importable_name
 
 PARAMS = "params.json"
 PARAMS_VERSION = 1
@@ -90,6 +91,9 @@ def plain(settings: Settings) -> dict[str, Any]:
         return str(value) if isinstance(value, Path) else f"{NOT_SAVED}{type(value).__name__}>"
 
     values = vars(settings) | {"env": env_name(settings.env)}
+    for name in NETWORK_SOURCES:
+        if callable(values.get(name)):
+            values[name] = importable_name(values[name]) or values[name]
     return json.loads(json.dumps(values, default=as_json, skipkeys=True))
 
 

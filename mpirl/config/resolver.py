@@ -12,6 +12,7 @@ from mpirl.config.sources import Sources, read_sources
 from mpirl.errors import UsageError
 from mpirl.settings import Settings
 from mpirl.settings.conditions import unmet_condition
+from mpirl.settings.networks import NETWORK_SOURCES
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class SettingsResolver:
                 f"{ranks} ranks are more than the run's {values['workers']} workers: "
                 "start fewer ranks, or raise --workers in a new run"
             )
-        for name in ("env_kwargs", "eval_env_kwargs"):
-            if NOT_SAVED in repr(values[name]):
+        for name in ("env_kwargs", "eval_env_kwargs", "network_kwargs", *NETWORK_SOURCES):
+            if name in values.options and NOT_SAVED in repr(values[name]):
                 raise UsageError(f"{PARAMS} could not hold all of {name}: pass it again")
         return cls(sources, values)
 

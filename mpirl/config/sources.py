@@ -20,7 +20,7 @@ from mpirl.config.variants import applicable_options, defaults_chosen_by_user
 from mpirl.datasets.files import read_header
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
-from mpirl.policy.loading import load_policy
+from mpirl.policy.loading import StoredPolicy
 from mpirl.settings import STAND_IN, Settings, default_of
 
 
@@ -178,11 +178,6 @@ def _loaded_policy(values: FinalValues) -> Overrides:
     path = values.path("load_path")
     if path is None:
         return {}
-    policy = load_policy(path)
-    _, *widths, _ = policy.actor.sizes
-    described: dict[str, Any] = {"layers": len(widths)}
-    if widths:
-        described["hidden"] = widths[0]
-    described |= policy.normalizer.describe()
+    described = StoredPolicy(path).settings()
     known = {name: value for name, value in described.items() if name in values.options}
     return check_options(known, values.aliases)

@@ -10,16 +10,25 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
+from mpirl.nets.factories import Ensemble, NetworkFactory
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.q_network import QNetwork
 from mpirl.nets.stochastic import Categorical, Gaussian, StochasticActor
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
-from mpirl.settings.networks import NetworkSettings
+from mpirl.settings.networks import (
+    LAYER_NORM,
+    MLP_NAMES,
+    NETWORK_SOURCES,
+    ArchitectureSettings,
+    NetworkSettings,
+    NetworkSource,
+)
 
 A = TypeVar("A", bound=Actor)
 
@@ -37,7 +46,9 @@ def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
 class Kit:
     """What a learner builds its networks and optimizers with.
 
-    All ranks draw the first weights from the same generator, so they start alike.
+    All ranks draw the first weights from the same generator, so they start alike. Actors and
+    critics get the network that the settings name. In its place, a learner may pass as `network` a
+    `factory(inputs, outputs)` that returns a torch module from [B, inputs] to [B, outputs].
     """
 
     def __init__(self, job: Job, *, image: tuple[int, ...] | None = None) -> None:
@@ -46,7 +57,8 @@ class Kit:
         self.action_size = job.env.actions.size
         self.rng = seeded_rng(job.settings.seed, SeedDomain.SHARED)
         self._settings = job.settings_as(NetworkSettings)
-        self._hidden = [self._settings.hidden] * self._settings.layers
+        self._hidden = self._settings.hidden_sizes
+        self._used_settings: set[str] = set()  # those of `NETWORK_SOURCES` that chose a network
 
     @cached_property
     def normalizer(self) -> Normalizer:
@@ -64,34 +76,55 @@ class Kit:
         kit.normalizer, kit.obs_size, kit.action_size = self.normalizer, obs_size, action_size
         return kit
 
-    def actor(self) -> Actor:
+    def actor(self, *, network: NetworkSource | None = None) -> Actor:
         """Make a deterministic actor, which maps observations to actions in [-1, 1]."""
         self.job.require_actions(discrete=False)
-        return self.actor_of(Actor)
+        return self.actor_of(Actor, network=network)
 
-    def gaussian_actor(self) -> GaussianActor:
+    def gaussian_actor(self, *, network: NetworkSource | None = None) -> GaussianActor:
         """Make SAC's actor: a Gaussian whose samples are squashed into [-1, 1]."""
         self.job.require_actions(discrete=False)
-        return self.actor_of(GaussianActor)
+        return self.actor_of(GaussianActor, network=network)
 
-    def stochastic_actor(self) -> StochasticActor:
+    def stochastic_actor(self, *, network: NetworkSource | None = None) -> StochasticActor:
         """Make PPO's actor: a categorical distribution, or for continuous actions a Gaussian."""
-        return self.actor_of(Categorical) if self.job.is_discrete else self.actor_of(Gaussian)
+        if self.job.is_discrete:
+            return self.actor_of(Categorical, network=network)
+        return self.actor_of(Gaussian, network=network)
 
-    def q_network(self, *, dueling: bool = False) -> QNetwork:
+    def q_network(self, *, dueling: bool = False, network: NetworkSource | None = None) -> QNetwork:
         """Make DQN's network, which gives a value for each discrete action."""
         self.job.require_actions(discrete=True)
-        return self.actor_of(QNetwork, dueling=dueling, image=self.image)
+        return self.actor_of(QNetwork, network=network, dueling=dueling, image=self.image)
 
-    def actor_of(self, kind: type[A], **options: Any) -> A:
-        """Make an actor of a given class, with the sizes that the settings ask for."""
-        sizes = [self.obs_size, *self._hidden, self.action_size]
-        return kind(sizes, self.rng, **options).to(self.device)
+    def actor_of(self, kind: type[A], *, network: NetworkSource | None = None, **options: Any) -> A:
+        """Make an actor of a given class, which is `Actor` or a subclass of it."""
+        factory = self._factory(network, "actor_network")
+        hidden = self._hidden if factory is None else []
+        actor = kind([self.obs_size, *hidden, self.action_size], self.rng, **options)
+        if factory is not None:
+            actor.use_network(self._build(factory, actor.mlp))
+        return actor.to(self.device)
 
-    def critics(self, count: int, *, of_actions: bool = True) -> Critics:
-        """Make `count` critics Q(obs, action), or without `of_actions` value functions V(obs)."""
-        inputs = self.obs_size + (self.action_size if of_actions else 0)
-        return Critics([inputs, *self._hidden], count, self.rng).to(self.device)
+    def critics(
+        self,
+        count: int,
+        *,
+        of_actions: bool = True,
+        outputs: int | None = None,
+        network: NetworkSource | None = None,
+    ) -> Critics:
+        """Make `count` critics Q(obs, action), or without `of_actions` value functions V(obs).
+
+        Their values have the shape [count, B], or with `outputs` [count, B, outputs].
+        """
+        inputs = self.obs_size + self.action_size if of_actions else self.obs_size
+        factory = self._factory(network, "critic_network")
+        hidden = self._hidden if factory is None else []
+        critics = Critics([inputs, *hidden], count, self.rng, outputs)
+        if factory is not None:
+            critics.use_network(self._build(factory, critics.mlp))
+        return critics.to(self.device)
 
     def network(self, inputs: int, outputs: int) -> MLP:
         """Make a plain MLP with the hidden layers that the settings ask for."""
@@ -115,3 +148,43 @@ class Kit:
     def mean_over_ranks(self, value: float) -> float:
         """Turn a mean over this rank's rows of a batch into that over all rows. Collective."""
         return self.job.mean_over_workers(np.array([value])).item()
+
+    def require_networks_used(self) -> None:
+        """Refuse a setting that names a network which the learner has not built."""
+        for name in NETWORK_SOURCES:
+            source = getattr(self._settings, name, None)
+            if source is not None and source not in MLP_NAMES and name not in self._used_settings:
+                raise UsageError(
+                    f"{name} has no effect, since the learner of {self._settings.alg} "
+                    "chooses that network itself"
+                )
+
+    def _factory(self, given: NetworkSource | None, setting: str) -> NetworkFactory | None:
+        """Return the factory that the learner has `given`, or else that of the named `setting`.
+
+        None stands for the built-in MLP.
+        """
+        if callable(given):
+            return NetworkFactory.unnamed(given, {})
+        settings, source, kwargs = self._settings, given or "mlp", {}
+        if given is None and isinstance(settings, ArchitectureSettings):
+            if getattr(settings, setting) is None:
+                setting = "network"
+            self._used_settings.add(setting)
+            source, kwargs = getattr(settings, setting), settings.network_kwargs
+        if source == "cnn" and self.image is None:
+            raise UsageError("network=cnn is for dqn, on observations that are one uint8 image")
+        if source in MLP_NAMES:
+            return None
+        if source == LAYER_NORM:
+            return NetworkFactory.named(source, {"hidden": self._hidden} | kwargs)
+        factory = NetworkFactory.named(source, kwargs)
+        note = f"the network {factory.name} gets network_kwargs, and not hidden and layers"
+        if note not in self.job.notes:
+            self.job.notes.append(note)
+        return factory
+
+    def _build(self, factory: NetworkFactory, replaced: MLP) -> Ensemble:
+        """Make networks with the inputs, outputs and members of an MLP, seeded from `rng`."""
+        with seeded_global_rngs(self.job, int(self.rng.integers(2**63))):
+            return factory.build(replaced.sizes[0], replaced.sizes[-1], len(replaced.flat))

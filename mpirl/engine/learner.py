@@ -18,9 +18,12 @@ from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.learner_changes import LearnerChanges
 from mpirl.engine.learner_state import Optimizer, SavesAttributes, optimizers_of
+from mpirl.engine.modes import TrainMode
+from mpirl.engine.network_checks import require_equal_buffers
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.mpi.progress import heartbeat
+from mpirl.nets.dropout import BatchRows, current_rows
 from mpirl.storage.state import Declaration, State
 
 Metrics = dict[str, Tensor]  # scalars to log, by their keys
@@ -110,7 +113,9 @@ class LearnerStage(Stage):
     ) -> None:
         super().__init__(job, budget, epoch_length)
         self.learner, self.shapers = learner, list(shapers)
-        self._changes = LearnerChanges(learner, job.device)
+        self.train_mode = TrainMode(learner)
+        with self.train_mode:  # so that checkpoints hold the modes that the learner has chosen
+            self._changes = LearnerChanges(learner, job.device)
         self._backend = job.backend
         is_captured = hasattr(vars(type(learner)).get("update"), "is_captured")
         self._update: Callable[[Any], Mapping[str, Tensor]]
@@ -126,10 +131,12 @@ class LearnerStage(Stage):
         return optimizers_of(self.learner)
 
     def rank_state(self) -> State:
-        return self._changes.records()
+        with self.train_mode:
+            return self._changes.records()
 
     def load_rank_state(self, state: State) -> None:
-        self._changes.apply(state)
+        with self.train_mode:
+            self._changes.apply(state)
 
     def check_state(self) -> None:
         self._changes.check()
@@ -148,12 +155,27 @@ class LearnerStage(Stage):
         finally:
             _metrics.reset(token)
 
+    @abstractmethod
+    def rows_of(self, batch: Any) -> BatchRows:
+        """Return which worker gave which rows of a batch."""
+
     def update(self, batch: BaseBatch) -> dict[str, float]:
         """Within `learning`, let the learner take a step, and return its metrics. Collective."""
-        self.learner.before_update(batch)
-        values = {key: _add_metric(key, value) for key, value in self._update(batch).items()}
+        token = current_rows.set(self.rows_of(batch))
+        try:
+            with self.train_mode:
+                self.learner.before_update(batch)
+                self.train_mode.notice_new_networks()
+                metrics = self._update(batch)
+        finally:
+            current_rows.reset(token)
+        values = {key: _add_metric(key, value) for key, value in metrics.items()}
         heartbeat()
         return values
+
+    def statistics(self) -> dict[str, float]:
+        require_equal_buffers(self.train_mode.modules, self.job.world)
+        return super().statistics()
 
     def write_files(self, folder: Path) -> None:
         for shaper in self.shapers:

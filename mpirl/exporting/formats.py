@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 
-from mpirl.errors import TrainingError, UsageError
+from mpirl.errors import TrainingError, UsageError, one_line
 from mpirl.exporting.parts import ExportPart, export_parts
 from mpirl.files import SIGNATURE, Replaceable, require_writable, writing
 from mpirl.logger.formats import require_extra
@@ -24,6 +24,7 @@ OPSET = 18
 TOLERANCE = 1e-4
 MAX_PARAMETERS = 400_000_000  # an ONNX file ends at 2 GB
 _CHECKED_BATCHES = (1, 5, 256)
+_REASON_LENGTH = 300  # characters of an exporter's error, which can fill pages
 Runner = Callable[[list[np.ndarray]], np.ndarray]
 
 
@@ -48,7 +49,11 @@ def export(
             target = path.with_suffix(part.suffix + path.suffix)
             require_writable(target, may_replace)
             file = files.enter_context(writing(target, may_replace))
-            data, run = convert(_traced(part), part)
+            try:
+                data, run = convert(_traced(part), part)
+            except Exception as error:  # a user's network may do what the exporters cannot follow
+                reason = one_line(error)[:_REASON_LENGTH]
+                raise UsageError(f"torch cannot export the policy's network: {reason}") from error
             difference = max(_difference(part, run, size) for size in _CHECKED_BATCHES)
             if not difference <= TOLERANCE:
                 raise TrainingError(

@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 
 from mpirl.accel.backend import current_backend
 from mpirl.accel.squash import Squash
+from mpirl.nets.factories import Ensemble
 from mpirl.nets.mlp import MLP
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -33,9 +34,17 @@ class Actor(nn.Module):
         self.sizes = list(sizes)
         self.mlp = MLP([*sizes[:-1], sizes[-1] * self.outputs_per_action], rng=rng)
 
+    def use_network(self, network: Ensemble) -> None:
+        """Put a network from a factory in the place of the MLP, whose inputs and outputs it has."""
+        self.add_module("mlp", network)
+
     def describe(self) -> dict[str, Any]:
         """Return the actor's `kind` and the arguments that rebuild it, for a policy file."""
-        return {"kind": self.kind, "sizes": self.sizes}
+        description = {"kind": self.kind, "sizes": self.sizes}
+        network = getattr(self, "mlp", None)
+        if isinstance(network, Ensemble):
+            return description | {"source": network.source}
+        return description
 
     def forward(self, obs: Tensor) -> Tensor:
         """Return the actions [B, actions] for normalized observations [B, inputs]."""
@@ -84,31 +93,48 @@ def tanh_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor,
 class Critics(nn.Module):
     """An ensemble of `count` critics with the same inputs: each is a Q(obs, action) or a V(obs).
 
-    `sizes` lists the number of inputs and the width of each hidden layer.
+    `sizes` lists the number of inputs and the width of each hidden layer. A critic gives one
+    value, or a vector of so many `outputs`, such as quantiles.
     """
 
     def __init__(
-        self, sizes: Sequence[int], count: int, rng: np.random.Generator | None = None
+        self,
+        sizes: Sequence[int],
+        count: int,
+        rng: np.random.Generator | None = None,
+        outputs: int | None = None,
     ) -> None:
         super().__init__()
-        self.mlp = MLP([*sizes, 1], members=count, rng=rng)
+        self.outputs = outputs
+        self.mlp = MLP([*sizes, outputs or 1], members=count, rng=rng)
+
+    def use_network(self, network: Ensemble) -> None:
+        """Put networks from a factory in the place of the MLP, with its inputs and outputs."""
+        self.add_module("mlp", network)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Return the values of all critics, shape [count, B]."""
-        return self.mlp(torch.cat(inputs, dim=-1)).squeeze(-1)
+        """Return the values of all critics, shape [count, B] or [count, B, outputs]."""
+        values = self.mlp(torch.cat(inputs, dim=-1))
+        return values if self.outputs else values.squeeze(-1)
 
     def first(self, *inputs: Tensor) -> Tensor:
-        """Return the values of the first critic, shape [B], without running the others."""
-        return self.mlp(torch.cat(inputs, dim=-1), members=1).view(-1)
+        """Return the first critic's values, [B] or [B, outputs], without running the others."""
+        values = self.mlp(torch.cat(inputs, dim=-1), members=1)
+        return values.squeeze(0) if self.outputs else values.view(-1)
 
 
 def target_of(network: Network) -> Network:
-    """Return a target network: a copy of `network` that takes no gradients."""
-    return copy.deepcopy(network).requires_grad_(False)
+    """Return a target network: a copy of `network` that takes no gradients, in eval mode."""
+    return copy.deepcopy(network).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
-    """Move the weights of `target` the fraction `tau` of the way to those of `online`."""
+    """Move the weights of `target` the fraction `tau` of the way to those of `online`.
+
+    Buffers, such as running statistics, are copied: they are averages already, or counts.
+    """
     for kept, learned in zip(target.parameters(), online.parameters(), strict=True):
         kept.lerp_(learned, tau)
+    for kept_buffer, buffer in zip(target.buffers(), online.buffers(), strict=True):
+        kept_buffer.copy_(buffer)

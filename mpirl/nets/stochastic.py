@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mpirl.nets.actor_critic import Actor
+from mpirl.nets.factories import Ensemble
 from mpirl.nets.q_network import one_hot_of_best
+from mpirl.settings.networks import LAYER_NORM
 
 LAST_LAYER_SCALE = 0.01  # so that a new policy is nearly the same in every state
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -26,6 +28,13 @@ class StochasticActor(Actor, ABC):
         super().__init__(sizes, rng)
         for weights in self.mlp.layers()[-1]:
             weights.detach().mul_(LAST_LAYER_SCALE)
+
+    def use_network(self, network: Ensemble) -> None:
+        super().use_network(network)
+        if network.source and network.source["factory"] == LAYER_NORM:  # a user's is left alone
+            *_, last_layer = network.modules()
+            for weights in last_layer.parameters():
+                weights.detach().mul_(LAST_LAYER_SCALE)
 
     def outputs(self, obs: Tensor) -> Tensor:
         """Return the network's outputs [B, actions]: a Gaussian's means, or the logits."""

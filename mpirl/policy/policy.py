@@ -10,12 +10,23 @@ from torch import Tensor, nn
 
 from mpirl.envs.actions import Actions
 from mpirl.envs.spaces import ObservationLayout
-from mpirl.nets.actor_critic import Actor
+from mpirl.files import Replaceable, always
 from mpirl.nets.normalizer import Normalizer
 from mpirl.nets.policy_state import PolicyState, Transition
+from mpirl.policy.actors import describe_actor, has_stock_network, probe_actions
 from mpirl.storage.file_format import FileFormat
 
-POLICY_FILE = FileFormat("mpirl policy file", version=1)
+
+class _PolicyFormat(FileFormat):
+    """The format of policy files. Version 2 adds the user's own networks to version 1."""
+
+    def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
+        """Write the lowest version that can hold the policy, so that older releases read it."""
+        version = 1 if has_stock_network(content["network"]) else 2
+        super().write(path, content | {"version": version}, may_replace)
+
+
+POLICY_FILE = _PolicyFormat("mpirl policy file", version=2, upgrades={1: lambda content: None})
 BEST_POLICY = "policy_best.pt"
 LATEST_POLICY = "policy_latest.pt"
 
@@ -32,14 +43,14 @@ class Policy:
     def __init__(
         self,
         normalizer: Normalizer,
-        actor: Actor,
+        actor: nn.Module,
         actions: Actions,
         policy_state: PolicyState | None = None,
         layout: ObservationLayout | None = None,
     ) -> None:
         """Give the environment's `layout` if the policy state adds values to the observations."""
         self.normalizer = normalizer
-        self.actor = actor
+        self.actor: Any = actor  # any module from [B, inputs] to [B, actions]
         self.actions = actions
         self.policy_state = policy_state
         self.layout = layout or normalizer.layout
@@ -77,12 +88,16 @@ class Policy:
     def act(self, obs: np.ndarray) -> np.ndarray:
         """Return actions in [-1, 1], or one-hot ones, for flat raw observations [..., size]."""
         rows = torch.from_numpy(obs.reshape(-1, obs.shape[-1])).to(self.normalizer.shift.device)
-        if self.policy_state is None:
-            inputs = self.normalizer(rows)
-        else:
-            memory = self.memory.expand(len(rows), -1)
-            inputs = self.policy_state.inputs(memory, rows, self.normalizer)
-        return self.actor(inputs).cpu().numpy().reshape(*obs.shape[:-1], -1)
+        return self.actor(self._actor_inputs(rows)).cpu().numpy().reshape(*obs.shape[:-1], -1)
+
+    @torch.no_grad()
+    def actor_input_size(self) -> int:
+        """Return how many values the actor gets for each observation."""
+        return self._actor_inputs(self._as_row(np.zeros(self.layout.size))).shape[1]
+
+    def probe_actions(self) -> Tensor:
+        """Return the actor's outputs for fixed inputs, by which it can be recognized."""
+        return probe_actions(self.actor, self.actor_input_size(), self.normalizer.shift.device)
 
     def describe(self) -> dict[str, Any]:
         """Return, as plain data, all that is needed to rebuild the policy but for its weights."""
@@ -94,7 +109,7 @@ class Policy:
             "observations": self.layout.describe(),
             "actions": self.actions.describe(),
             "inputs": self.normalizer.describe(),
-            "network": self.actor.describe(),
+            "network": describe_actor(self.actor),
             "recall": policy_state,
         }
 
@@ -102,11 +117,19 @@ class Policy:
         """Return the content of a policy file: the description, and a copy of the weights."""
         weights = self.networks.state_dict()
         copies = {name: values.cpu().clone() for name, values in weights.items()}
-        return {**self.describe(), "task": self.task, "weights": copies}
+        description = self.describe()
+        if not has_stock_network(description["network"]):
+            description["network"]["probe"] = self.probe_actions()
+        return {**description, "task": self.task, "weights": copies}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a policy file, which `mpirl.load_policy` reads."""
         POLICY_FILE.write(Path(path), self.snapshot())
+
+    def _actor_inputs(self, obs: Tensor) -> Tensor:
+        if self.policy_state is None:
+            return self.normalizer(obs)
+        return self.policy_state.inputs(self.memory.expand(len(obs), -1), obs, self.normalizer)
 
     def _as_row(self, values: Any) -> Tensor:
         row = np.array(values, dtype=np.float32).reshape(1, -1)

@@ -43,7 +43,9 @@ class GaussianNoise:
 
 def sample_policy(actor: GaussianActor, obs: Tensor, rngs: Rngs) -> np.ndarray:
     """Explore by sampling actions from the stochastic actor's own distribution."""
-    noise = torch.from_numpy(standard_normal(rngs, actor.sizes[-1])).to(obs.device)
+    # A module of the user's does not state its sizes, so its action has to show them.
+    size = actor.sizes[-1] if isinstance(actor, Actor) else actor(obs).shape[-1]
+    noise = torch.from_numpy(standard_normal(rngs, size)).to(obs.device)
     return actor.sample(obs, noise)[0].cpu().numpy()
 
 

@@ -1,19 +1,44 @@
 """The settings of the networks, and of how observations become their inputs."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Len
 
 from mpirl.settings import Condition, Layers, NonNegative, Positive, Settings, Width, setting
 
+NetworkSource = str | Callable[..., Any]  # a built-in name, module:factory, or the factory itself
+Widths = Annotated[tuple[Width, ...], Len(1, 32)]
+LAYER_NORM = "layer_norm"
+MLP_NAMES = ("mlp", "auto", "cnn")  # they differ only in whether dqn puts convolutions in front
+NETWORK_SOURCES = ("network", "actor_network", "critic_network")  # the settings that name one
+
 _NORMALIZING = Condition("normalize_observations", lambda s: s.normalize_observations)
+
+
+def importable_name(function: Any) -> str | None:
+    """Return the module:name under which a function or a class can be imported, if there is one."""
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return f"{module}:{name}" if found is function else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSettings(Settings):
     """Settings of the networks that learn by gradients."""
 
-    hidden: Width = setting(256, "Width of the hidden layers.")
-    layers: Layers = setting(2, "Number of hidden layers.")
+    hidden: Width | Widths = setting(
+        256, "Width of the hidden layers, or a list with the width of each, such as [400,300]."
+    )
+    layers: Layers = setting(
+        2,
+        "Number of hidden layers.",
+        only_with=Condition("one number for hidden", lambda s: isinstance(s.hidden, int)),
+    )
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant",
         "How the learning rates change over the budget: linear falls to 0 in a straight line, and "
@@ -30,6 +55,43 @@ class NetworkSettings(Settings):
         "Apply weight_decay as AdamW does: each step shrinks the weights by the learning rate "
         "times weight_decay, and the gradient gets no penalty.",
         only_with=Condition("weight_decay above 0", lambda s: s.weight_decay > 0),
+    )
+
+    @property
+    def hidden_sizes(self) -> list[int]:
+        """The width of each hidden layer."""
+        return [self.hidden] * self.layers if isinstance(self.hidden, int) else list(self.hidden)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchitectureSettings(NetworkSettings):
+    """Settings that choose the networks of the actor and the critics."""
+
+    network: NetworkSource = setting(
+        "mlp",
+        "The network of the actor and of each critic: mlp, layer_norm (an MLP with LayerNorm in "
+        "its hidden layers), or module:factory for your own.",
+        only_with=Condition(
+            "actor_network or critic_network unset",
+            lambda s: s.actor_network is None or s.critic_network is None,
+        ),
+    )
+    actor_network: NetworkSource | None = setting(
+        None, "The actor's network, if it is another than --network names."
+    )
+    critic_network: NetworkSource | None = setting(
+        None, "Each critic's network, if it is another than --network names."
+    )
+    network_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments for the factories of the networks, as JSON. layer_norm takes `dropout`, "
+        "a probability.",
+        only_with=Condition(
+            "a network other than mlp",
+            lambda s: any(
+                (own or s.network) not in MLP_NAMES for own in (s.actor_network, s.critic_network)
+            ),
+        ),
     )
 
 

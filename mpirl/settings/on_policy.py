@@ -6,11 +6,11 @@ from typing import Annotated
 from annotated_types import Interval
 
 from mpirl.settings import NonNegative, Positive, PositiveCount, Share, setting
-from mpirl.settings.networks import InputSettings, NetworkSettings
+from mpirl.settings.networks import ArchitectureSettings, InputSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicySettings(NetworkSettings, InputSettings):
+class OnPolicySettings(ArchitectureSettings, InputSettings):
     """How an on-policy algorithm collects a rollout, and turns its rewards into advantages."""
 
     env = "CartPole-v1"

@@ -17,7 +17,7 @@ from mpirl.settings import (
     setting,
 )
 from mpirl.settings.demonstrations import DemonstrationSettings
-from mpirl.settings.networks import InputSettings, NetworkSettings
+from mpirl.settings.networks import ArchitectureSettings, InputSettings
 from mpirl.settings.sampling import HindsightSettings, MirrorSettings, PrioritySettings
 
 
@@ -45,7 +45,7 @@ class ReplaySettings(
     HindsightSettings,
     MirrorSettings,
     RewardSettings,
-    NetworkSettings,
+    ArchitectureSettings,
     InputSettings,
 ):
     """How an off-policy algorithm fills its replay buffer, and how its critics learn from it."""

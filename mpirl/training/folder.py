@@ -179,8 +179,9 @@ class PolicyFiles(Stateful):
         if policy is not None:
             latest = policy.snapshot()
             self._write(LATEST_POLICY, latest)
-            # Only its weights: a checkpoint gives the description back with lists for tuples.
-            self._write(BEST_POLICY, latest | {"weights": self._best["weights"]})
+            # Not all of it: a checkpoint gives the spaces back with lists for tuples.
+            best = {part: self._best[part] for part in ("network", "weights")}
+            self._write(BEST_POLICY, latest | best)
 
     def _write(self, name: str, snapshot: dict[str, Any]) -> None:
         if self._is_writer:

@@ -1,14 +1,19 @@
 """A run's first state comes from its own checkpoint, from another run or from a policy file."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
+
+from torch import nn
 
 from mpirl.config.files import read_config
 from mpirl.engine.stage import Fork
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import shared, together
-from mpirl.policy.loading import load_policy
+from mpirl.policy.actors import describe_actor, has_stock_network, summarize_actor
+from mpirl.policy.loading import StoredPolicy
+from mpirl.policy.policy import Policy
 from mpirl.storage.state import State
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import changed_settings
@@ -42,10 +47,12 @@ def load_first_state(loop: Loop) -> State | None:
 def _start_from_policy(loop: Loop, path: str) -> None:
     """Give the last stage the weights of a policy file, which must fit its networks."""
     stage = loop.stages[-1]
-    policy = load_policy(path)
     assert stage.policy is not None
+    policy = _load_for_actor(StoredPolicy(path), stage.policy.actor)
     theirs = policy.describe()
     ours = stage.policy.describe()
+    if "structure" in ours["network"] and "structure" not in theirs["network"]:
+        ours["network"] = summarize_actor(ours["network"])  # all of it would fill a page
     for part in ours:
         if theirs[part] != ours[part]:
             raise UsageError(
@@ -53,6 +60,23 @@ def _start_from_policy(loop: Loop, path: str) -> None:
                 f"and the run has {ours[part]}"
             )
     stage.start_from_policy(policy)
+
+
+def _load_for_actor(stored: StoredPolicy, actor: nn.Module) -> Policy:
+    """Load a policy. If its network is the user's, a copy of the run's `actor` takes the weights.
+
+    So nothing that the file names is imported, and the copy must act as the file's actor did.
+    """
+    if has_stock_network(stored.network):
+        return stored.load()
+    try:
+        return stored.load(actor=deepcopy(actor).cpu())
+    except UsageError as error:
+        raise UsageError(
+            f"the policy in {stored.file} does not fit this run: its actor is "
+            f"{summarize_actor(stored.network)}. With its weights, the run's actor "
+            f"({summarize_actor(describe_actor(actor))}) would not act as that did"
+        ) from error
 
 
 def _fork(loop: Loop, source: Path) -> list[str]:

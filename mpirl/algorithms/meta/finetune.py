@@ -26,6 +26,7 @@ from mpirl.policy.policy import Policy
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, RunOf, setting
+from mpirl.settings.networks import ArchitectureSettings
 from mpirl.storage.state import Inherited
 
 _INHERITED_SETTINGS = (
@@ -35,7 +36,7 @@ _INHERITED_SETTINGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, "normalize_rewards")):
+class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normalize_rewards")):
     """SAC on one task, starting from a run of `pearl`, whose policy first gathers a context for
     start_steps.
     """
@@ -80,7 +81,7 @@ class ConditionedKit(Kit):
         self._meta, self._critic_weights, self._latent_size = meta, critic_weights, latent_size
         self._kit_with_z = kit.resized(kit.obs_size + latent_size, kit.action_size)
 
-    def gaussian_actor(self) -> GaussianActor:
+    def gaussian_actor(self, **_: Any) -> GaussianActor:
         actor = self._kit_with_z.actor_of(ConditionedActor, latent_size=self._latent_size)
         if actor.sizes != self._meta.actor.sizes:
             raise UsageError(
@@ -89,7 +90,7 @@ class ConditionedKit(Kit):
         actor.load_state_dict(self._meta.actor.state_dict(), strict=False)
         return actor
 
-    def critics(self, count: int, *, of_actions: bool = True) -> Critics:
+    def critics(self, count: int, **_: Any) -> Critics:
         inputs, *hidden, _ = self._meta.actor.sizes
         critics = ConditionedCritics(
             [inputs + self.action_size, *hidden],

@@ -35,6 +35,7 @@ from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
+from mpirl.settings.networks import ArchitectureSettings
 from mpirl.settings.replay import OffPolicySettings
 from mpirl.settings.sampling import PrioritySettings
 from mpirl.storage.file_format import FileFormat
@@ -46,7 +47,7 @@ _NOT_FOR_PEARL = (*NOT_FOR_TASKS, PrioritySettings, "n_step", "normalize_rewards
 
 
 @dataclass(frozen=True, kw_only=True)
-class PEARL(TaskSettings, OffPolicySettings, without=_NOT_FOR_PEARL):
+class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, ArchitectureSettings)):
     """Probabilistic embeddings for actor-critic RL: off-policy meta-RL on a family of tasks."""
 
     env = "mpirl/PointGoal-v0"
@@ -131,8 +132,9 @@ class PEARLLearner(Learner):
         row_size = kit.obs_size + kit.action_size + 1
         if settings.encode_next_obs:
             row_size += kit.obs_size
+        encoder_widths = [settings.encoder_hidden] * len(settings.hidden_sizes)
         self.belief = TaskBelief(
-            sizes=[row_size, *[settings.encoder_hidden] * settings.layers, settings.latent_size],
+            sizes=[row_size, *encoder_widths, settings.latent_size],
             with_next=settings.encode_next_obs,
             infer_after=settings.infer_after,
             episodes=settings.adaptation_episodes,

@@ -36,6 +36,7 @@ from mpirl.rollout.worker import Worker
 from mpirl.settings import NonNegative, Share, setting
 from mpirl.settings.conditions import EnvCondition
 from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
+from mpirl.settings.networks import ArchitectureSettings
 
 
 def _has_actuated_episodes(job: Job) -> bool:
@@ -51,7 +52,9 @@ _EXPLORING = EnvCondition(
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeamSettings(HER, without=(DemonstrationSettings, CloningSettings, "n_step")):
+class TeamSettings(
+    HER, without=(ArchitectureSettings, DemonstrationSettings, CloningSettings, "n_step")
+):
     """Settings of robots that train with an actuated object."""
 
     env = "FetchPush-v4"

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import BaseLearner, Metrics
 from mpirl.engine.off_policy.batch import Batch
-from mpirl.nets.actor_critic import Actor
 from mpirl.nets.policy_state import PolicyState
 from mpirl.replay.samplers import SampleContents
 
@@ -21,7 +20,8 @@ class Learner(BaseLearner):
     A subclass sets `actor` in its constructor and defines `update`. All else is optional.
     """
 
-    actor: Actor  # acts in the environment
+    # It acts in the environment: an actor from the kit, or any module from observations to actions.
+    actor: Any
     sample_contents = SampleContents()  # what its batches hold beyond one transition
 
     @abstractmethod
@@ -32,7 +32,7 @@ class Learner(BaseLearner):
         """Return Q(obs, action), shape [B], whose mean over tests is logged as `test/mean_Q`."""
         return None
 
-    def tested_actor(self) -> Actor:
+    def tested_actor(self) -> nn.Module:
         """Return the actor that is tested and saved."""
         return self.actor
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from mpirl import logger
 from mpirl.datasets.episodes import VALUES_AT_ONCE
@@ -15,6 +16,7 @@ from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
+from mpirl.engine.network_checks import check_networks
 from mpirl.engine.off_policy.batch import Batch
 from mpirl.engine.off_policy.batch_sampler import BatchSampler
 from mpirl.engine.off_policy.learner import Learner, MakeLearner
@@ -24,6 +26,7 @@ from mpirl.engine.stage import learned
 from mpirl.envs.stepping import Step
 from mpirl.errors import TrainingError, UsageError
 from mpirl.nets.actor_critic import Actor
+from mpirl.nets.dropout import BatchRows
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer, Rows
@@ -66,6 +69,8 @@ class ReplayStage(LearnerStage):
         self.policy = Policy(
             self.normalizer, learner.tested_actor(), tested.actions, policy_state, tested.layout
         )
+        kit.require_networks_used()
+        check_networks(job, self.policy, self.train_mode.modules)
 
         self.replays = ReplayFactory(job, learner.sample_contents, frames=image is not None)
         self.demo_data = self.replays.demo_data
@@ -82,6 +87,9 @@ class ReplayStage(LearnerStage):
     def declared_state(self) -> Declaration:
         declared = super().declared_state()
         return (*declared, "demo_data", "saw_demos") if self.demo_data else declared
+
+    def rows_of(self, batch: Batch) -> BatchRows:
+        return BatchRows(len(batch.obs), batch.rngs, interleaved=False)
 
     def batches(self, numbers: range, *, anneal: bool = True) -> Iterator[Batch]:
         """Yield the batches for the updates of these numbers. Collective."""
@@ -151,10 +159,11 @@ class ReplayStage(LearnerStage):
         return {} if value is None else {"mean_Q": value.mean().item()}
 
     def start_from_policy(self, policy: Policy) -> None:
+        parts = vars(self.learner).values()
+        actor_and_targets = [part for part in parts if _is_copy_of(part, self.learner.actor)]
         super().start_from_policy(policy)
-        for part in vars(self.learner).values():  # so that a target actor gets the weights too
-            if isinstance(part, Actor) and part.describe() == policy.actor.describe():
-                part.load_state_dict(policy.actor.state_dict())
+        for part in actor_and_targets:
+            part.load_state_dict(policy.actor.state_dict())
 
     def _observe_demonstrations(self) -> None:
         """Before the first update, add the demonstrations to the statistics. Collective."""
@@ -175,3 +184,14 @@ class ReplayStage(LearnerStage):
                 f"with under {_SMALL_BATCH} samples per rank, updates hardly gain from more ranks: "
                 "raise total_batch_size and lower total_updates_per_step"
             )
+
+
+def _is_copy_of(part: object, actor: nn.Module) -> bool:
+    """Tell whether a learner's attribute is its actor, or a copy of it such as a target network."""
+    if not isinstance(part, nn.Module) or type(part) is not type(actor):
+        return False
+    if isinstance(part, Actor) and isinstance(actor, Actor):
+        return part.describe() == actor.describe()
+    # A critic may be of the same plain class, so only equal weights tell a copy.
+    theirs, ours = part.state_dict(), actor.state_dict()
+    return theirs.keys() == ours.keys() and all(torch.equal(theirs[key], ours[key]) for key in ours)

@@ -4,14 +4,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpirl.engine.learner import BaseBatch, BaseLearner, Metrics
-from mpirl.nets.actor_critic import Critics
 from mpirl.nets.stochastic import StochasticActor
 from mpirl.rollout.exploration import Rngs
 
@@ -68,7 +67,7 @@ class OnPolicyLearner(BaseLearner):
     """
 
     actor: StochasticActor
-    critic: Critics  # V(obs), from which the advantages are estimated
+    critic: Any  # V(obs), for the advantages: from the kit, or any module that gives [B] or [B, 1]
     # Further keys for the log, such as baselines', and the keys whose values they repeat.
     log_aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})
     recent_episodes: ClassVar[int] = 100  # over which `train/recent_return` averages

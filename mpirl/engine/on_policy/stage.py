@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpirl import logger
 from mpirl.accel.backend import computing_with
@@ -17,14 +17,19 @@ from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
+from mpirl.engine.network_checks import check_networks
 from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
 from mpirl.engine.on_policy.store import RolloutStore, advantages
 from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
 from mpirl.engine.stage import learned
 from mpirl.engine.workers import make_workers
+from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
+from mpirl.nets.actor_critic import Critics
+from mpirl.nets.dropout import BatchRows
 from mpirl.nets.normalizer import RunningMoments
+from mpirl.nets.stochastic import StochasticActor
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import Rows
 from mpirl.rollout.collector import collect
@@ -32,6 +37,25 @@ from mpirl.rollout.worker import Worker
 from mpirl.settings.on_policy import OnPolicySettings
 
 REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
+
+
+def _prepare_actor(actor: object, job: Job) -> None:
+    """Require an actor that is a distribution, and keep it in eval mode for good.
+
+    An update compares probabilities with those at the time of acting. In train mode, dropout or
+    batch statistics would make them differ before any weight has changed.
+    """
+    if not isinstance(actor, StochasticActor):
+        raise UsageError(
+            "the actor of an on-policy learner must give a distribution: "
+            "pass your module to kit.stochastic_actor(network=factory)"
+        )
+    actor.eval()
+    if any(isinstance(module, nn.Dropout | nn.BatchNorm1d) for module in actor.modules()):
+        job.notes.append(
+            "the actor stays in eval mode, without dropout or batch statistics, "
+            "since they would spoil the probability ratio"
+        )
 
 
 class OnPolicyStage(LearnerStage):
@@ -66,13 +90,17 @@ class OnPolicyStage(LearnerStage):
         kit = Kit(job)
         with seeded_global_rngs(job):
             learner = make_learner(settings, kit)
+        _prepare_actor(learner.actor, job)
         super().__init__(job, budget, epoch_length, learner, shapers)
         # A whole rollout passes through each network at once, for the advantages.
         reserve_batches(job, nsteps, self.learner.actor, "--nsteps")
         self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
         self.policy = Policy(self.normalizer, self.learner.actor, job.env.actions)
+        kit.require_networks_used()
+        check_networks(job, self.policy, self.train_mode.modules)
         self.log_aliases = self.learner.log_aliases
         self.workers = make_workers(job, lambda _: RolloutStore(), shapers=shapers)
+        self._rngs = [worker.rng for worker in self.workers]
         self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
         self.minibatch_updates = 0
         self._actor_outputs = GraphCapture(self._compute_actor_outputs)
@@ -99,6 +127,9 @@ class OnPolicyStage(LearnerStage):
         if len(self.recent):
             values["train/recent_return"], values["train/recent_length"] = self.recent.mean(axis=0)
         return values
+
+    def rows_of(self, batch: RolloutBatch) -> BatchRows:
+        return BatchRows(len(batch.obs), self._rngs, interleaved=True)
 
     def _take_update(self, batch: RolloutBatch) -> dict[str, float]:
         self.minibatch_updates += 1
@@ -159,8 +190,9 @@ class OnPolicyStage(LearnerStage):
         by_worker = len(rollouts), -1
         obs, action, next_obs = job.columns(rollouts, "obs", "action", "next_obs")
         obs = self.normalizer(obs)
-        value = critic.first(obs).view(by_worker).cpu().numpy()
-        next_value = critic.first(self.normalizer(next_obs)).view(by_worker).cpu().numpy()
+        value_of = critic.first if isinstance(critic, Critics) else critic
+        value = value_of(obs).reshape(len(obs)).view(by_worker).cpu().numpy()
+        next_value = value_of(self.normalizer(next_obs)).reshape(value.shape).cpu().numpy()
         each = zip(rollouts, value, next_value, strict=True)
         advantage = np.stack([advantages(*parts, settings.gamma, settings.lam) for parts in each])
         target = advantage + value
@@ -178,7 +210,7 @@ class OnPolicyStage(LearnerStage):
             "advantage": job.tensor(standardized.astype(np.float32)),
             "target": job.tensor(target),
         }
-        return Rollout(columns, [worker.rng for worker in self.workers])
+        return Rollout(columns, self._rngs)
 
     def _gather_episodes(self) -> None:
         """Add the episodes that ended in this rollout, on any rank, to `recent`. Collective."""

@@ -1,0 +1,71 @@
+"""Dropout whose masks come from the workers' generators, and so do not depend on the ranks."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpirl.accel.capture import record_call
+
+
+class BatchRows(NamedTuple):
+    """Which worker gave which rows of a batch. Each gave equally many."""
+
+    total: int  # the number of rows
+    rngs: Sequence[np.random.Generator]  # of the workers
+    interleaved: bool  # whether the workers take turns row by row, or each gave one block
+
+
+# A stage sets it for the time of each update.
+current_rows: ContextVar[BatchRows | None] = ContextVar("rows of the batch", default=None)
+
+
+class WorkerDropout(nn.Dropout):
+    """An `nn.Dropout` that draws the mask of each row from the generator of the row's worker."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return input
+        rows = current_rows.get()
+        if rows is None:
+            return super().forward(input)
+        mask = torch.empty(input.shape, dtype=torch.float32)
+        record_call(_fill_mask, mask, self.p, rows)
+        return input * mask.to(input)
+
+
+def _fill_mask(mask: Tensor, p: float, rows: BatchRows) -> None:
+    """Fill `mask` with 0 at the probability `p`, and elsewhere with 1 / (1 - p)."""
+    scale = np.float32(1 / (1 - p) if p < 1 else 0)
+    # Drawing takes most of the time, so each raw draw of 64 bits decides on several values.
+    # 16 bits for each are within 1% of any p from 0.001 on.
+    dtype = np.dtype(np.uint16 if p >= 0.001 else np.uint32)
+    levels = 256**dtype.itemsize
+    threshold = min(round(p * levels), levels - 1)
+    for rng, part in zip(rows.rngs, _split_by_worker(mask.numpy(), rows), strict=True):
+        raw = rng.bit_generator.random_raw(math.ceil(part.size * dtype.itemsize / 8))
+        draws = np.asarray(raw).view(dtype)[: part.size].reshape(part.shape)
+        np.multiply(draws >= threshold, scale, out=part)
+
+
+def _split_by_worker(array: np.ndarray, rows: BatchRows) -> list[np.ndarray]:
+    """Return a view of each worker's part, along the first axis that can hold the batch's rows."""
+    workers = len(rows.rngs)
+    for axis, length in enumerate(array.shape):
+        if length % rows.total == 0:
+            by_row = array.swapaxes(0, axis)
+            if rows.interleaved:
+                return [by_row[worker::workers] for worker in range(workers)]
+            return np.split(by_row, workers)
+    return np.array_split(array.reshape(-1), workers)
+
+
+def draw_dropout_by_worker(modules: Iterable[nn.Module]) -> None:
+    """Turn each plain `nn.Dropout` among `modules` into a `WorkerDropout`, in place."""
+    for module in modules:
+        if type(module) is nn.Dropout:
+            module.__class__ = WorkerDropout

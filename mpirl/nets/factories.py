@@ -1,0 +1,159 @@
+"""Networks that a factory builds of torch's modules: the user's own, and the built-in `layer_norm`.
+
+A factory is called as `factory(inputs, outputs, **kwargs)`. It returns a module that maps
+[B, inputs] to [B, outputs].
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpirl.errors import UsageError, one_line
+from mpirl.nets.dropout import draw_dropout_by_worker
+from mpirl.nets.mlp import reserve_weights
+from mpirl.nets.probing import describe_output, probe_inputs, probing
+from mpirl.settings.networks import LAYER_NORM, NetworkSource, importable_name
+
+
+def layer_norm(
+    inputs: int, outputs: int, hidden: Sequence[int], dropout: float = 0.0
+) -> nn.Sequential:
+    """Make an MLP whose hidden layers are each linear, dropout if any, LayerNorm and ReLU."""
+    sizes = [inputs, *hidden, outputs]
+    reserve_weights(sum(fan_in * width for fan_in, width in pairwise(sizes)), trained=False)
+    layers: list[nn.Module] = []
+    for fan_in, width in pairwise(sizes[:-1]):
+        layers.append(nn.Linear(fan_in, width))
+        if dropout:
+            layers.append(nn.Dropout(dropout))
+        layers += [nn.LayerNorm(width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], outputs))
+
+
+class Ensemble(nn.Module):
+    """Independent torch modules with the same inputs, which stand in for the built-in `MLP`.
+
+    `source` holds the name and the arguments of their factory, if a policy file may name it.
+    """
+
+    def __init__(
+        self, members: Sequence[nn.Module], inputs: int, outputs: int, source: dict[str, Any] | None
+    ) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.sizes = (inputs, outputs)
+        self.source = source
+
+    def forward(self, x: Tensor, members: int | None = None) -> Tensor:
+        """Map [B, inputs] to [members, B, outputs]. With `members`, only the first so many run."""
+        return torch.stack([member(x) for member in islice(self.members, members)])
+
+
+@dataclass(frozen=True)
+class NetworkFactory:
+    """A function that makes networks, with its keyword arguments."""
+
+    name: str
+    function: Callable[..., Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_named_in_files: bool = False  # if not, a policy file holds the structure of what it made
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or isinstance(self.function, nn.Module):
+            raise UsageError(
+                f"the network {self.name} must be a function or a class that makes a module"
+            )
+
+    @classmethod
+    def named(cls, source: NetworkSource, kwargs: Mapping[str, Any]) -> "NetworkFactory":
+        """Return the factory that a setting or a policy file names, importing it if need be."""
+        if callable(source):
+            name = importable_name(source)
+            return cls.named(name, kwargs) if name else cls.unnamed(source, kwargs)
+        # The name __main__ means another module in each program.
+        is_named_in_files = not source.startswith("__main__:") and _is_json(kwargs)
+        return cls(source, _find_function(source), kwargs, is_named_in_files)
+
+    @classmethod
+    def unnamed(cls, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> "NetworkFactory":
+        """Return the factory of a function that no policy file will name."""
+        inner = getattr(function, "func", function)  # sees through functools.partial
+        return cls(getattr(inner, "__name__", type(inner).__name__), function, kwargs)
+
+    def build(self, inputs: int, outputs: int, members: int = 1) -> Ensemble:
+        """Make an ensemble of networks, which draw their weights from the global generators."""
+        networks = [self._make_one(inputs, outputs) for _ in range(members)]
+        if len(set(networks)) < members:
+            raise UsageError(f"the network {self.name} must make a new module in each call")
+        source = {"factory": self.name, "kwargs": dict(self.kwargs)}
+        ensemble = Ensemble(networks, inputs, outputs, source if self.is_named_in_files else None)
+        draw_dropout_by_worker(ensemble.modules())
+        return ensemble
+
+    def _make_one(self, inputs: int, outputs: int) -> nn.Module:
+        try:
+            network = self.function(inputs, outputs, **self.kwargs)
+        except UsageError:
+            raise
+        except Exception as error:
+            keywords = "".join(f", {name}={value!r}" for name, value in self.kwargs.items())
+            raise UsageError(
+                f"the network {self.name}({inputs}, {outputs}{keywords}) failed: {one_line(error)}"
+            ) from error
+        if not isinstance(network, nn.Module):
+            raise UsageError(
+                f"the network {self.name} returned a {type(network).__name__}, "
+                "and not a torch.nn.Module"
+            )
+        require_outputs(network, inputs, outputs, f"the network {self.name}")
+        if not any(weights.requires_grad for weights in network.parameters()):
+            raise UsageError(
+                f"the network {self.name} has no weights to train: "
+                "keep its layers as attributes, or in an nn.ModuleList"
+            )
+        return network
+
+
+def require_outputs(
+    network: nn.Module, inputs: int, outputs: int, called: str, device: torch.device | str = "cpu"
+) -> None:
+    """Refuse a network unless it maps [B, inputs] to float32 [B, outputs]. `called` names it."""
+    for rows in (3, 1):  # a single row shows a `squeeze` that drops the batch's axis
+        try:
+            with probing(network):
+                output = network(probe_inputs(rows, inputs, device))
+        except Exception as error:
+            raise UsageError(
+                f"{called} failed on inputs of shape {[rows, inputs]}: {one_line(error)}"
+            ) from error
+        found, expected = describe_output(output), f"float32 {[rows, outputs]}"
+        if found != expected:
+            raise UsageError(
+                f"{called} must map inputs of shape {[rows, inputs]} to {expected}, "
+                f"but it gives {found}"
+            )
+
+
+def _find_function(name: str) -> Callable[..., Any]:
+    if name == LAYER_NORM:
+        return layer_norm
+    if ":" not in name:
+        raise UsageError(f"unknown network {name}; use mlp, {LAYER_NORM} or module:factory")
+    try:
+        return resolve_name(name)
+    except Exception as error:
+        raise UsageError(f"cannot load the network {name}: {one_line(error)}") from error
+
+
+def _is_json(value: Any) -> bool:
+    """Tell whether a value comes back unchanged from JSON, as it must from params.json."""
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False
