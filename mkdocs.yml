@@ -22,6 +22,9 @@ nav:
       - resuming.md
       - clusters.md
       - sweeps.md
+  - Extend:
+      - change-an-algorithm.md
+      - networks.md
   - Use the result:
       - plots.md
       - policies.md

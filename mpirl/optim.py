@@ -16,8 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mpirl import logger
 from mpirl.accel import native
 from mpirl.accel.backend import current_backend
-from mpirl.accel.capture import record_call
 from mpirl.accel.mlp_pass import gradients_into
+from mpirl.accel.recording import record_call
 from mpirl.errors import TrainingError
 from mpirl.mpi import check_synced
 from mpirl.mpi.world import as_world

@@ -125,3 +125,28 @@ def test_every_public_name_exists_and_is_documented(module):
     for name in package.__all__:
         assert hasattr(package, name)
         assert re.search(rf"`[^`\n]*\b{name}\b", documented), name
+
+
+def edited(source, diff):
+    """Apply a diff of the guide, whose unchanged and removed lines must stand once in `source`."""
+    lines = diff.splitlines(keepends=True)
+    old, new = ("".join(line[1:] for line in lines if line[0] != skip) for skip in "+-")
+    assert source.count(old) == 1, old
+    return source.replace(old, new)
+
+
+@pytest.mark.slow
+def test_the_guide_to_changing_an_algorithm_goes_as_it_says(shell, tmp_path):
+    page, file = "docs/change-an-algorithm.md", tmp_path / "my_sac.py"
+    copy, *commands = "".join(blocks(page, "sh")).splitlines()
+    shell(copy)
+    for diff in blocks(page, "diff"):
+        file.write_text(edited(file.read_text(), diff))
+    # About a tenth of each budget, and two seeds.
+    brief = (re.sub(r"timesteps=(\d)000", r"timesteps=\g<1>33", command) for command in commands)
+    said = [shell(command.replace("--seeds=3", "--seeds=2")) for command in brief]
+    assert "preset pendulum of sac" in said[0] and "resumed from" in said[1]
+    assert "action_size" in said[1] and "gradnorm/actor" in said[1]
+    assert "without graph capture" not in (tmp_path / "runs/mine/log.txt").read_text()
+    assert [*tmp_path.glob("runs/mine/*.onnx")]
+    assert "my_sac" in said[-1] and "alg=sac" in said[-1]

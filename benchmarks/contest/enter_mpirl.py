@@ -41,6 +41,7 @@ class Entry:
 
 if __name__ == "__main__":
     pace = {"total_epoch_steps": BLOCK, "n_test_rollouts": 0}
-    pace |= {} if TASK["alg"] == "ppo" else {"total_start_steps": BLOCK}
+    if not TASK.pop("on_policy", TASK["alg"] == "ppo"):
+        pace["total_start_steps"] = BLOCK
     pace |= {"checkpoint_seconds": 0, "stall_seconds": 0, "log_path": f"{FOLDER}/run"}
     mpirl.train(callback=Entry().end_epoch, **pace, **{"preset": "plain", **TASK})

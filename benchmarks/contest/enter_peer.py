@@ -4,9 +4,23 @@ import contextlib
 import io
 from importlib import import_module
 
+import layer_norm_critic
 import torch
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.sac.policies import SACPolicy
 from turns import BLOCK, TASK, Turns
+
+
+class LayerNormCritics(SACPolicy):
+    """Stable-Baselines3's policy for SAC, with the critics of `layer_norm_critic.py`."""
+
+    def make_critic(self, features_extractor=None):
+        critic = super().make_critic(features_extractor)
+        for number, stock in enumerate(critic.q_networks):
+            network = layer_norm_critic.make(stock[0].in_features, 1, TASK["hidden"])
+            critic.q_networks[number] = network
+            critic.add_module(f"qf{number}", network)
+        return critic
 
 
 def on_policy(library):
@@ -18,9 +32,15 @@ def on_policy(library):
 
 def off_policy(library):
     hindsight = TASK["alg"] == "her"
+    networks = {"net_arch": [TASK.get("hidden", 256)] * (3 if hindsight else 2)}
+    # SBX lists this policy for TD3 only, though its DDPG takes the same.
+    policy = library.TD3.policy_aliases["MultiInputPolicy"] if hindsight else "MlpPolicy"
+    if TASK.get("layer_norm") and library.__name__ == "sbx":
+        networks["layer_norm"] = True  # of its critics
+    elif TASK.get("layer_norm"):
+        policy = LayerNormCritics
     return getattr(library, "DDPG" if hindsight else TASK["alg"].upper())(
-        # SBX lists this policy for TD3 only, though its DDPG takes the same.
-        library.TD3.policy_aliases["MultiInputPolicy"] if hindsight else "MlpPolicy",
+        policy,
         TASK["env"],
         learning_rate=1e-3,
         learning_starts=BLOCK,
@@ -28,7 +48,7 @@ def off_policy(library):
         train_freq=50,
         gradient_steps=50,
         replay_buffer_class=HerReplayBuffer if hindsight else None,
-        policy_kwargs={"net_arch": [256] * (3 if hindsight else 2)},
+        policy_kwargs=networks,
         device="cpu",
         seed=0,
     )

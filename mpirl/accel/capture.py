@@ -1,134 +1,167 @@
 """Graph capture: records what a function does to tensors, and replays it without torch's overhead.
 
 Between the kernels, an update is some fifty tiny operations, whose time goes to dispatching and to
-autograd. Capture runs the update once, backward passes included, and keeps every tensor. A replay
-is a plain list of calls that overwrite those tensors, as a CUDA graph is on a GPU.
+autograd. Capture runs the update as it is written, backward passes included, and keeps every
+tensor. A replay is a plain list of calls that overwrite those tensors, as a CUDA graph is on a GPU.
+
+A replay gives the same bits as the function, and skips its Python. Three things make that safe:
+
+1. While recording, it watches for what a replay would miss: reads of tensors' values
+   (`operations.py`), calls with effects (`calls.py`), and changes to Python's state
+   (`python_state.py`). Then the function runs eagerly from there on.
+2. Before each replay, it checks that no Python value which the function can reach has changed.
+3. It records again at calls 2, 4, 8, ... and on request, and compares operations and constants.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextvars import ContextVar
-from dataclasses import is_dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpirl.accel.backend import current_backend
-from mpirl.accel.numpy_ops import ReplayStep, step_for
+from mpirl.accel.calls import CallWatcher
+from mpirl.accel.graph import CapturedGraph, input_tensors, with_copied_tensors
+from mpirl.accel.python_state import PythonState
+from mpirl.errors import TrainingError
 
 T = TypeVar("T")
-aten = torch.ops.aten
 
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.new_empty}
-_MOST_GRAPHS = 16
-_recording: ContextVar["CapturedGraph[Any] | None"] = ContextVar("recording", default=None)
-
-
-def record_call(action: Callable[..., object], *arguments: Any) -> None:
-    """Call `action` now, and again in each replay. It is for work that torch cannot see."""
-    graph, token = _recording.get(), _recording.set(None)
-    try:
-        action(*arguments)
-    finally:
-        _recording.reset(token)
-    if graph is not None:
-        graph.steps.append(partial(action, *arguments) if arguments else action)
+# The first call may differ from all later ones, as when it creates a gradient's memory.
+_MOST_FIRST_RECORDINGS = 3
+# Recording costs about as much as this many replays save.
+_REPLAYS_TO_PAY_OFF = 20
+_FREE_RESTARTS = 3
 
 
-def branch_on(question: Callable[[Any], T], argument: Any) -> T:
-    """Return `question(argument)`, and replay the graph only for arguments with the same answer."""
-    if graph := _recording.get():
-        graph.conditions.append((question, question(graph.argument)))
-    return question(argument)
+@dataclass
+class _Branch(Generic[T]):
+    """One form that the function takes, such as TD3's update with or without the actor."""
 
-
-class _Recorder(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch spends seconds importing its compiler
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _recording.get() is None or op.is_view or op.overloadpacket in _ALLOCATIONS:
-            return op(*args, **kwargs)
-        if op._schema.is_mutable:
-            record_call(partial(op, *args, **kwargs))
-            return args[0]
-        result = op(*args, **kwargs)
-        if not isinstance(result, Tensor):
-            raise TypeError(f"a captured graph cannot repeat {op}, whose result is not one tensor")
-        # The step overwrites torch's result, so that the first run rounds as the replays will.
-        record_call(step_for(op, result, args, kwargs))
-        return result
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        return [*value.values()]
-    if hasattr(value, "facts"):
-        return [t for part in vars(value).values() for t in _tensors_in(part)]
-    return []
-
-
-def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return next(tensors)
-    if isinstance(value, Mapping):
-        return {key: next(tensors) for key in value}
-    if hasattr(value, "facts") and is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{k: _with_tensors(v, tensors) for k, v in vars(value).items()})
-    return value
-
-
-class CapturedGraph(Generic[T]):
-    """One recorded call of a function. What it does in Python alone happens only this once."""
-
-    def __init__(self, function: Callable[[Any], T], argument: Any) -> None:
-        copies = [t.clone(memory_format=torch.contiguous_format) for t in _tensors_in(argument)]
-        self._inputs = [copy.numpy() for copy in copies]
-        self.argument = _with_tensors(argument, iter(copies))
-        self.steps: list[ReplayStep] = []
-        self.conditions: list[tuple[Callable[[Any], Hashable], Any]] = []
-        token = _recording.set(self)
-        try:
-            with _Recorder():
-                self.result = function(self.argument)
-        finally:
-            _recording.reset(token)
-
-    def fits(self, argument: Any, inputs: list[Tensor]) -> bool:
-        """Tell whether a call with this argument would run the recorded operations."""
-        same_shape = inputs[0].shape == self._inputs[0].shape
-        return same_shape and all(ask(argument) == answer for ask, answer in self.conditions)
-
-    def replay(self, inputs: list[Tensor]) -> None:
-        """Overwrite the tensors of `result` with those for other inputs of the same shapes."""
-        for place, tensor in zip(self._inputs, inputs, strict=True):
-            place[...] = tensor.numpy()
-        with torch.no_grad():
-            for step in self.steps:
-                step()
+    graph: CapturedGraph[T]  # its latest recording
+    calls: int = 1
+    is_confirmed: bool = (
+        False  # two recordings were equal, and the second changed nothing in Python
+    )
+    was_replayed: bool = False
+    next_check: int = 2  # the number of the call that is to be recorded again
 
 
 class GraphCapture(Generic[T]):
-    """Calls a function of one tensor, or of one batch, through a captured graph where it can."""
+    """Calls a function of one tensor, or of one batch, through captured graphs where it can."""
 
-    def __init__(self, function: Callable[[Any], T]) -> None:
-        self._function = function
-        self._graphs: list[CapturedGraph[T]] = []
+    def __init__(
+        self, function: Callable[[Any], T], *, enabled: bool = True, watch_each_call: bool = True
+    ) -> None:
+        """Without `watch_each_call`, call `check_again` after any code that may affect it."""
+        self._function, self._enabled, self._watch_each_call = function, enabled, watch_each_call
+        self.obstacle: str | None = None  # why the function runs eagerly: where, what, and a cure
+        self._watcher = CallWatcher()
+        self._state: PythonState | None = None
+        self._branches: list[_Branch[T]] = []
+        self.replays = self._restarts = 0
 
     def __call__(self, argument: Any) -> T:
         """Return the function's result, whose tensors the next call may overwrite."""
-        if current_backend().isa is None or not current_backend().capture:
+        backend = current_backend()
+        if backend.isa is None:
             return self._function(argument)
-        inputs = _tensors_in(argument)
-        for graph in self._graphs:
-            if graph.fits(argument, inputs):
-                graph.replay(inputs)
-                return graph.result
-        self._graphs = [CapturedGraph(self._function, argument), *self._graphs][:_MOST_GRAPHS]
-        return self._graphs[0].result
+        if self._watch_each_call:
+            self._forget_outdated_graphs()
+        if not (self._enabled and backend.capture):
+            # Copied as for a graph, since the layout of memory affects the rounding of sums.
+            return self._function(with_copied_tensors(argument))
+        inputs = input_tensors(argument)
+        branch = self._branch_for(argument, inputs)
+        if branch is not None:
+            branch.calls += 1
+            if branch.is_confirmed and branch.calls < branch.next_check:
+                branch.was_replayed = True
+                self.replays += 1
+                return branch.graph.replay(inputs)
+        return self._record(argument, branch)
+
+    def check_again(self) -> None:
+        """Have the next call of each form recorded, and compared with its graph."""
+        self._forget_outdated_graphs()
+        for branch in self._branches:
+            branch.next_check = 0
+
+    def give_up(self, obstacle: str) -> None:
+        """Run the function eagerly from now on."""
+        self.obstacle, self._enabled = self.obstacle or obstacle, False
+        self._branches, self._state = [], None
+
+    def _branch_for(self, argument: Any, inputs: list[Tensor]) -> _Branch[T] | None:
+        for branch in self._branches:
+            if branch.graph.fits(argument, inputs):
+                return branch
+        return None
+
+    def _forget_outdated_graphs(self) -> None:
+        """Start again if a Python value that the graphs may hold as a constant has changed."""
+        name = self._state and self._state.changed_value()
+        if not name:
+            return
+        self._branches, self._state = [], None
+        self._restarts += 1
+        if self._restarts > _FREE_RESTARTS + self.replays // _REPLAYS_TO_PAY_OFF:
+            self.give_up(
+                f"{self._watcher.line_that_uses(name)} reads {name}, which changes between "
+                "updates; keep it in a tensor, and change that in place, as with fill_"
+            )
+
+    def _record(self, argument: Any, branch: _Branch[T] | None) -> T:
+        watcher = self._watcher
+        functions_before = watcher.functions_seen
+        self._state = before = self._snapshot()
+        graph = CapturedGraph(self._function, argument, watcher)
+        # The first call may set things up for good. If it does so each time, the next shows it.
+        effect = self._effect_on(before) if functions_before else None
+        if obstacle := graph.recording.obstacle or effect:
+            self._abandon(obstacle, branch)
+            return graph.result
+        # New code has new names, of which the snapshot knew nothing.
+        was_fully_watched = watcher.functions_seen == functions_before
+        if not was_fully_watched:
+            self._state = self._snapshot()
+        if branch is None:
+            self._branches.append(_Branch(graph))
+            return graph.result
+        line = branch.graph.first_difference(graph)
+        if line and (branch.is_confirmed or branch.calls >= _MOST_FIRST_RECORDINGS):
+            self._abandon(f"{line} computes something else from one update to the next", branch)
+        elif line or not branch.is_confirmed:
+            branch.graph, branch.is_confirmed = graph, was_fully_watched and not line
+        branch.next_check = 1 << branch.calls.bit_length()  # the next power of 2
+        return graph.result
+
+    def _snapshot(self) -> PythonState:
+        watcher = self._watcher
+        return PythonState(self._function, watcher.authors_code.values(), watcher.names)
+
+    def _effect_on(self, before: PythonState) -> str | None:
+        """Return what the call has done to Python's state, with the line and the cure."""
+        line_that_uses = self._watcher.line_that_uses
+        if name := before.changed_value():
+            return (
+                f"{line_that_uses(name)} changes {name}; do that in before_update, or change a "
+                "tensor in place, as with copy_"
+            )
+        if name := before.used_generator():
+            return (
+                f"{line_that_uses(name)} draws from a generator of numpy's or Python's; "
+                "use batch.noise() or torch's random functions"
+            )
+        if name := before.unwatchable:
+            return f"{line_that_uses(name)} uses the iterator {name}; do that in before_update"
+        return None
+
+    def _abandon(self, obstacle: str, branch: _Branch[T] | None) -> None:
+        """Run eagerly from now on. If replays may have missed the obstacle, end the run."""
+        if branch is not None and branch.was_replayed:
+            raise TrainingError(
+                f"{obstacle}. Earlier updates were replayed from a captured graph and may have "
+                "missed that, so start the run again without @captured, or with --capture=false"
+            )
+        self.give_up(obstacle)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpirl.accel import native
-from mpirl.accel.capture import record_call
+from mpirl.accel.recording import record_call
 from mpirl.errors import UsageError
 
 # By a parameter's id: where its gradient belongs, or None once that place is taken.

@@ -1,4 +1,8 @@
-"""Torch's small operations as numpy calls, which cost less and write into a given result."""
+"""Torch's small operations as numpy calls, which cost less and write into a given result.
+
+Only operations that round once, or not at all, are here. numpy gives the same bits for those as
+torch does, which does not hold for sums, `exp` or `tanh`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,86 +20,86 @@ def _ufunc(function: np.ufunc) -> Callable[..., ReplayStep]:
     return lambda out, *operands: partial(function, *operands, out=out)
 
 
-def _scaled(function: np.ufunc) -> Callable[..., ReplayStep]:
-    def make(out: np.ndarray, a: Any, b: Any, alpha: float = 1) -> ReplayStep:
-        if alpha == 1:
-            return partial(function, a, b, out)
-        return lambda: function(a, np.multiply(b, alpha, out), out)
-
-    return make
+def _unscaled(function: np.ufunc) -> Callable[..., ReplayStep | None]:
+    """torch fuses a factor `alpha` into the addition, and so rounds otherwise than numpy."""
+    return lambda out, a, b, alpha=1: partial(function, a, b, out) if alpha == 1 else None
 
 
 def _reduction(function: np.ufunc) -> Callable[..., ReplayStep]:
     def make(out: np.ndarray, a: np.ndarray, dims: Any = (), keepdim: bool = False) -> ReplayStep:
-        return partial(function.reduce, a, tuple(dims or ()) or None, out=out, keepdims=keepdim)
+        axes = tuple(map(int, dims)) or None
+        return partial(function.reduce, a, axes, out=out, keepdims=bool(keepdim))
 
     return make
 
 
-def _mean(out: np.ndarray, a: np.ndarray) -> ReplayStep:
-    return lambda: out.fill(np.add.reduce(a, None) / a.size)
-
-
-def _power(out: np.ndarray, a: np.ndarray, exponent: float) -> ReplayStep:
-    special = {1.0: np.positive, 2.0: np.square}.get(exponent)
-    return partial(special, a, out) if special else partial(np.power, a, exponent, out)
+def _power(out: np.ndarray, a: np.ndarray, exponent: float) -> ReplayStep | None:
+    function = {1.0: np.positive, 2.0: np.square}.get(float(exponent))
+    return None if function is None else partial(function, a, out)
 
 
 def _clamp(out: np.ndarray, a: np.ndarray, low: Any = None, high: Any = None) -> ReplayStep:
-    low, high = -np.inf if low is None else low, np.inf if high is None else high
+    if low is None:
+        return partial(np.minimum, a, high, out=out)
+    if high is None:
+        return partial(np.maximum, a, low, out=out)
     return lambda: np.minimum(np.maximum(a, low, out=out), high, out=out)
 
 
-def _masked_fill(out: np.ndarray, a: np.ndarray, mask: np.ndarray, value: float) -> ReplayStep:
-    return lambda: np.copyto(out, np.where(mask, value, a))
+def _where(out: np.ndarray, mask: np.ndarray, a: Any, b: Any) -> ReplayStep:
+    return lambda: np.copyto(out, np.where(mask, a, b))
 
 
-def _tanh_backward(out: np.ndarray, d_y: np.ndarray, y: np.ndarray) -> ReplayStep:
-    return lambda: np.multiply(d_y, 1 - y * y, out)
+def _concatenate(out: np.ndarray, arrays: list[np.ndarray], dim: Any = 0) -> ReplayStep:
+    return partial(np.concatenate, arrays, int(dim), out)
 
 
-_MAKERS: dict[Any, Callable[..., ReplayStep]] = {
-    aten.add: _scaled(np.add),
-    aten.sub: _scaled(np.subtract),
+_MAKERS: dict[Any, Callable[..., ReplayStep | None]] = {
+    aten.add: _unscaled(np.add),
+    aten.sub: _unscaled(np.subtract),
     aten.mul: _ufunc(np.multiply),
     aten.div.Tensor: _ufunc(np.divide),
     aten.div.Scalar: _ufunc(np.divide),
     aten.neg: _ufunc(np.negative),
-    aten.exp: _ufunc(np.exp),
-    aten.tanh: _ufunc(np.tanh),
     aten.abs: _ufunc(np.abs),
-    aten.sgn: _ufunc(np.sign),
+    aten.pow.Tensor_Scalar: _power,
     aten.gt: _ufunc(np.greater),
     aten.ge: _ufunc(np.greater_equal),
     aten.lt: _ufunc(np.less),
     aten.le: _ufunc(np.less_equal),
-    aten.amax: _reduction(np.maximum),
+    aten.eq: _ufunc(np.equal),
+    aten.logical_and: _ufunc(np.logical_and),
     aten.minimum: _ufunc(np.minimum),
     aten.maximum: _ufunc(np.maximum),
-    aten.where.self: lambda out, mask, a, b: lambda: np.copyto(out, np.where(mask, a, b)),
-    aten.eq: _ufunc(np.equal),
-    aten.sum: _reduction(np.add),
     aten.amin: _reduction(np.minimum),
-    aten.mean.default: _mean,
-    aten.pow.Tensor_Scalar: _power,
-    aten.clamp.default: _clamp,
-    aten.masked_fill: _masked_fill,
-    aten.tanh_backward: _tanh_backward,
-    aten.cat: lambda out, arrays, dim=0: partial(np.concatenate, arrays, dim, out),
+    aten.amax: _reduction(np.maximum),
+    aten.clamp: _clamp,
+    aten.where.self: _where,
+    aten.masked_fill: lambda out, a, mask, value: _where(out, mask, value, a),
+    aten.cat: _concatenate,
     aten.clone: lambda out, a, **_: partial(np.copyto, out, a),
     aten.ones_like: lambda out, a, **_: partial(out.fill, 1),
+    aten.zeros_like: lambda out, a, **_: partial(out.fill, 0),
+    aten.zeros: lambda out, shape, **_: partial(out.fill, 0),
+    aten.scalar_tensor: lambda out, value, **_: partial(out.fill, value),
 }
 
 
-def _arrays(value: Any) -> Any:
+def _for_numpy(value: Any) -> Any:
+    """Turn tensors into arrays, and numbers into float32, in which torch would apply them."""
     if isinstance(value, list):
-        return [*map(_arrays, value)]
-    return value.detach().numpy() if isinstance(value, Tensor) else value
+        return [*map(_for_numpy, value)]
+    if isinstance(value, Tensor):
+        return value.numpy()
+    return np.float32(value) if isinstance(value, int | float) else value
 
 
-def step_for(op: Any, result: Tensor, args: Any, kwargs: dict[str, Any]) -> ReplayStep:
-    """A call that computes `op` into `result`, from what its operands hold by then."""
+def numpy_step(
+    op: Any, out: Tensor, args: Any, kwargs: dict[str, Any], operands: list[Tensor]
+) -> ReplayStep | None:
+    """Return a call that computes `op` into `out` from what its `operands` hold by then, if any."""
     make = _MAKERS.get(op) or _MAKERS.get(op.overloadpacket)
-    if make is None or "dtype" in kwargs:
-        return lambda: result.copy_(op(*args, **kwargs))
-    return make(_arrays(result), *map(_arrays, args), **kwargs)
+    dtypes = {tensor.dtype for tensor in (out, *operands)}
+    if make is None or not dtypes <= {torch.float32, torch.bool}:
+        return None
+    return make(out.numpy(), *map(_for_numpy, args), **kwargs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mpirl.accel import native
-from mpirl.accel.capture import record_call
+from mpirl.accel.recording import record_call
 
 
 class Squash(torch.autograd.Function):

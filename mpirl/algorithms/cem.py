@@ -123,7 +123,9 @@ class CEMStage(Stage):
         size = 3 * self.variance.nbytes * settings.population
         reserve(size, "the population's weights", "lower --population or --hidden")
         self._env = job.envs.make_for_training("a member's episode")
-        self._member_action = GraphCapture(lambda obs: self._member(normalizer(obs)))
+        self._member_action = GraphCapture(
+            lambda obs: self._member(normalizer(obs)), watch_each_call=False
+        )
         self.training_cap = EpisodeCap(self._env.env)
         job.notes.append("the budget is rounded up to a whole iteration")
 

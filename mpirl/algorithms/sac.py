@@ -103,11 +103,7 @@ class SACLearner(extend.Learner):
         settings = self.settings
         action, log_prob = self.actor.sample(batch.obs, batch.noise())
         alpha = self.update_temperature(log_prob)
-
-        target = sac_target(self.actor, self.target_critics, batch, alpha, settings.gamma)
-        values = self.critics(batch.obs, batch.action)  # [2, B]
-        critic_loss = batch.mean_loss(values - target) / 2  # squared errors, summed over critics
-        self.critic_optimizer.minimize(critic_loss)
+        critic_loss = self.update_critics(batch, alpha)
 
         actor_loss = -soft_value(self.critics(batch.obs, action), log_prob, alpha).mean()
         with_demonstrations = extend.with_cloning(actor_loss, action, batch, self.value, settings)
@@ -121,13 +117,26 @@ class SACLearner(extend.Learner):
             "entropy": -log_prob.detach().mean(),
         }
 
+    def update_critics(self, batch: extend.Batch, alpha: Tensor) -> Tensor:
+        """Step both critics towards the soft target, and return their loss."""
+        target = sac_target(self.actor, self.target_critics, batch, alpha, self.settings.gamma)
+        values = self.critics(batch.obs, batch.action)  # [2, B]
+        loss = batch.mean_loss(values - target) / 2  # squared errors, summed over the critics
+        self.critic_optimizer.minimize(loss)
+        return loss
+
     def update_temperature(self, log_prob: Tensor) -> Tensor:
         """Step the temperature alpha if it is learned, and return it."""
-        if self.settings.alpha is not None:
-            return log_prob.new_tensor(self.settings.alpha)
-        loss = temperature_loss(self.log_alpha, log_prob, self.target_entropy)
-        self.alpha_optimizer.minimize(loss)
-        return self.log_alpha.detach().exp()
+        if self.settings.alpha is None:
+            loss = temperature_loss(self.log_alpha, log_prob, self.target_entropy)
+            self.alpha_optimizer.minimize(loss)
+        return self.temperature()
+
+    def temperature(self) -> Tensor:
+        """Return alpha, the weight of the entropy, as a constant."""
+        if self.settings.alpha is None:
+            return self.log_alpha.detach().exp()
+        return torch.tensor(self.settings.alpha)
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)

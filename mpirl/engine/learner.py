@@ -12,8 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from mpirl import logger
 from mpirl.accel.backend import computing_with
-from mpirl.accel.capture import GraphCapture, branch_on, record_call
+from mpirl.accel.capture import GraphCapture
+from mpirl.accel.graph import TensorRecord
+from mpirl.accel.recording import branch_on, prevent_replay, record_call
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.engine.learner_changes import LearnerChanges
@@ -41,7 +44,9 @@ def _add_metric(key: str, value: Tensor | float) -> float:
 def captured(update: F) -> F:
     """Ask for a learner's `update` to be recorded once and then replayed, which is faster.
 
-    It holds only for the class that has this line, and not for its subclasses.
+    A replay gives the same bits. If the update does something that a replay would miss, it runs
+    eagerly, and a line in the log says where and why. The request holds only for the class that
+    has this line, and not for its subclasses.
     """
     update.is_captured = True  # type: ignore[attr-defined]
     return update
@@ -53,12 +58,11 @@ class UpdateFacts:
 
     number: int = 1
     progress: float = 0.0
-    reward_unit: float = 1.0
     sparse_rewards: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class BaseBatch:
+class BaseBatch(TensorRecord):
     """What every batch says about the update that it is for."""
 
     facts: UpdateFacts = UpdateFacts()
@@ -66,11 +70,13 @@ class BaseBatch:
     @property
     def number(self) -> int:
         """The number of this update, counted from 1."""
+        prevent_replay("reads batch.number; use batch.every(n), or read it in before_update")
         return self.facts.number
 
     @property
     def progress(self) -> float:
         """The fraction of the budget that was spent before this update, from 0 to 1."""
+        prevent_replay("reads batch.progress; read it in before_update")
         return self.facts.progress
 
     def every(self, updates: int) -> bool:
@@ -116,10 +122,15 @@ class LearnerStage(Stage):
         self.train_mode = TrainMode(learner)
         with self.train_mode:  # so that checkpoints hold the modes that the learner has chosen
             self._changes = LearnerChanges(learner, job.device)
-        self._backend = job.backend
-        is_captured = hasattr(vars(type(learner)).get("update"), "is_captured")
-        self._update: Callable[[Any], Mapping[str, Tensor]]
-        self._update = GraphCapture(learner.update) if is_captured else learner.update
+        kind = type(learner)
+        is_captured = hasattr(vars(kind).get("update"), "is_captured")
+        self._update = GraphCapture(learner.update, enabled=is_captured)
+        self._may_replay = is_captured and job.backend.capture and job.backend.isa is not None
+        if not is_captured and job.backend.isa and not kind.__module__.startswith("mpirl."):
+            job.notes.append(
+                f"{kind.__name__} runs without graph capture, which is slower; to ask for it, "
+                "give this class an update with the line @extend.captured"
+            )
 
     def declared_state(self) -> Declaration:
         if not any(shaper.saved for shaper in self.shapers):
@@ -147,13 +158,14 @@ class LearnerStage(Stage):
         token = _metrics.set(defaultdict(list))
         try:
             with (
-                computing_with(self._backend),
+                computing_with(self.job.backend),
                 seeded_global_rngs(self.job, self.done, first_update),
                 np.errstate(all="ignore"),  # the optimizer reports what is not finite
             ):
                 yield _metrics.get()
         finally:
             _metrics.reset(token)
+        self._agree_on_capture()
 
     @abstractmethod
     def rows_of(self, batch: Any) -> BatchRows:
@@ -175,7 +187,18 @@ class LearnerStage(Stage):
 
     def statistics(self) -> dict[str, float]:
         require_equal_buffers(self.train_mode.modules, self.job.world)
+        self._update.check_again()  # once per epoch
         return super().statistics()
+
+    def _agree_on_capture(self) -> None:
+        """If any rank has had to give up graph capture, let all do so, and say why. Collective."""
+        if not self._may_replay:
+            return
+        if obstacle := next(filter(None, self.job.world.allgather(self._update.obstacle)), None):
+            self._update.give_up(obstacle)
+            self._may_replay = False
+            if self.job.world.rank == 0:
+                logger.warn(f"updates run without graph capture, which is slower: {obstacle}")
 
     def write_files(self, folder: Path) -> None:
         for shaper in self.shapers:

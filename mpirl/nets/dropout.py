@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpirl.accel.capture import record_call
+from mpirl.accel.recording import record_call
 
 
 class BatchRows(NamedTuple):

@@ -210,6 +210,12 @@ class HardwareSettings(SettingsGroup):
         "torch. auto is the fastest that every rank can run.",
         may_change_on_resume=True,
     )
+    capture: bool = setting(
+        True,
+        "Record each update's operations once and replay them, which is faster and gives the same "
+        "bits. It needs the C kernels. Turn it off to step through updates in a debugger.",
+        may_change_on_resume=True,
+    )
     device: Literal["cpu", "cuda"] = setting(
         "cpu",
         "The device that holds the networks. With cuda, the ranks of a machine are spread over its "

@@ -130,6 +130,7 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
     _on_first_rank(world, lambda: require_usable(folder, settings))
     has_checkpoint = settings.resume and Checkpoints(folder, world).exist()
     backend = choose_backend(settings.kernels, settings.precision, device, world)
+    backend = replace(backend, capture=settings.capture)
     if backend.isa and torch.get_num_threads() > 1:
         notes.append("the kernels use one core per rank: start more ranks to use the others")
     with together(world):

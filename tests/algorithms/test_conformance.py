@@ -253,6 +253,11 @@ def test_the_kernels_and_their_captured_graphs_agree_with_torch(
     assert kernel_calls["forward"] or entry == "cem"
     assert kernel_calls["replays"] or entry in UNCAPTURED
     assert_close(tuned, plain, same_ranks=True)
+    assert "without graph capture" not in (tuned / "log.txt").read_text()
+    kernel_calls.clear()
+    eager = run(tmp_path / "eager", entry, capture=False, **settings).path
+    assert not kernel_calls["replays"] and rows(eager) == rows(tuned)
+    np.testing.assert_array_equal(weights(eager), weights(tuned))
     assert ("gradclipfrac" in rows(tuned)[-1]) == ("grad_clip" in settings and entry != "cem")
 
 

@@ -44,7 +44,8 @@ def test_the_her_target_stays_within_possible_returns(settings, sparse, next_val
     batch = replace(
         BATCH,
         reward=-unit * torch.ones(2),
-        facts=UpdateFacts(reward_unit=unit, sparse_rewards=sparse),
+        reward_unit=torch.tensor(unit),
+        facts=UpdateFacts(sparse_rewards=sparse),
     )
     target = ddpg.ddpg_target(
         actor(0), critics(float(next_value * unit)), batch, her.HER(**settings)

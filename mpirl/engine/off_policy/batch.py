@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.accel.capture import branch_on, record_call
+from mpirl.accel.recording import branch_on, record_call
 from mpirl.engine.learner import BaseBatch
 from mpirl.rollout.exploration import Rngs
 
@@ -26,6 +26,8 @@ class Batch(BaseBatch):
     next_obs: Tensor  # [B, inputs]
     terminated: Tensor  # [B], bool; false at a time limit, which does not end the task
     rngs: Rngs = ()  # of the workers, each of which gave an equal part of the rows, in this order
+    # What a reward of 1 has become through --reward_scale and --normalize_rewards.
+    reward_unit: Tensor = field(default_factory=lambda: torch.ones(()))
 
     # With demonstrations.
     demo: Tensor | None = None  # [B], 1 for a demonstration and else 0
@@ -42,19 +44,23 @@ class Batch(BaseBatch):
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # from `Learner.prepare`
 
     @property
-    def reward_unit(self) -> float:
-        """What a reward of 1 has become through `--reward_scale` and `--normalize_rewards`."""
-        return branch_on(lambda batch: batch.facts.reward_unit, self)
-
-    @property
     def sparse_rewards(self) -> bool:
         """Whether every reward of the environment so far, on any rank, was -1 or 0."""
         return branch_on(lambda batch: batch.facts.sparse_rewards, self)
 
     def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
-        """Return the target r + gamma (1 - terminated) next_value, shaped like `reward`."""
-        if next_value.shape != self.reward.shape:
-            raise ValueError(f"next_value has shape {tuple(next_value.shape)}, not [B]")
+        """Return the target r + gamma (1 - terminated) next_value.
+
+        `next_value` is shaped like `reward`, or has one more axis, as the quantiles [B, K] have.
+        """
+        shape = next_value.shape
+        if shape[:-1] == self.reward.shape and shape[-1] > 1:
+            return self._bootstrap(next_value.movedim(-1, 0), gamma).movedim(0, -1)
+        if shape != self.reward.shape:
+            raise ValueError(f"next_value has shape {tuple(shape)}, not [B] or [B, outputs]")
+        return self._bootstrap(next_value, gamma)
+
+    def _bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
         if self.discount is not None:
             next_value = next_value * self.discount
         return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)

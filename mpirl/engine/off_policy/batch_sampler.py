@@ -45,18 +45,22 @@ class BatchSampler:
         self._transform = TRANSFORMS[self._settings.reward_transform]
         self._errors: list[Tensor] = []  # that the update in progress has reported
 
-    def batches(self, numbers: range, facts: UpdateFacts, *, anneal: bool) -> Iterator[Batch]:
+    def batches(
+        self, numbers: range, facts: UpdateFacts, reward_unit: float, *, anneal: bool
+    ) -> Iterator[Batch]:
         """Yield the batches for the updates of these numbers. Collective.
 
-        With `anneal`, the exponent of prioritized replay's weights rises with the number.
+        Rewards are multiplied by `reward_unit`. With `anneal`, the exponent of prioritized
+        replay's weights rises with the number.
         """
         block_size = self._block_size()
+        unit = torch.tensor(reward_unit, dtype=torch.float32, device=self._job.device)
         for first in range(0, len(numbers), block_size):
             block = numbers[first : first + block_size]
             rows = self._draw(block)
-            one_step = self._one_step_fields(rows, facts.reward_unit)
-            n_step = self._n_step_fields(rows, facts.reward_unit)
-            common: dict[str, Any] = {"rngs": self._rngs}
+            one_step = self._one_step_fields(rows, reward_unit)
+            n_step = self._n_step_fields(rows, reward_unit)
+            common: dict[str, Any] = {"rngs": self._rngs, "reward_unit": unit}
             if self._settings.prioritized_replay:
                 probability = rows["probability"][..., 0]
                 one_step["weight"] = self._weights(probability, block[0] if anneal else 0)

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,8 +60,6 @@ class ReplayStage(LearnerStage):
             learner = make_learner(settings, kit)
         super().__init__(job, settings.num_timesteps, settings.epoch_steps, learner, shapers)
         self._check_batch_size()
-        # A graph cannot repeat a convolution's backward pass.
-        self._backend = replace(job.backend, capture=image is None)
 
         self.normalizer, self.reward_moments = kit.normalizer, RunningMoments(1)
         tested, policy_state = job.envs.tester.env, learner.policy_state() or job.envs.augmenter
@@ -96,10 +93,8 @@ class ReplayStage(LearnerStage):
         unit = self.settings.reward_scale
         if self.settings.normalize_rewards:
             unit /= self.reward_moments.root_mean_square()
-        facts = UpdateFacts(
-            progress=self.done / max(self.budget, 1), reward_unit=unit, sparse_rewards=self.sparse
-        )
-        return self._sampler.batches(numbers, facts, anneal=anneal)
+        facts = UpdateFacts(progress=self.done / max(self.budget, 1), sparse_rewards=self.sparse)
+        return self._sampler.batches(numbers, facts, unit, anneal=anneal)
 
     def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
         """Take the updates of these numbers, and log their mean metrics. Collective."""

@@ -103,7 +103,7 @@ class OnPolicyStage(LearnerStage):
         self._rngs = [worker.rng for worker in self.workers]
         self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
         self.minibatch_updates = 0
-        self._actor_outputs = GraphCapture(self._compute_actor_outputs)
+        self._actor_outputs = GraphCapture(self._compute_actor_outputs, watch_each_call=False)
 
     def cycle(self, limit: int) -> None:
         job = self.job
@@ -150,6 +150,7 @@ class OnPolicyStage(LearnerStage):
             obs = self.job.tensor(np.array([worker.env.obs for worker in workers]))
             return actor.draw(self._actor_outputs(obs).cpu().numpy(), noise[step])
 
+        self._actor_outputs.check_again()  # the learner's code has run since the last rollout
         collect(workers, self.settings.nsteps, act)
         return [worker.experience.take() for worker in workers]
 
