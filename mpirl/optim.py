@@ -6,7 +6,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -50,6 +50,7 @@ class MpiOptimizer(Stateful):
         *("lr", "_betas", "_eps", "_l2_penalty", "_decoupled_decay"),
         *("_grad_clip", "_max_grad_norm"),
     )
+    count_made: ClassVar[int] = 0  # in this process; it tells a stage when to look for new ones
 
     def __init__(
         self,
@@ -72,7 +73,9 @@ class MpiOptimizer(Stateful):
             raise ValueError("MpiOptimizer needs float32 or float64 parameters")
         if not (lr >= 0 and weight >= 0 and (grad_clip is None or grad_clip > 0)):
             raise ValueError("lr and weight must not be negative, and grad_clip must be positive")
+        MpiOptimizer.count_made += 1
         self.lr = lr
+        self.log_name = ""  # if set, the gradient's norm is also logged as gradnorm/<log_name>
         self._betas, self._eps = betas, eps
         self._l2_penalty = 0.0 if decoupled_weight_decay else weight_decay
         self._decoupled_decay = weight_decay if decoupled_weight_decay else 0.0
@@ -194,9 +197,11 @@ class MpiOptimizer(Stateful):
         )
 
     def _log_norm(self, norm: float, grad_clip: float) -> None:
-        logger.logkv_mean("gradnorm", norm)
-        if grad_clip != math.inf:
-            logger.logkv_mean("gradclipfrac", float(norm > grad_clip))
+        """Add to the means over all optimizers and, given a `log_name`, to this one's own."""
+        for suffix in ("", f"/{self.log_name}") if self.log_name else ("",):
+            logger.logkv_mean(f"gradnorm{suffix}", norm)
+            if grad_clip != math.inf:
+                logger.logkv_mean(f"gradclipfrac{suffix}", float(norm > grad_clip))
 
     def _set_gradient(self, gradients: Iterable[Tensor | None]) -> None:
         """Bring gradients into the flat vector, unless `backward` wrote them there already."""

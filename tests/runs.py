@@ -179,7 +179,7 @@ def rows(folder):
 def rows_on_any_layout(folder):
     """Compares equal to `rows` of the same workers on other ranks, whose gradients differ."""
     close = [{k: pytest.approx(v, rel=1e-3, abs=1e-4) for k, v in r.items()} for r in rows(folder)]
-    return [row | {"gradnorm": ANY} if "gradnorm" in row else row for row in close]
+    return [row | {key: ANY for key in row if key.startswith("gradnorm")} for row in close]
 
 
 def episodes(folder):

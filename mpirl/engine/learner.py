@@ -1,5 +1,6 @@
 """What on- and off-policy learners share: an update from a batch, and the stage that calls it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.mpi.progress import heartbeat
 from mpirl.nets.dropout import BatchRows, current_rows
+from mpirl.optim import MpiOptimizer
 from mpirl.storage.state import Declaration, State
 
 Metrics = dict[str, Tensor]  # scalars to log, by their keys
@@ -119,6 +121,7 @@ class LearnerStage(Stage):
     ) -> None:
         super().__init__(job, budget, epoch_length)
         self.learner, self.shapers = learner, list(shapers)
+        self._optimizers_seen = 0
         self.train_mode = TrainMode(learner)
         with self.train_mode:  # so that checkpoints hold the modes that the learner has chosen
             self._changes = LearnerChanges(learner, job.device)
@@ -155,6 +158,7 @@ class LearnerStage(Stage):
     @contextmanager
     def learning(self, first_update: int) -> Iterator[Mapping[str, list[float]]]:
         """Prepare for a block of updates, and yield the place that gets each metric's values."""
+        self._name_new_optimizers()
         token = _metrics.set(defaultdict(list))
         try:
             with (
@@ -203,3 +207,13 @@ class LearnerStage(Stage):
     def write_files(self, folder: Path) -> None:
         for shaper in self.shapers:
             shaper.write_files(folder)
+
+    def _name_new_optimizers(self) -> None:
+        """Name each optimizer after its attribute: `self.low.actor_optimizer` is `low/actor`."""
+        if self._optimizers_seen == MpiOptimizer.count_made:
+            return
+        self._optimizers_seen = MpiOptimizer.count_made
+        for name, optimizer in self.optimizers().items():
+            if isinstance(optimizer, MpiOptimizer) and not optimizer.log_name:
+                words = re.findall(r"\w+", re.sub(r"^self|_optimizers?\b", "", name))
+                optimizer.log_name = self.job.prefix + "/".join(words)

@@ -112,8 +112,8 @@ def assert_close(a, b, *, same_ranks):
     np.testing.assert_allclose(weights(a), weights(b), rtol=1e-4, atol=2e-3 if amplified else 1e-5)
     tolerance = {"rel": 1e-2, "abs": 1e-3} if amplified else {"rel": 1e-3, "abs": 1e-4}
     for ours, theirs in zip(rows(a), rows(b), strict=True):
-        if not same_ranks and "gradnorm" in ours:  # that of one rank's gradient
-            del ours["gradnorm"], theirs["gradnorm"]
+        for key in [key for key in ours if key.startswith("gradnorm") and not same_ranks]:
+            del ours[key], theirs[key]  # that of one rank's gradient
         assert ours == pytest.approx(theirs, **tolerance)
 
 
