@@ -1,4 +1,4 @@
-"""The user's own networks in training. `test_own_policies.py` has their files."""
+"""The user's own networks in training. `tests/policy` has the tests of their files."""
 
 from dataclasses import dataclass
 from functools import partial
