@@ -213,7 +213,7 @@ def weights(folder):
 
 
 def policy_weights(path):
-    return as_vector(mpirl.load_policy(path).snapshot()["weights"])
+    return as_vector(mpirl.load_policy(path, allow_import=True).snapshot()["weights"])
 
 
 def assert_same_run(a, b):

@@ -122,6 +122,7 @@ class LearnerStage(Stage):
         super().__init__(job, budget, epoch_length)
         self.learner, self.shapers = learner, list(shapers)
         self._optimizers_seen = 0
+        self._is_first_block = True  # of updates, in this launch
         self.train_mode = TrainMode(learner)
         with self.train_mode:  # so that checkpoints hold the modes that the learner has chosen
             self._changes = LearnerChanges(learner, job.device)
@@ -170,6 +171,9 @@ class LearnerStage(Stage):
         finally:
             _metrics.reset(token)
         self._agree_on_capture()
+        if self._is_first_block:
+            self._is_first_block = False
+            require_equal_buffers(self.train_mode.modules, self.job.world)
 
     @abstractmethod
     def rows_of(self, batch: Any) -> BatchRows:
@@ -190,7 +194,6 @@ class LearnerStage(Stage):
         return values
 
     def statistics(self) -> dict[str, float]:
-        require_equal_buffers(self.train_mode.modules, self.job.world)
         self._update.check_again()  # once per epoch
         return super().statistics()
 
