@@ -21,8 +21,9 @@ BRIEF_OBJECT = {
     "inverse_updates": 500,
 }
 RETURN, SUCCESS = 0, 1
-ACTOR_CRITICS = "her", "ddpg", "sac", "sac_v", "td3"
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
+# With hindsight, `ddpg` has the learner and the buffer of `her`.
+ACTOR_CRITICS = "her", pytest.param("ddpg", marks=EXHAUSTIVE), "sac", "sac_v", "td3"
 
 
 def assert_learns(folder, env, measure, threshold, episodes=30, policy="policy_latest.pt"):

@@ -11,7 +11,7 @@ from mpirl.mpi.world import World
 
 @pytest.fixture
 def examine(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_RENDER", "")  # the test on two ranks tries the real one
+    monkeypatch.setattr(doctor, "_RENDER_SCRIPT", "")  # the test on two ranks tries the real one
     return lambda: (doctor.main([]), capsys.readouterr().out)
 
 
@@ -63,8 +63,10 @@ def test_a_hanging_launcher_is_given_up(monkeypatch):
 
 def test_the_rendering_cure_is_one_that_works(monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(doctor, "_RENDER", "import os; assert os.environ['MUJOCO_GL'] == 'osmesa'")
-    assert doctor._rendering().cure == "export MUJOCO_GL=osmesa"
+    monkeypatch.setattr(
+        doctor, "_RENDER_SCRIPT", "import os; assert os.environ['MUJOCO_GL'] == 'osmesa'"
+    )
+    assert doctor._check_rendering().cure == "export MUJOCO_GL=osmesa"
 
 
 def test_shared_and_idle_cores_are_noted(monkeypatch):

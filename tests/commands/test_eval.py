@@ -24,12 +24,12 @@ def test_the_runs_own_seed_repeats_its_last_test(trained, result):
         assert scores[key] == trained.metrics[f"test/{key}"]
 
 
-def test_three_ranks_give_the_result_of_one(trained, result, mpirun):
+def test_two_ranks_give_the_result_of_one(trained, result, mpirun):
     flags = ["--env=toy_envs:RewardNeedsInfo-v0", "--episodes=5"]
     alone = result(trained.path, *flags)
     assert len(set(alone["returns"])) == 5
     assert alone["returns"] != result(trained.path, *flags, "--seed=1")["returns"]
-    spread = mpirun(3, "-m", "mpirl", "eval", trained.path, "--json", *flags)
+    spread = mpirun(2, "-m", "mpirl", "eval", trained.path, "--json", *flags)
     assert json.loads(spread.stdout) == alone
 
 

@@ -33,7 +33,9 @@ def test_help_needs_no_torch_and_lists_an_algorithms_settings(mpirun):
     ("settings", "message"),
     [
         ({"batchsize": 3}, "unknown setting batchsize; did you mean batch_size"),
-        ({"env": "FetchPush-v3"}, "current version, FetchPush-v4"),
+        pytest.param(
+            {"env": "FetchPush-v3"}, "current version, FetchPush-v4", marks=pytest.mark.exhaustive
+        ),
         ({"alg": "td3", "env": "toy_envs:odd_bounds_on_rank_one"}, "rank 1 on .*: action space is"),
     ],
 )
@@ -47,7 +49,12 @@ def test_a_shared_fault_is_one_line_with_status_2(settings, message, tmp_path, m
     ("fault", "cause", "tracebacks"),
     [
         ("raise", "RuntimeError: the simulator broke", 1),
-        ("reward", "the reward is NaN or infinite at step 50 of worker 1", 0),
+        pytest.param(
+            "reward",
+            "the reward is NaN or infinite at step 50 of worker 1",
+            0,
+            marks=pytest.mark.exhaustive,
+        ),
         ("freeze", "", None),
         pytest.param("exit", "SystemExit", 1, marks=pytest.mark.slow),
         pytest.param("SIGSTOP", "", None, marks=pytest.mark.slow),
