@@ -66,3 +66,26 @@ def squash_backward(
     d_head: Array,
     /,
 ) -> None: ...
+def layer_norm(
+    rows: int,
+    width: int,
+    x: Array,
+    gain: Array,
+    statistics: Array,
+    bias: Array,
+    y: Array,
+    eps: float,
+    /,
+) -> None: ...
+def layer_norm_backward(
+    rows: int,
+    width: int,
+    x: Array,
+    gain: Array,
+    statistics: Array,
+    d_y: Array,
+    d_x: Array,
+    d_gain: Array,
+    d_bias: Array,
+    /,
+) -> None: ...

@@ -100,6 +100,11 @@ def numpy_step(
     """Return a call that computes `op` into `out` from what its `operands` hold by then, if any."""
     make = _MAKERS.get(op) or _MAKERS.get(op.overloadpacket)
     dtypes = {tensor.dtype for tensor in (out, *operands)}
+    # The gradient of a minimum counts its ties, and divides by the count.
+    if op is aten.sum.dim_IntList and dtypes == {torch.bool, torch.int64}:
+        return _reduction(np.add)(out.numpy(), *map(_for_numpy, args))
+    if op is aten.div.Tensor and dtypes == {torch.float32, torch.int64}:
+        return partial(np.divide, *map(_for_numpy, args), out.numpy(), dtype=np.float32)
     if make is None or not dtypes <= {torch.float32, torch.bool}:
         return None
     return make(out.numpy(), *map(_for_numpy, args), **kwargs)

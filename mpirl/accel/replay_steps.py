@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,9 +55,13 @@ def _shortcuts(operation: Operation) -> Iterator[ReplayStep]:
     if op._schema.is_mutable or is_random or len(operation.outputs) != 1:
         return
     (out,) = operation.outputs
+    if op is aten.relu.default:  # which has no form with `out`, and is computed as this
+        yield partial(torch.clamp_min, *args, 0, out=out)
     with suppress(TypeError):  # from an argument that the numpy form lacks
         if step := numpy_step(op, out, args, kwargs, [*tensors_in(args)]):
             yield step
+    if op is aten.mean.default and out.dtype == torch.float32:
+        yield partial(_mean, args[0], out, out.numpy(), args[0].numel())
     if op.overloadpacket in _WITH_OUT or torch.Tag.pointwise in op.tags:
         if op in (aten.sum.default, aten.mean.default):
             args = (*args, None)  # over all axes; only this form takes `out`
@@ -64,6 +69,12 @@ def _shortcuts(operation: Operation) -> Iterator[ReplayStep]:
             yield partial(function, *args, **kwargs, out=out)
         if "grad_input" in op.overloadpacket.overloads():
             yield partial(op.overloadpacket.grad_input._op, *args, **kwargs, grad_input=out)
+
+
+def _mean(values: Tensor, out: Tensor, out_array: np.ndarray, count: int) -> None:
+    """Do what `torch.mean` does, whose division takes longer than its sum."""
+    torch.sum(values, None, out=out)
+    out_array /= out_array.dtype.type(count)
 
 
 def _run_and_copy(call: ReplayStep, outputs: list[Tensor | None]) -> None:

@@ -17,6 +17,7 @@ from mpirl import logger
 from mpirl.accel.backend import computing_with
 from mpirl.accel.capture import GraphCapture
 from mpirl.accel.graph import TensorRecord
+from mpirl.accel.layer_norm import layer_norm_by_kernels
 from mpirl.accel.recording import branch_on, prevent_replay, record_call
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
@@ -164,6 +165,7 @@ class LearnerStage(Stage):
         try:
             with (
                 computing_with(self.job.backend),
+                layer_norm_by_kernels(),
                 seeded_global_rngs(self.job, self.done, first_update),
                 np.errstate(all="ignore"),  # the optimizer reports what is not finite
             ):

@@ -68,4 +68,15 @@ void squash_forward(const Squash *, float *action, float *log_prob);
 void squash_backward(const Squash *, const float *action, const float *d_action,
                      const float *d_log_prob, float *d_head);
 
+typedef struct {
+    size_t rows, width;
+    const float *x;    /* [rows, width] */
+    const float *gain; /* [width] */
+} LayerNorm;
+
+/* `statistics` is [rows, 2]: each row's mean, and the inverse of its standard deviation. */
+void layer_norm_forward(const LayerNorm *, const float *bias, float eps, float *y, float *statistics);
+void layer_norm_backward(const LayerNorm *, const float *statistics, const float *d_y, float *d_x,
+                         float *d_gain, float *d_bias);
+
 #endif

@@ -232,6 +232,52 @@ static PyObject *unsquash(PyObject *Py_UNUSED(module), PyObject *args) {
     return close_arrays(a, COUNT(a));
 }
 
+static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args) {
+    LayerNorm n;
+    float eps;
+    PyObject *x, *gain, *statistics, *bias, *y;
+    if (!PyArg_ParseTuple(args, "nnOOOOOf", &n.rows, &n.width, &x, &gain, &statistics, &bias, &y,
+                          &eps) ||
+        !(usable_paths() || refuse("this CPU has no such instructions")))
+        return NULL;
+    Array a[] = {
+        {x, n.rows, n.width, .use = READ},
+        {gain, 1, n.width, .use = READ},
+        {statistics, n.rows, 2, .use = WRITTEN},
+        {bias, 1, n.width, .use = READ},
+        {y, n.rows, n.width, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        n.x = part(a, 0), n.gain = part(a + 1, 0);
+        layer_norm_forward(&n, part(a + 3, 0), eps, part(a + 4, 0), part(a + 2, 0));
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *unnormalize(PyObject *Py_UNUSED(module), PyObject *args) {
+    LayerNorm n;
+    PyObject *x, *gain, *statistics, *d_y, *d_x, *d_gain, *d_bias;
+    if (!PyArg_ParseTuple(args, "nnOOOOOOO", &n.rows, &n.width, &x, &gain, &statistics, &d_y, &d_x,
+                          &d_gain, &d_bias) ||
+        !(usable_paths() || refuse("this CPU has no such instructions")))
+        return NULL;
+    Array a[] = {
+        {x, n.rows, n.width, .use = READ},
+        {gain, 1, n.width, .use = READ},
+        {statistics, n.rows, 2, .use = READ},
+        {d_y, n.rows, n.width, .use = READ},
+        {d_x, n.rows, n.width, .use = WRITTEN},
+        {d_gain, 1, n.width, .use = WRITTEN},
+        {d_bias, 1, n.width, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        n.x = part(a, 0), n.gain = part(a + 1, 0);
+        layer_norm_backward(&n, part(a + 2, 0), part(a + 3, 0), part(a + 4, 0), part(a + 5, 0),
+                            part(a + 6, 0));
+    }
+    return close_arrays(a, COUNT(a));
+}
+
 static PyObject *paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(usable_paths());
     for (size_t i = 0; names && i < usable_paths(); i++)
@@ -246,6 +292,8 @@ static PyMethodDef functions[] = {
     {"norm", norm, METH_VARARGS, NULL},
     {"squash", squash, METH_VARARGS, NULL},
     {"squash_backward", unsquash, METH_VARARGS, NULL},
+    {"layer_norm", normalize, METH_VARARGS, NULL},
+    {"layer_norm_backward", unnormalize, METH_VARARGS, NULL},
     {"paths", paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -63,7 +63,7 @@ class Batch(BaseBatch):
     def _bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
         if self.discount is not None:
             next_value = next_value * self.discount
-        return self.reward.add(next_value.masked_fill(self.terminated, 0.0), alpha=gamma)
+        return self.reward + gamma * next_value.masked_fill(self.terminated, 0.0)
 
     def mean(self, losses: Tensor) -> Tensor:
         """Return the weighted mean of losses [B], or for [critics, B] the sum of such means."""
