@@ -24,7 +24,6 @@ from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.settings.networks import (
     LAYER_NORM,
     MLP_NAMES,
-    NETWORK_SOURCES,
     ArchitectureSettings,
     NetworkSettings,
     NetworkSource,
@@ -58,7 +57,7 @@ class Kit:
         self.rng = seeded_rng(job.settings.seed, SeedDomain.SHARED)
         self._settings = job.settings_as(NetworkSettings)
         self._hidden = self._settings.hidden_sizes
-        self._used_settings: set[str] = set()  # those of `NETWORK_SOURCES` that chose a network
+        self._used_settings: set[str] = set()  # the names of those that have chosen a network
 
     @cached_property
     def normalizer(self) -> Normalizer:
@@ -151,9 +150,11 @@ class Kit:
 
     def require_networks_used(self) -> None:
         """Refuse a setting that names a network which the learner has not built."""
-        for name in NETWORK_SOURCES:
-            source = getattr(self._settings, name, None)
-            if source is not None and source not in MLP_NAMES and name not in self._used_settings:
+        if not isinstance(self._settings, ArchitectureSettings):
+            return
+        for role in ("actor_network", "critic_network"):
+            name = "network" if getattr(self._settings, role) is None else role
+            if getattr(self._settings, name) not in MLP_NAMES and name not in self._used_settings:
                 raise UsageError(
                     f"{name} has no effect, since the learner of {self._settings.alg} "
                     "chooses that network itself"
