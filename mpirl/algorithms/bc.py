@@ -45,7 +45,7 @@ def bc_loss(actor: Actor, inputs: Tensor, action: Tensor) -> Tensor:
 
 
 class CloningObjective:
-    """The cloning loss of a policy on a dataset's training and held-out transitions."""
+    """The behaviour cloning loss of a policy, on a dataset's training and held-out transitions."""
 
     def __init__(self, policy: Policy, dataset: SupervisedDataset, batch_size: int) -> None:
         self._policy, self._dataset, self._batch_size = policy, dataset, batch_size

@@ -43,26 +43,33 @@ _NEVER_IN_USE = {
 
 @dataclass(frozen=True, kw_only=True)
 class CEM(InputSettings, only_with=_NEVER_IN_USE):
-    """The cross-entropy method: a Gaussian over a policy's weights follows the best samples."""
+    """The cross-entropy method, which refits a Gaussian over policy weights to the best samples."""
 
     env = "CartPole-v1"
     num_timesteps: Count = 300_000
     epoch_steps: PositiveCount = 20_000
     population: Annotated[int, Interval(ge=1, le=10**6)] = setting(
-        60, "Policies that are sampled in each iteration. Each plays one episode."
+        60,
+        "Number of policies that the cross-entropy method samples in each iteration. Each plays "
+        "one episode.",
     )
     elite_share: PositiveShare = setting(
-        0.2, "Fraction of the population, the best by return, that the Gaussian is fitted to."
+        0.2,
+        "Fraction of the sampled policies, the best by return, to which the cross-entropy method "
+        "refits its Gaussian.",
     )
     initial_std: Positive = setting(
-        1.0, "Standard deviation of the Gaussian over each weight, at the start."
+        1.0, "Initial standard deviation of the Gaussian from which each policy weight is sampled."
     )
     extra_variance: NonNegative = setting(
-        0.25, "Variance that is added to the Gaussian at first, so that it does not collapse early."
+        0.25,
+        "Variance that is added at first to the cross-entropy method's Gaussian over policy "
+        "weights, so that it does not collapse early.",
     )
     extra_iterations: PositiveCount = setting(
         20,
-        "Iterations over which extra_variance falls linearly to 0.",
+        "Iterations over which the cross-entropy method's added sampling variance, "
+        "extra_variance, falls linearly to 0.",
         only_with=Condition("extra_variance above 0", lambda s: s.extra_variance > 0),
     )
     layers: Annotated[int, Interval(ge=0, le=32)] = setting(
@@ -76,7 +83,7 @@ class CEM(InputSettings, only_with=_NEVER_IN_USE):
 
     @property
     def elites(self) -> int:
-        """The number of policies that the Gaussian is fitted to."""
+        """The number of best policies to which the cross-entropy method refits its Gaussian."""
         return round(self.elite_share * self.population)
 
     def stages(self, job: Job) -> list[Stage]:
@@ -89,13 +96,16 @@ class CEM(InputSettings, only_with=_NEVER_IN_USE):
 
 
 def refit(population: np.ndarray, scores: np.ndarray, elites: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and variance of the `elites` best rows. Of equals, the earlier one wins."""
+    """Fit the cross-entropy method's Gaussian: return the mean and variance of the `elites`
+    best-scoring rows of `population`. Of equals, the earlier one wins.
+    """
     best = population[np.argsort(-scores, kind="stable")[:elites]]
     return best.mean(axis=0), best.var(axis=0)
 
 
 class CEMStage(Stage):
-    """The stage whose cycle samples a population, plays it, and refits the Gaussian to the best.
+    """The training stage of the cross-entropy method. Each cycle samples a population of policies
+    from a Gaussian, plays them, and refits the Gaussian to the best.
 
     The policy's weights are the Gaussian's mean, and `updates` counts iterations. No result depends
     on the workers or the ranks, down to the bits: an episode's randomness follows from its
@@ -172,7 +182,7 @@ class CEMStage(Stage):
     def _play(
         self, weights: np.ndarray, seed: int
     ) -> tuple[Scores, tuple[np.ndarray, np.ndarray, int]]:
-        """Play an episode with these weights.
+        """Play one episode with a policy that has the given weights.
 
         Returns its scores, and the mean, standard deviation and count of its observations.
         """

@@ -12,7 +12,7 @@ from mpirl.extend import Condition, NonNegative, PositiveCount, setting
 
 @dataclass(frozen=True, kw_only=True)
 class DQfD(DQN):
-    """Deep Q-learning from demonstrations, which demo_file names."""
+    """Deep Q-learning from demonstrations, which are read from the file in demo_file."""
 
     start_steps = 0
     exploration_steps = 0
@@ -47,7 +47,9 @@ class DQfD(DQN):
 
 
 def margin_loss(values: Tensor, action: Tensor, margin: float) -> Tensor:
-    """Return max_a [Q(s, a) + margin (a is not the expert's)] - Q(s, a_E), shape [B]."""
+    """Return DQfD's large-margin loss [B]: max_a [Q(s, a) + margin (a != a_E)] - Q(s, a_E), where
+    a_E is the demonstrated action.
+    """
     return (values + margin * (1 - action)).amax(dim=-1) - (values * action).sum(dim=-1)
 
 

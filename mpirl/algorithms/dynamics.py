@@ -30,23 +30,25 @@ class Dynamics(SupervisedSettings, NetworkSettings):
 
     has_policy: ClassVar[bool] = False
     n_test_rollouts = 0
-    hidden: Width = setting(128, "Width of the hidden layers.")
+    hidden: Width = setting(128, "Width of the dynamics model's hidden layers.")
     residual: bool = setting(
         True, "Predict the change of the state in a step, instead of the next state itself."
     )
     task_parameters: Count = setting(
         0,
-        "Number of leading values of an observation that describe the task and are not predicted.",
+        "Number of leading values of an observation that describe the task, and that the dynamics "
+        "model therefore does not predict.",
     )
     task_mode: TaskMode = setting(
         "keep",
-        "How the task parameters enter the dynamics model: keep standardizes them, remove leaves "
-        "them out, and scale maps task_range to [-1, 1].",
+        "How the observed values that describe the task enter the dynamics model: keep "
+        "standardizes them, remove leaves them out, and scale maps task_range to [-1, 1].",
         only_with=_HAS_TASK,
     )
     task_range: tuple[float, float] = setting(
         (-1.0, 1.0),
-        "The lowest and the highest value of the task parameters, separated by a comma.",
+        "The lowest and the highest of the observed values that describe the task, separated by a "
+        "comma. The dynamics model scales this range to [-1, 1].",
         only_with=Condition("task_mode=scale", lambda s: s.task_mode == "scale"),
     )
     learn_bounds: bool = setting(
@@ -54,7 +56,8 @@ class Dynamics(SupervisedSettings, NetworkSettings):
     )
     bound_quantile: Annotated[float, Interval(gt=0, lt=0.5)] = setting(
         0.05,
-        "Fraction of the next states that should lie beyond each learned bound.",
+        "Fraction of the next states that should lie below the dynamics model's learned lower "
+        "bound, and likewise above its upper bound.",
         only_with=Condition("learn_bounds", lambda s: s.learn_bounds),
     )
 
@@ -112,7 +115,7 @@ def _mean_sum(values: Tensor) -> Tensor:
 
 
 class DynamicsObjective:
-    """The errors of a dynamics model: standardized for learning, in raw units for tests."""
+    """A dynamics model's training loss, in standardized units, and its test errors in raw units."""
 
     def __init__(
         self, model: DynamicsModel, dataset: SupervisedDataset, settings: Dynamics
@@ -123,7 +126,9 @@ class DynamicsObjective:
         return self.loss_on(self._dataset.batch(self._settings.batch_size))
 
     def loss_on(self, rows: TensorRows) -> Tensor:
-        """Return the squared errors of state and reward, plus the quantile loss of any bounds."""
+        """Return a dynamics model's loss on a batch: the squared errors of the next state and the
+        reward, plus the quantile loss of any learned bounds on that state.
+        """
         model = self._model
         state_scale, reward_scale = model.output_scale[:-1], model.output_scale[-1]
         predicted, reward, low, high = model(rows["obs"], rows["action"])

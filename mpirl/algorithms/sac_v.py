@@ -22,7 +22,7 @@ class ValueSAC(SAC):
 def sac_v_actor_loss(
     critics: extend.Critics, obs: Tensor, action: Tensor, log_prob: Tensor, alpha: Tensor
 ) -> Tensor:
-    """Return the mean of alpha log pi - Q, by the first critic (equation 12)."""
+    """Return SAC's actor loss, the mean of alpha log pi - Q, by the first critic (equation 12)."""
     return (alpha * log_prob - critics.first(obs, action)).mean()
 
 
@@ -38,7 +38,7 @@ class ValueSACLearner(SACLearner):
 
     @extend.captured
     def update(self, batch: extend.Batch) -> extend.Metrics:
-        """Step the temperature, the critics, the value network, the actor and the target."""
+        """Take one SAC update of the temperature, critics, value network, actor and target."""
         settings = self.settings
         action, log_prob = self.actor.sample(batch.obs, batch.noise())
         alpha = self.update_temperature(log_prob)

@@ -113,7 +113,7 @@ def fisher_product(actor: StochasticActor, obs: Tensor) -> MatrixProduct:
 
 
 class PolicyMeasures(NamedTuple):
-    """What the line search knows of a candidate policy, as means over a rollout."""
+    """The values by which TRPO's line search judges a candidate policy, as means over a rollout."""
 
     objective: float  # the surrogate plus the entropy bonus
     kl: float  # from the policy that took the steps
@@ -122,7 +122,9 @@ class PolicyMeasures(NamedTuple):
 
 
 class TRPOLearner(OnPolicyLearner):
-    """A stochastic policy that takes natural gradient steps, and a value network under Adam."""
+    """TRPO's learner, which trains a stochastic policy by natural gradient steps and a value
+    network by Adam.
+    """
 
     recent_episodes = 40
     # The log keys of baselines' trpo_mpi, and mpirl's keys whose values they repeat.
@@ -170,7 +172,7 @@ class TRPOLearner(OnPolicyLearner):
         old_log_prob = actor.log_prob(old_head, batch.action)
 
         def measure() -> Tensor:
-            """Return this rank's values of `PolicyMeasures` at the actor's present weights."""
+            """Return this rank's objective, KL, surrogate and entropy for the present policy."""
             heartbeat()
             head = actor.head(batch.obs)
             ratio = (actor.log_prob(head, batch.action) - old_log_prob).exp()

@@ -92,7 +92,7 @@ class Curiosity(RewardShaper):
         return {"buffer": self._buffers[index], "curiosity_rng": self._rngs[index]}
 
     def pretraining(self) -> Stage:
-        """Make the stage that fits the whole model to `curiosity_dataset`."""
+        """Make the stage that pre-trains the whole curiosity model on an offline dataset."""
         job, settings = self._job, self._settings
         dataset = SupervisedDataset(
             job, settings.curiosity_dataset, HELD_OUT_FRACTION, needs_rewards=False
@@ -110,7 +110,7 @@ class Curiosity(RewardShaper):
         )
 
     def shape(self, steps: RawSteps) -> Tensor:
-        """Mix the bonus into the rewards, once the model has learned anything."""
+        """Mix the exploration bonus into the rewards, once the curiosity model has had training."""
         if not self._is_informed:
             return steps.reward
         assert steps.ends_episode is not None, "the bonus is ranked within the episodes of rollouts"
@@ -127,7 +127,7 @@ class Curiosity(RewardShaper):
         return self._job.tensor(reward)
 
     def observe(self, new_steps: Sequence[Rows]) -> None:
-        """Learn from the steps of earlier cycles, and then store the new ones. Collective."""
+        """Train the curiosity model on earlier steps, and then store the new ones. Collective."""
         settings, buffers = self._settings, self._buffers.values()
         has_steps = all(len(buffer) > 0 for buffer in buffers)
         if has_steps and self.optimizer and settings.curiosity_updates:
@@ -150,7 +150,7 @@ class Curiosity(RewardShaper):
             logger.get_current().histograms = weights
 
     def _unfrozen_parameters(self) -> list[Tensor]:
-        """Return the parameters that `curiosity_freeze` lets rollouts train."""
+        """Return the curiosity model's parameters that are not frozen, and so train on rollouts."""
         freeze = self._settings.curiosity_freeze
         if freeze == "all":
             return []
@@ -161,7 +161,7 @@ class Curiosity(RewardShaper):
     def _bonus(
         self, obs: Tensor, action: Tensor, next_obs: Tensor, ends_episode: np.ndarray
     ) -> np.ndarray:
-        """Return the bonuses of one worker's rollout."""
+        """Return the exploration bonus of each step in one worker's rollout."""
         bonus = self.model.bonus(obs, action, next_obs).cpu().numpy()
         logger.logkv_mean("curiosity/bonus", float(bonus.mean()))
         variance = self.model.encoder(obs).var(dim=0, correction=0).mean()
@@ -169,7 +169,7 @@ class Curiosity(RewardShaper):
         return keep_highest(bonus, ends_episode, self._settings.curiosity_top_share)
 
     def _learn(self, optimizer: MpiOptimizer) -> None:
-        """Update the model on batches from the buffers of visited transitions. Collective."""
+        """Train the curiosity model on batches of visited transitions. Collective."""
         job, sampler = self._job, UniformSampler()
         size = self._settings.curiosity_batch_size
         for _ in range(self._settings.curiosity_updates):
@@ -182,7 +182,9 @@ class Curiosity(RewardShaper):
         self._is_informed = True
 
     def _encoder_kind(self) -> EncoderKind:
-        """Return the kind of encoder, with `auto` resolved."""
+        """Return which feature encoder the curiosity model uses, with the choice `auto`
+        resolved.
+        """
         job, settings = self._job, self._settings
         if settings.curiosity_encoder != "auto":
             return settings.curiosity_encoder

@@ -63,7 +63,7 @@ def stored_encoding(path: Path) -> EncoderKind:
 
 @dataclass(frozen=True)
 class CuriosityForm:
-    """The architecture of a curiosity model. Its file holds this beside the weights."""
+    """A record of a curiosity model's architecture, which is saved beside its weights."""
 
     encoder: EncoderKind
     image: Sequence[int] | None  # the shape of an observation, for the `conv` encoder
@@ -117,7 +117,7 @@ class CuriosityModel(nn.Module):
         CURIOSITY_FILE.write(path, {"form": asdict(self.form), "weights": weights})
 
     def load(self, path: Path, *, encoder_alone: bool) -> None:
-        """Take the weights of a curiosity model's file, or of that in a run folder."""
+        """Load a curiosity model's weights, or only its encoder's, from a file or a run folder."""
         file = _model_file(path)
         stored, own = CURIOSITY_FILE.read(file)["weights"], self.state_dict()
         if encoder_alone:

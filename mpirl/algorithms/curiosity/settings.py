@@ -62,7 +62,7 @@ _TENSORBOARD = Condition(
 
 
 def _option(default: Any, help: str, *only_with: Condition, **options: Any) -> Any:
-    """Declare a setting that needs curiosity, and any further conditions."""
+    """Declare a setting that applies only if a curiosity bonus is on, and `only_with` holds too."""
     return setting(default, help, only_with=(_CURIOUS, *only_with), **options)
 
 
@@ -94,9 +94,9 @@ class CuriositySettings(SettingsGroup):
     )
     curiosity_encoder: Literal["auto", "identity", "dense", "conv"] = _option(
         "auto",
-        "The network that turns an observation into the curiosity model's features. auto: that of "
-        "curiosity_model; or else, for icm, conv on images and dense on the rest, and for rnd, "
-        "identity.",
+        "The network that turns an observation into the curiosity model's features. auto matches "
+        "the saved model if one is loaded. Otherwise it is identity for rnd, and for icm it is "
+        "conv on images and dense on other observations.",
     )
     curiosity_features: Width = _option(
         10, "Number of features that the curiosity model's encoder gives.", _HAS_FEATURES
@@ -131,7 +131,7 @@ class CuriositySettings(SettingsGroup):
     )
     curiosity_load: Literal["all", "encoder"] = _option(
         "all",
-        "Which part of the file curiosity_model to load.",
+        "Which part of a saved curiosity model to load: all of it, or only its feature encoder.",
         Condition("curiosity_model", lambda s: bool(s.curiosity_model)),
     )
     curiosity_freeze: Literal["none", "encoder", "all"] = _option(
@@ -146,7 +146,7 @@ class CuriositySettings(SettingsGroup):
     )
     curiosity_pretrain_updates: PositiveCount = _option(
         2000,
-        "Updates of the curiosity model on curiosity_dataset.",
+        "Gradient updates that pre-train the curiosity model on the episodes in curiosity_dataset.",
         Condition("curiosity_dataset", lambda s: bool(s.curiosity_dataset)),
     )
     curiosity_histograms: bool = _option(

@@ -1,4 +1,6 @@
-"""Fine-tunes a meta-trained PEARL agent: it infers z on one task, and goes on there with SAC."""
+"""Fine-tunes a meta-trained PEARL agent on one task: it infers the task's latent vector z, and then
+trains with SAC.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +39,7 @@ _INHERITED_SETTINGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normalize_rewards")):
-    """SAC on one task, starting from a run of `pearl`, whose policy first gathers a context for
+    """Fine-tuning of a `pearl` run with SAC on one task, which it first infers during
     start_steps.
     """
 
@@ -47,8 +49,8 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normal
     tau = 0.01
     meta_run: str | None = setting(
         None,
-        "The folder of the run of pearl to fine-tune. Its environment, network sizes, gamma and "
-        "reward scale become this run's defaults.",
+        "The folder of the meta-trained PEARL run to fine-tune. Its environment, network sizes, "
+        "gamma and reward scale become this run's defaults.",
         path=True,
         run_of=RunOf("pearl", _INHERITED_SETTINGS),
     )
@@ -56,7 +58,9 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normal
         None, "Index of the task to fine-tune on. Unless given: the first held-out one."
     )
     freeze_z: bool = setting(
-        True, "Stop inferring the task's latent vector z when the updates begin."
+        True,
+        "When fine-tuning PEARL, infer the task's latent vector z only during the initial "
+        "start_steps, and hold it fixed while SAC trains. If false, every new step refines z.",
     )
 
     def stages(self, job: Job) -> list[Stage]:
@@ -72,7 +76,9 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normal
 
 
 class ConditionedKit(Kit):
-    """A kit whose actor and critics have the weights of a PEARL model, and hold their own z."""
+    """A network factory that gives SAC an actor and critics with meta-trained PEARL weights. Each
+    stores the task's latent vector z, and adds it to its own inputs.
+    """
 
     def __init__(
         self, kit: Kit, meta: Policy, critic_weights: dict[str, Tensor], latent_size: int
@@ -104,7 +110,9 @@ class ConditionedKit(Kit):
 
 
 class FinetuneStage(OffPolicyStage):
-    """SAC's stage on one task, where z is the posterior mean given the steps of all workers."""
+    """The stage that fine-tunes a PEARL agent with SAC on one task. The task's latent vector z is
+    the posterior mean, given the steps of all workers.
+    """
 
     saved = (*OffPolicyStage.saved, Inherited("evidence"), "meta")
     settings: FinetunedPEARL
@@ -161,9 +169,8 @@ class FinetuneStage(OffPolicyStage):
 
     @torch.no_grad()
     def _infer(self, new_steps: int) -> None:
-        """Add each worker's latest steps to the evidence, and give all networks the new z.
-
-        Collective.
+        """Update the posterior over the task's latent vector z from each worker's latest steps, and
+        give all networks its new mean. Collective.
         """
         summed = np.zeros_like(self.evidence)
         for worker in self.workers:

@@ -35,30 +35,41 @@ from mpirl.storage.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class HierarchicalPEARL(PEARL, without=("task_data",)):
-    """PEARL sets goals that SAC reaches. Settings without `low_` are the upper level's."""
+    """Hierarchical meta-RL, in which an upper PEARL policy sets goals that a lower SAC policy
+    reaches. Settings without `low_` are the upper level's.
+    """
 
-    goal_steps: PositiveCount = setting(5, "Steps after which the upper level sets a new goal.")
+    goal_steps: PositiveCount = setting(
+        5,
+        "Environment steps after which the hierarchy's high-level policy sets a new goal for the "
+        "low-level one.",
+    )
     goal_range: Positive = setting(
-        0.5, "Largest distance of a goal from the present state, in each value of the observation."
+        0.5,
+        "Largest distance from the present state at which the high-level policy can set a goal, "
+        "in each dimension of the observation.",
     )
     relabel_share: Share = setting(
         0.5,
-        "Fraction of the upper level's sampled goals that is replaced by the displacement which "
-        "really followed.",
+        "Fraction of the high-level policy's replayed goals that is relabelled with the change of "
+        "state that really followed.",
     )
     low_batch_size: BatchSize = setting(
         2048,
-        "Transitions in each update of the lower, goal-reaching level.",
+        "Transitions in each update of the hierarchy's low-level, goal-reaching policy.",
         total="total_low_batch_size",
     )
-    low_gamma: Share = setting(0.8, "Discount per step of the lower, goal-reaching level.")
+    low_gamma: Share = setting(
+        0.8, "The discount factor of the hierarchy's low-level, goal-reaching policy."
+    )
 
     def stages(self, job: Job) -> list[Stage]:
         return [HierarchyStage(job, self)]
 
 
 class HierarchyReplay(TaskReplay):
-    """One worker's replay for both levels.
+    """One worker's replay buffers for a hierarchical policy, whose upper level sets goals and whose
+    lower level reaches them.
 
     A task's buffer has a row for each goal of the upper level, while its contexts keep single
     steps. The buffer `low` holds the single steps of all tasks, each with its target state.
@@ -81,17 +92,19 @@ class HierarchyReplay(TaskReplay):
         self.taken = 0  # the steps since then
 
     def offer_goal(self, obs: np.ndarray, goal: np.ndarray) -> None:
-        """Set a new goal, relative to `obs`, unless the present one still stands."""
+        """Give the low-level policy a new goal, relative to `obs`, if the last one has expired."""
         if self.taken == 0:
             self.start, self.goal = obs, goal
 
     @property
     def target(self) -> np.ndarray:
-        """The state that the lower level is to reach. It stays put while a goal stands."""
+        """The state that the low-level policy is to reach. It is fixed until its goal expires."""
         return self.start + self.settings.goal_range * self.goal
 
     def learn_from(self, step: Step) -> None:
-        """Store a step for the lower level, and a row for the upper one when its goal ends."""
+        """Store a step in the low-level policy's buffer. If the step ends a goal, also store one
+        transition for the whole goal in the high-level policy's buffer.
+        """
         settings = self.settings
         error = float(np.linalg.norm(self.target - step.next_obs))
         self.low.add(**step._asdict() | {"reward": -error, "target": self.target})
@@ -112,7 +125,9 @@ class HierarchyReplay(TaskReplay):
         return super().merge(state) and fits
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
-        """Sample the upper level's meta-batches, and the lower level's columns as `low_obs` etc."""
+        """Sample training batches for both levels of a hierarchical policy. The lower level's
+        columns have the prefix `low_`.
+        """
         settings = self.settings
         rows = super().minibatches(count, size, rng)
         # A stored goal loses its meaning as the lower level changes, unlike the real displacement.
@@ -125,7 +140,7 @@ class HierarchyReplay(TaskReplay):
 
 
 class HierarchyLearner(Learner):
-    """A PEARL learner whose actions are goals, above a SAC learner that reaches them."""
+    """The learner of a two-level policy: PEARL chooses goals, and SAC learns to reach them."""
 
     def __init__(self, settings: HierarchicalPEARL, kit: Kit) -> None:
         self.settings, self._normalizer = settings, kit.normalizer
@@ -141,7 +156,9 @@ class HierarchyLearner(Learner):
         self.actor = self.low.actor
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return PEARL's extras, the lower level's batches, and the discounts over whole goals."""
+        """Compute the extra batch columns of hierarchical PEARL: the task contexts, the low-level
+        policy's batches, and the discount over the duration of each goal.
+        """
         settings = self.settings
         return self.high.prepare(rows) | {
             "low_obs": self.goal_inputs(rows["low_obs"], rows["low_target"]),
@@ -154,7 +171,9 @@ class HierarchyLearner(Learner):
 
     @captured
     def update(self, batch: Batch) -> Metrics:
-        """Take one step of the lower level, and then one of the upper level."""
+        """Take one gradient update of the low-level policy, and then one of the
+        high-level policy.
+        """
         extras = batch.extras
         low_batch = Batch(
             obs=extras["low_obs"],
@@ -169,7 +188,7 @@ class HierarchyLearner(Learner):
         return upper | {f"low/{name}": value for name, value in lower.items()}
 
     def goal_inputs(self, obs: Tensor, target: Tensor) -> Tensor:
-        """Return the lower level's inputs, from raw observations and target states."""
+        """Return the low-level policy's network inputs, from raw observations and target states."""
         return goal_inputs(obs, target, self._normalizer, self.settings.goal_range)
 
     def policy_state(self) -> PolicyState:
@@ -180,7 +199,9 @@ class HierarchyLearner(Learner):
 
 
 class HierarchyStage(BeliefStage):
-    """The stage in which the upper level sets each worker's goals, and the lower level acts."""
+    """The training stage of hierarchical PEARL, in which a high-level policy sets each worker's
+    goals and a low-level policy acts to reach them.
+    """
 
     settings: HierarchicalPEARL
     learner: HierarchyLearner

@@ -29,18 +29,21 @@ from mpirl.settings import Positive, PositiveCount, Width, setting
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
-    """SAC on a task family, behind a neural process that infers the task within each episode."""
+    """Meta-RL in which a neural process infers the task within each episode, as an input to SAC."""
 
     env = "mpirl/PointGoal-v0"
     n_test_rollouts = 20
     context_size: BoundedCount = 200  # it should cover an episode
     survey_steps: PositiveCount = setting(
         100_000,
-        "Random steps on the training tasks that the neural process is fitted to.",
+        "Random environment steps on the training tasks, collected to pre-train the neural "
+        "process that infers the task.",
         total="total_survey_steps",
     )
     process_updates: PositiveCount = setting(
-        10_000, "Updates of the neural process, before SAC begins."
+        10_000,
+        "Gradient updates that pre-train the neural process, which infers the task, before SAC "
+        "begins.",
     )
     process_hidden: Width = setting(
         64, "Width of the neural process's hidden layers, and of its encoding of a transition."
@@ -51,12 +54,14 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
         "of their sum.",
     )
     decoder_std: Positive = setting(
-        0.1, "Standard deviation of a standardized outcome in the neural process's likelihood."
+        0.1,
+        "Standard deviation of the Gaussian likelihood with which the neural process predicts a "
+        "step's change of state and reward, both standardized.",
     )
     latent_samples: Annotated[int, Interval(ge=0, le=1000)] = setting(
         0,
-        "Samples of the task's latent vector z that SAC sees. With 0 it sees z's mean and "
-        "variance.",
+        "Number of posterior samples of the task's latent vector z that are appended to SAC's "
+        "observation. With 0, the posterior's mean and variance are appended instead.",
     )
 
     def stages(self, job: Job) -> list[Stage]:
@@ -87,7 +92,7 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
 
 
 class ManyTaskStage(OffPolicyStage):
-    """SAC's stage on a task family, in which each episode draws a random training task."""
+    """The meta-RL stage that trains SAC on a randomly drawn training task in each episode."""
 
     def __init__(self, job: Job, tasks: list[int], fitting: ProcessStage) -> None:
         super().__init__(job, SACLearner, sample_policy)

@@ -71,27 +71,29 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
     )
     kl_weight: NonNegative = setting(
         0.1,
-        "Weight, in the encoder's loss, of the KL divergence of z from its prior, summed over the "
-        "tasks.",
+        "Weight, in the task encoder's loss, of the KL divergence of the task's latent vector z "
+        "from its prior, summed over the tasks.",
     )
     policy_l2: NonNegative = setting(
         1e-3, "Weight of the penalty on the policy's squared means and log standard deviations."
     )
     prior_steps: PositiveCount = setting(
         400,
-        "Steps in each visit to a task that are taken with z from the prior. They become the "
-        "task's context.",
+        "Environment steps that PEARL takes with the task's latent vector z drawn from the prior, "
+        "each time it collects data on a task. They become the context from which z is inferred.",
     )
     posterior_steps: Count = setting(
         600,
-        "Steps in each visit to a task, after prior_steps, that are taken with z from the "
-        "posterior.",
+        "Environment steps that PEARL takes with the task's latent vector z drawn from the "
+        "posterior, each time it collects data on a task. They follow prior_steps.",
     )
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
         3, "Episodes that a test plays on each held-out task. The last one gives the score."
     )
     infer_after: PositiveCount = setting(
-        1, "Episodes that a test plays with z from the prior, before it first infers z."
+        1,
+        "Exploratory episodes that a test plays on a held-out task, with the task's latent vector "
+        "z drawn from the prior, before it first infers z.",
     )
 
     def stages(self, job: Job) -> list[Stage]:
@@ -99,7 +101,8 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
 
 
 def kl_penalty(mean: Tensor, variance: Tensor, weight: Tensor, settings: PEARL) -> Tensor:
-    """Return `kl_weight` times the sum, over the tasks, of the KL divergence of z from its prior.
+    """Return PEARL's KL loss: `kl_weight` times the sum, over the tasks, of the KL divergence of
+    each task's latent vector z from its prior.
 
     The sum is that of the whole meta-batch once the ranks have averaged their gradients.
     """
@@ -108,18 +111,19 @@ def kl_penalty(mean: Tensor, variance: Tensor, weight: Tensor, settings: PEARL) 
 
 
 def with_z(obs: Tensor, z: Tensor) -> Tensor:
-    """Append each task's z [tasks, latent] to its observations [tasks * rows, inputs]."""
+    """Append each task's latent vector [tasks, latent] to its observations [tasks * rows, size]."""
     each = z[:, None].expand(-1, len(obs) // len(z), -1)
     return torch.cat([obs, each.reshape(len(obs), -1)], dim=1)
 
 
 def context_rows(rows: Mapping[str, Tensor], normalizer: Normalizer, with_next: bool) -> Tensor:
-    """Return a buffer's columns as inputs of the context encoder."""
+    """Convert transitions from a replay buffer into inputs of PEARL's context encoder."""
     return context_of(Transition.of(rows), normalizer, with_next=with_next)
 
 
 class PEARLLearner(Learner):
-    """PEARL's context encoder, and an actor, two critics and a value network that all see z.
+    """PEARL's networks and their update: a context encoder that infers the task's latent vector z,
+    and an actor, two critics and a value network that all take z as an input.
 
     As in the first version of SAC, the temperature is 1, and `reward_scale` takes its place.
     """
@@ -127,7 +131,10 @@ class PEARLLearner(Learner):
     actor: GaussianActor
 
     def __init__(self, settings: PEARL, kit: Kit, action_size: int | None = None) -> None:
-        """`action_size` is that of the actor, where it is not the environment's."""
+        """Build PEARL's networks and their optimizers.
+
+        `action_size` is the size of the actor's output, if that differs from the environment's.
+        """
         self.settings, self._normalizer = settings, kit.normalizer
         row_size = kit.obs_size + kit.action_size + 1
         if settings.encode_next_obs:
@@ -151,7 +158,9 @@ class PEARLLearner(Learner):
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the contexts [batches, tasks, rows, width], and the weights of rows and tasks."""
+        """Compute PEARL's extra batch columns: the task encoder's inputs [batches, tasks, rows,
+        width], and the loss weights of transitions and of tasks.
+        """
         columns = {name: rows[f"context_{name}"] for name in _CONTEXT_COLUMNS}
         context = context_rows(columns, self._normalizer, self.belief.with_next)
         context = context.unflatten(1, (-1, self.settings.context_size))
@@ -201,7 +210,8 @@ class PEARLLearner(Learner):
 
 
 class BeliefStage(OffPolicyStage):
-    """The off-policy stage of PEARL's variants, whose workers act on an inferred z.
+    """The base class of PEARL's training stages, whose workers act on a latent vector z that is
+    inferred for each task.
 
     Each worker has its own tasks, so contexts and z never travel between ranks.
     """
@@ -229,7 +239,7 @@ class BeliefStage(OffPolicyStage):
     @property
     @abstractmethod
     def belief(self) -> TaskBelief:
-        """The learner's context encoder."""
+        """The learner's context encoder, which infers the task from its transitions."""
 
     def make_experience(self, index: int) -> TaskReplay:
         env = self.job.env
@@ -250,18 +260,22 @@ class BeliefStage(OffPolicyStage):
         return self.exploration(self.learner.actor, self.with_current_z(obs), rngs)
 
     def with_current_z(self, obs: Tensor) -> Tensor:
-        """Normalize each hosted worker's observation, and append the z of its episode."""
+        """Return the policy's inputs: each local worker's normalized observation, followed by the
+        latent task vector z of its episode.
+        """
         z = self.job.tensor(np.stack([worker.experience.z for worker in self.workers]))
         return with_z(self.normalizer(obs), z)
 
     def _observe_datasets(self) -> None:
-        """Update the running statistics from the episodes in `task_data`. Collective."""
+        """Update the normalization statistics from the offline data in `task_data`. Collective."""
         drawn = [worker.experience.spread_over_stored(worker.rng) for worker in self.workers]
         self.observe(drawn)
 
     @torch.no_grad()
     def _infer(self, context: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and variance of z, given one task's context."""
+        """Return the posterior mean and variance of a task's latent vector, from its
+        transitions.
+        """
         rows = {name: self.job.tensor(column) for name, column in context.items()}
         inputs = context_rows(rows, self.normalizer, self.belief.with_next)
         mean, variance = self.belief.infer(inputs[None])
@@ -269,7 +283,7 @@ class BeliefStage(OffPolicyStage):
 
 
 class PEARLStage(BeliefStage):
-    """PEARL's stage, which also writes the model that `pearl_finetune` starts from."""
+    """PEARL's training stage, which also saves the model that later fine-tuning starts from."""
 
     learner: PEARLLearner
 

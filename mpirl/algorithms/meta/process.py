@@ -1,4 +1,6 @@
-"""Fits a neural process to random episodes: its loss, and the stage that minimizes it."""
+"""The loss and the training stage that fit a neural process to random episodes, so that it learns
+to infer the task in meta-RL.
+"""
 
 from dataclasses import replace
 
@@ -27,9 +29,10 @@ INITIAL_LR = 3e-3  # it falls to 0, since few tasks in an update make for a nois
 
 
 def process_loss(errors: Tensor, mean: Tensor, variance: Tensor, weight: Tensor) -> Tensor:
-    """Return the negative evidence lower bound: half the squared errors plus the KL of z.
+    """Return a neural process's negative evidence lower bound: half the squared prediction errors,
+    plus the KL divergence of the latent vector from its prior.
 
-    `errors` is [tasks, rows, outcomes]. The result is the mean over the tasks, each times `weight`.
+    `errors` is [tasks, rows, values]. The result is the mean over the tasks, each times `weight`.
     """
     return (weight * (errors.square().sum(dim=(1, 2)) / 2 + kl_from_prior(mean, variance))).mean()
 
@@ -68,9 +71,10 @@ class ProcessObjective:
         return process_loss(errors / self._decoder_std, mean, variance, self._task_weights)
 
     def test(self) -> dict[str, Tensor]:
-        """Return the squared error of standardized rewards on held-out tasks.
+        """Return the neural process's squared error in predicting standardized rewards on held-out
+        tasks, both with and without context transitions of the task.
 
-        It is measured with a context, and blind without one. Every rank does all of it.
+        Every rank computes all of it.
         """
         numbers = range(min(len(self._collection.family.test), MAX_TESTED_TASKS))
         contexts = self._standardized([self._held_out_steps(number, 0) for number in numbers])
@@ -122,7 +126,7 @@ class ProcessStage(FittingStage):
 
     @property
     def is_finished(self) -> bool:
-        """Whether the process has had all of its updates, and so stays as it is."""
+        """Whether the neural process has had all of its training updates, and so is frozen."""
         return self.done >= self.budget
 
     def cycle(self, limit: int) -> None:
@@ -130,9 +134,10 @@ class ProcessStage(FittingStage):
         super().cycle(limit)
 
     def warm_start(self, fork: Fork) -> list[str]:
-        """Take over another run's process, and skip the collection and the fit if it was finished.
+        """Start from another run's neural process, and skip data collection and training if it was
+        fully trained.
 
-        Further updates would change what z means in the transitions that SAC has stored.
+        Further updates would change the meaning of the latent task vectors in SAC's replay buffer.
         """
         notes = super().warm_start(fork)
         is_other = fork.changes("env", "env_kwargs", "aggregation", "process_updates")

@@ -39,7 +39,9 @@ def sticky_random_action(action: np.ndarray, rng: np.random.Generator) -> np.nda
 
 
 class RandomTaskEpisodes(Stateful):
-    """One worker's random episodes, which go through its tasks in turn."""
+    """One worker's collector of random-action episodes, which cycles through its training tasks and
+    stores the steps of each in a buffer.
+    """
 
     saved = ("buffers", "episodes", "action")
 
@@ -55,7 +57,7 @@ class RandomTaskEpisodes(Stateful):
 
     @property
     def task(self) -> int:
-        """The task of the present episode."""
+        """The index of the meta-RL task on which the present episode is played."""
         return self._tasks[self.episodes % len(self._tasks)]
 
     def add(self, step: Step) -> None:
@@ -70,9 +72,10 @@ class RandomTaskEpisodes(Stateful):
 
 
 class RandomCollectionStage(Stage):
-    """The stage that collects random episodes. Its budget counts the steps of one worker.
+    """The stage that collects random-action episodes on the training tasks, as data for a neural
+    process. Its budget counts the steps of one worker.
 
-    At its end, it gives the neural process the statistics of the data.
+    At its end, it gives the neural process the statistics by which to standardize the data.
     """
 
     saved = (*Stage.saved, "data")
@@ -103,7 +106,7 @@ class RandomCollectionStage(Stage):
             self._process.moments.add(process_rows(drawn).flatten(0, 1).numpy(), self.job.world)
 
     def skip(self) -> None:
-        """Count the stage as done, for a run that takes over a fitted process."""
+        """Mark data collection as done, for a run that inherits a trained neural process."""
         self.done = self.budget
 
     def _next_actions(self) -> list[np.ndarray]:

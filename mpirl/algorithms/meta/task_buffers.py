@@ -1,4 +1,4 @@
-"""One replay buffer for each task of a worker."""
+"""Keeps a separate replay buffer for each meta-RL task of a worker."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -15,7 +15,7 @@ def concatenate_rows(parts: Sequence[Rows]) -> Rows:
 
 
 class TaskBuffers:
-    """A worker's replay buffers, by task.
+    """A worker's replay buffers for meta-RL, one for each task.
 
     `own` holds the steps that the worker takes, in buffers that are made at their first use.
     `stored` holds transitions from datasets, which are sampled too and never change.
@@ -43,7 +43,7 @@ class TaskBuffers:
         return self.own[task]
 
     def sample(self, task: int, count: int, rng: np.random.Generator) -> Rows:
-        """Draw `count` of a task's transitions, uniformly over its own and its stored ones."""
+        """Draw `count` of a task's transitions, uniformly over collected and offline data."""
         sources = self._sources(task)
         indices = rng.integers(sum(map(len, sources)), size=count)
         if len(sources) == 1:
@@ -66,18 +66,20 @@ class TaskBuffers:
         return buffer.take(np.minimum(start + np.arange(size), end - 1)), min(size, end - start)
 
     def merge(self, state: State, tasks: Collection[int]) -> bool:
-        """Add a checkpoint's transitions of these tasks. Tell whether that was all that it held."""
+        """Add a checkpoint's transitions of the given tasks to the replay buffers. Return whether
+        none of the checkpoint's buffers was left out.
+        """
         fitting = [t for t in state if int(t) in tasks and state[t]["widths"] == self._widths]
         for task in fitting:
             merge_buffer(self[int(task)], restored(state[task]))
         return len(fitting) == len(state)
 
     def state_dict(self) -> State:
-        """Return the worker's own buffers, for a checkpoint."""
+        """Return the replay buffers of collected steps, without offline data, for a checkpoint."""
         return {str(task): buffer.state_dict() for task, buffer in self.own.items()}
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the tasks' replay buffers from a checkpoint."""
         self.own = {}
         for task, buffer in state.items():
             self[int(task)].load_state_dict(buffer)

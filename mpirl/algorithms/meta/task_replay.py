@@ -20,11 +20,12 @@ InferLatent = Callable[[Rows], tuple[np.ndarray, np.ndarray]]
 
 
 class TaskReplay(Stateful):
-    """A PEARL worker's transitions by task, and its schedule of visits to those tasks.
+    """A PEARL worker's replay buffers for each task, and its schedule of which task to collect on.
 
-    A visit first takes `prior_steps` with z from the prior, which replace the task's context. It
-    then takes `posterior_steps` with z inferred from that context. The warm-up gives each task one
-    visit with z from the prior alone. A phase ends only with an episode.
+    A visit to a task first takes `prior_steps` with the latent task vector z from the prior, which
+    replace the task's context. It then takes `posterior_steps` with z inferred from that context.
+    The warm-up gives each task one visit with z from the prior alone. A phase ends only with an
+    episode.
     """
 
     saved: ClassVar[Declaration] = ("buffers", "contexts", "task", "visits", "left", "z")
@@ -38,7 +39,7 @@ class TaskReplay(Stateful):
         sizes: tuple[int, int],
         learned_widths: dict[str, int] | None = None,
     ) -> None:
-        """Make an empty replay for `tasks`, beside the buffers `stored` from datasets.
+        """Make empty replay buffers for a worker's `tasks`, beside the offline data in `stored`.
 
         `weight` is that of its samples in the losses, and `sizes` are those of an observation and
         an action. `learned_widths` gives the columns that the learner samples, if they are not
@@ -57,7 +58,7 @@ class TaskReplay(Stateful):
         self._new_steps: list[Step] = []
 
     def begin_episode(self, infer: InferLatent, rng: np.random.Generator) -> int:
-        """Choose the next episode's task, draw its z, and return the task."""
+        """Choose the next episode's task, draw its latent vector z, and return the task's index."""
         self.left = {name: steps for name, steps in self.left.items() if steps > 0}
         if not self.left:
             self._begin_visit(rng)
@@ -68,7 +69,9 @@ class TaskReplay(Stateful):
         return self.task
 
     def add(self, step: Step) -> None:
-        """Store a step of the present task. Steps with z from the prior also become its context."""
+        """Store a step in the present task's replay buffer. A step taken with the latent vector
+        from the prior also joins the context from which PEARL infers the task.
+        """
         phase = next(iter(self.left))
         self.left[phase] -= 1
         if phase == "prior":
@@ -77,20 +80,25 @@ class TaskReplay(Stateful):
         self.learn_from(step)
 
     def learn_from(self, step: Step) -> None:
-        """Put a step where the actor's and the critics' batches are sampled from."""
+        """Add a step to the replay buffer that the actor and the critics train on."""
         self.buffers[self.task].add(**step._asdict())
 
     def end_episode(self) -> None:
-        """Do nothing: samples are single transitions, so the ends of episodes need no marks."""
+        """Do nothing at the end of an episode, since this replay samples only single
+        transitions.
+        """
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
-        """Return the observations and rewards of the steps since the last call, for statistics."""
+        """Return the observations and rewards collected since the last call, to update the
+        normalization statistics.
+        """
         steps, self._new_steps = self._new_steps, []
         rewards = np.array([[step.reward] for step in steps], np.float32)
         return {"obs": np.stack([step.obs for step in steps]), "reward": rewards}
 
     def minibatches(self, count: int, size: int, rng: np.random.Generator) -> Rows:
-        """Sample `count` meta-batches of about `size` transitions each, and their contexts.
+        """Sample `count` PEARL training batches of about `size` transitions from several tasks,
+        with the context transitions from which each task is inferred.
 
         Each column is [count, tasks * rows per task, width]. The context's column of observations
         is `context_obs`, and so on.
@@ -105,20 +113,26 @@ class TaskReplay(Stateful):
         return columns | {"task_weight": np.full_like(columns["reward"], self._weight)}
 
     def spread_over_stored(self, rng: np.random.Generator) -> Rows:
-        """Sample equally many transitions from each task's dataset, for statistics."""
+        """Sample equally many transitions from each task's offline data, to compute normalization
+        statistics.
+        """
         count = self.settings.context_size
         parts = [self.buffers.sample(task, count, rng) for task in sorted(self.buffers.stored)]
         return concatenate_rows(parts or [ReplayBuffer(1, self.widths).take(np.zeros(0, int))])
 
     def inherit(self, old_replays: Sequence[State]) -> str | None:
-        """Add another run's rows of this worker's tasks. Return a line on any that are not kept."""
+        """Copy an earlier run's transitions of this worker's tasks into the replay buffers. Return
+        a message for the user if some could not be kept.
+        """
         kept_whole = [self.merge(old) for old in old_replays]
         if all(kept_whole):
             return None
         return "not kept, since the tasks are split otherwise: some buffers"
 
     def merge(self, state: State) -> bool:
-        """Add the transitions of one worker of another run, and tell whether all were of use."""
+        """Add the saved transitions of one worker of another run, and tell whether all
+        were kept.
+        """
         kept_whole = [
             name in state and buffers.merge(state[name], self.tasks)
             for name, buffers in (("buffers", self.buffers), ("contexts", self.contexts))
@@ -126,7 +140,9 @@ class TaskReplay(Stateful):
         return all(kept_whole)
 
     def _context(self, task: int, count: int, rng: np.random.Generator) -> Rows:
-        """Sample a task's context. Until the task has been visited, its dataset serves."""
+        """Sample the context transitions from which PEARL infers a task. They come from offline
+        data until the worker has collected on that task.
+        """
         source = self.contexts if task in self.contexts.own else self.buffers
         return source.sample(task, count, rng)
 

@@ -38,19 +38,21 @@ BoundedCount = Annotated[int, Interval(ge=1, le=100_000)]
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Settings):
-    """Settings of the algorithms that learn to infer a hidden task."""
+    """Settings of the meta-RL algorithms, which learn to infer a hidden task."""
 
     latent_size: Width = setting(5, "Size of the latent vector z that stands for the task.")
     meta_batch: BoundedCount = setting(
-        16, "Tasks in each update, over all workers together.", split_over_workers=True
+        16,
+        "Number of meta-RL tasks that each gradient update samples, over all workers together.",
+        split_over_workers=True,
     )
     context_size: BoundedCount = setting(
         64, "Transitions of a task from which its latent vector z is inferred."
     )
     task_data: str | None = setting(
         None,
-        "An episode file with task ids, or a folder of such files, to learn from beside the steps "
-        "that the run takes.",
+        "Offline data for meta-RL, to learn from beside the steps that the run collects: an "
+        "episode file with task ids, or a folder of such files.",
         path=True,
     )
 
@@ -61,7 +63,9 @@ class TaskSettings(Settings):
 
 
 def family_of(job: Job) -> Family:
-    """Return the job's task family. Refuse an environment that is none, or has discrete actions."""
+    """Return the training and test tasks of a meta-RL job's environment. Raise an error if it lists
+    none, or has discrete actions.
+    """
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
     if isinstance(job.settings, TaskSettings):  # fine-tuning stays on one task anyway
@@ -70,7 +74,9 @@ def family_of(job: Job) -> Family:
 
 
 def _require_episodes_end(job: Job, family: Family) -> None:
-    """Refuse an endless task family, since a worker changes its task only between episodes."""
+    """Raise an error if a meta-RL environment's episodes never end, since a worker changes its task
+    only between episodes.
+    """
     if declared_time_limit(job.env.env) is not None:
         return
     env, rng = job.env, np.random.default_rng(0)
@@ -101,7 +107,7 @@ def _files_in(path: str | None) -> list[Path]:
 
 
 class TaskData:
-    """The episodes of training tasks that `task_data` names.
+    """The offline episodes for meta-RL, loaded from the files that the setting `task_data` names.
 
     Checkpoints hold the files' checksums, and not their rows.
     """
@@ -120,7 +126,7 @@ class TaskData:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the run was given no episodes."""
+        """Whether the run was given no offline episodes to learn from."""
         return not self._files
 
     def buffers(self, tasks: list[int]) -> dict[int, ReplayBuffer]:

@@ -1,5 +1,7 @@
-"""Algorithms in which a robot learns from how its object would move by itself.
+"""Algorithms for robot manipulation, in which the robot learns from how the manipulated object
+would move if it could move by itself.
 
-The object first learns a task of its own in simulation, with actuators that it does not really
-have. An object's *view* is the part of the robot's observation that this task shows.
+In simulation, the object gets actuators that it does not really have, and first learns to reach
+goals with them. An object's *view* is what it observes in that task, and is computed from the
+robot's observation.
 """

@@ -1,4 +1,7 @@
-"""The progressive curriculum: goals move out along the object's path as the robot gets better."""
+"""A curriculum for robot manipulation, which moves the goals farther away as the robot improves.
+
+The goals lie on the path that the manipulated object would take if it could move by itself.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,9 +27,10 @@ from mpirl.storage.state import Inherited
 
 
 class ImaginedGoalEnv(FlatWrapper):
-    """A wrapper that can replace an episode's goal by a nearer one on the object's path.
+    """An environment wrapper that can replace an episode's goal by a nearer, easier one.
 
-    With the reset option `ahead`, the goal is where the object would be after so many steps.
+    With the reset option `ahead`, the goal is where a learned model predicts the manipulated object
+    to be after so many steps on its way to the real goal.
     """
 
     def __init__(self, inner: FlatEnv, model: TrajectoryModel, task: GoalTask) -> None:
@@ -64,7 +68,11 @@ class ImaginedGoalEnv(FlatWrapper):
 
 @dataclass(frozen=True)
 class CurriculumRules:
-    """When the curriculum advances. Each field is the setting of `follow_object` of its name."""
+    """The settings of a goal curriculum: how often an episode keeps its real goal, and how the
+    robot is tested before its goals move farther away.
+
+    Each field copies the setting of `--alg=follow_object` that has the same name.
+    """
 
     real_goal_share: float
     probe_steps: int
@@ -73,7 +81,8 @@ class CurriculumRules:
 
 
 class CurriculumStage(OffPolicyStage):
-    """The robot's stage, whose goals lie up to `k_max` steps along the object's path.
+    """The training stage in which a robot learns on a curriculum of ever farther goals. They lie up
+    to `k_max` steps along the manipulated object's predicted path to the real goal.
 
     A probe is a set of noise-free episodes with goals `k_max` steps ahead, and `k_max` rises when
     enough of them succeed. Probes steer training, so `steps` counts theirs too. The budget counts
@@ -123,7 +132,7 @@ class CurriculumStage(OffPolicyStage):
         return super().statistics() | {"k_max": self.k_max}
 
     def _probe(self) -> Scores:
-        """Return the mean scores of episodes whose goal is `k_max` steps ahead. Collective."""
+        """Test the robot on the curriculum's farthest goals, and return mean scores. Collective."""
         job = self.job
         seed = episode_seed(seeded_rng(job.settings.seed, SeedDomain.PROBE, self.done))
         tester = replace(job.envs.tester, env=job.env, seed=seed, options={"ahead": self.k_max})

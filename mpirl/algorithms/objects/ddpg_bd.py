@@ -1,5 +1,5 @@
-"""DDPG-BD (Kilinc, Hu and Montana 2019): HER, rewarded also for moving the object as the object
-would move itself.
+"""DDPG-BD (Kilinc, Hu and Montana 2019): DDPG with hindsight, plus an auxiliary reward for a robot
+that moves an object the way a simulated, self-propelled copy of it has learned to move.
 """
 
 from dataclasses import dataclass
@@ -17,13 +17,16 @@ from mpirl.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGBD(HER, ObjectSettings):
-    """DDPG with hindsight, plus a reward for moving the object as it would move itself."""
+    """DDPG with hindsight, plus a reward for moving an object as a self-propelled copy
+    learned to.
+    """
 
     env = "FetchPush-v4"
     aux_form: AuxiliaryForm = setting(
         "critics",
-        "How the object's auxiliary reward r_aux joins the task's reward r: critics gives each "
-        "its own critic, summed learns r + r_aux, and masked learns r + abs(r) r_aux.",
+        "How the task's reward r is combined with r_aux, the auxiliary reward for moving the "
+        "manipulated object well: critics gives each its own critic, summed learns r + r_aux, and "
+        "masked learns r + abs(r) r_aux.",
     )
 
     def stages(self, job: Job) -> list[Stage]:

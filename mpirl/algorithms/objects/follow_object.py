@@ -1,5 +1,5 @@
-"""Follow the object (Kilinc and Montana 2020): hindsight, on goals imagined along the path that the
-object would take by itself.
+"""The algorithm Follow the Object (Kilinc and Montana 2020): DDPG with hindsight, in which a robot
+trains on easier goals along the path that the manipulated object would take if self-propelled.
 """
 
 from dataclasses import dataclass, replace
@@ -47,56 +47,65 @@ def _has_several_objects(job: Job) -> bool:
 class FollowObject(
     HER, MovingObjectSettings, without=(DemonstrationSettings, CloningSettings, "n_step")
 ):
-    """DDPG with hindsight, on a curriculum of goals along the object's own path."""
+    """DDPG with hindsight, on easier goals along the manipulated object's predicted path."""
 
     env: EnvSource = "FetchPush-v4"
     subgoals: Literal["progressive", "fixed"] = setting(
         "progressive",
-        "How the object's path guides the robot. progressive: an episode's goal lies up to k_max "
-        "steps along the path, and k_max grows. fixed: the policy sees, beside the real goal, one "
-        "that lies subgoal_steps ahead.",
+        "How the robot gets easier goals from the manipulated object's predicted path. "
+        "progressive: an episode's goal lies up to k_max steps along it, and k_max grows. fixed: "
+        "the policy sees the real goal and one that lies subgoal_steps ahead.",
     )
     actors: Literal["central", "per_robot"] = setting(
         "central", "Whether two robots are driven by one central actor, or each by its own."
     )
     critic_per_object: bool = setting(
         False,
-        "Give each object's goal a critic of its own.",
+        "In a task with several objects to move, train a separate critic for each object's goal.",
         only_with=EnvCondition("several objects", _has_several_objects),
     )
     trajectory_episodes: Annotated[int, Interval(ge=2, le=100_000)] = setting(
-        400, "Noise-free episodes of the self-moving object that the trajectory model is fitted to."
+        400,
+        "Noise-free episodes of a simulated, self-propelled copy of the manipulated object, "
+        "recorded to train the model that predicts the object's path to a goal.",
     )
     trajectory_updates: PositiveCount = setting(
-        3000, "Updates of the trajectory model, which predicts the object's path."
+        3000, "Gradient updates of the model that predicts the manipulated object's path to a goal."
     )
-    trajectory_hidden: Width = setting(128, "Width of the trajectory model's three hidden layers.")
+    trajectory_hidden: Width = setting(
+        128,
+        "Width of the three hidden layers of the model that predicts the manipulated object's "
+        "path to a goal.",
+    )
     subgoal_steps: PositiveCount = setting(
         5,
-        "Steps for which a sub-goal lasts, and by which it lies ahead on the object's path.",
+        "Environment steps for which the robot keeps a sub-goal. The sub-goal is where the "
+        "manipulated object is predicted to be after that many steps.",
         only_with=_FIXED,
     )
     real_goal_share: Share = setting(
         0.2,
-        "Probability that a training episode keeps its real goal, instead of one on the object's "
-        "path.",
+        "Probability that a training episode keeps its real goal, instead of getting a nearer one "
+        "from the goal curriculum.",
         only_with=_PROGRESSIVE,
     )
     probe_steps: PositiveCount = setting(
         1900,
-        "Steps between the curriculum's probes, which test the robot on its farthest goals.",
+        "Environment steps between the tests (probes) that decide whether the goal curriculum "
+        "advances. They test the robot on its farthest goals so far.",
         total="total_probe_steps",
         only_with=_PROGRESSIVE,
     )
     probe_episodes: PositiveCount = setting(
         38,
-        "Noise-free episodes in each of the curriculum's probes, over all workers.",
+        "Noise-free episodes, over all workers, in each test (probe) that decides whether the "
+        "goal curriculum advances.",
         only_with=_PROGRESSIVE,
     )
     probe_success: Share = setting(
         0.25,
-        "Fraction of a probe's episodes that must succeed for goals to move one step farther "
-        "along the object's path.",
+        "Success rate that the robot needs in the goal curriculum's test (probe) for its goals to "
+        "move one step farther along the manipulated object's predicted path.",
         only_with=_PROGRESSIVE,
     )
 
@@ -132,7 +141,11 @@ class FollowObject(
     def _trajectory_stages(
         self, job: Job, views: ObjectViews
     ) -> tuple[list[Stage], TrajectoryModel]:
-        """Return the stages that train the object and then the trajectory model, and that model."""
+        """Build a model that predicts the manipulated object's path, and return its training stages
+        and the model.
+
+        The stages train a self-propelled copy of the object, record its paths, and fit the model.
+        """
         env = object_env(job, views.whole_task)
         if not env.layout.goal_size or job.env.layout.goal_size % env.layout.goal_size:
             raise UsageError(
@@ -158,7 +171,9 @@ class FollowObject(
 
 
 def _doubled(mirror: Mirror, goal_size: int) -> Mirror:
-    """Return a mirror for goals that are followed by a sub-goal of the same size."""
+    """Extend a mirror symmetry for data augmentation to goals that are followed by a sub-goal of
+    the same size.
+    """
     doubled = mirror.copy()
     indices = mirror.get("goal", [])
     doubled["goal"] = indices + [index + goal_size for index in indices]

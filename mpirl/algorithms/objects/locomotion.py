@@ -1,5 +1,7 @@
-"""The stages that make an object model: the object learns to move itself, then the inverse model
-learns which action explains a motion.
+"""Builds the training stages of an object model, which scores how well a robot moves an object.
+
+First a simulated, self-propelled copy of the object learns to reach goals. Then an inverse model
+learns which of its actions explains a motion.
 """
 
 import math
@@ -37,16 +39,19 @@ ModelError = Callable[[ObjectModel, Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectSettings(MovingObjectSettings):
-    """Settings of the object model, which rewards the robot for moving the object well."""
+    """Settings of the object model, whose score of how well a robot moves an object is a reward."""
 
     object_model: str | None = setting(
         None,
-        "An object_model.pt, or its run folder, to load instead of training the object first.",
+        "An earlier run's object_model.pt, or its run folder, to load instead of pre-training "
+        "one. That model gives the robot an auxiliary reward for moving the manipulated object "
+        "well.",
         path=True,
     )
     inverse_updates: PositiveCount = setting(
         4000,
-        "Updates of the inverse model, which learns the object's action that explains a motion.",
+        "Gradient updates of the inverse dynamics model, which infers from the manipulated "
+        "object's motion the action that a self-propelled copy of it would have taken.",
         only_with=LEARNED,
     )
 
@@ -57,14 +62,18 @@ def inverse_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor)
 
 
 def distillation_error(model: ObjectModel, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
-    """Return the mean novelty of the next views, which is the loss of the novelty's predictor."""
+    """Return the loss of random network distillation on a batch of next observations."""
     assert model.novelty is not None
     return model.novelty(next_z).mean()
 
 
 @dataclass(frozen=True)
 class ObjectObjective:
-    """An `error` of the object model, on hindsight batches from the object's own buffers."""
+    """The supervised training loss and held-out error of one network of an object model, such as
+    its inverse dynamics model.
+
+    `error` is computed on hindsight batches from the replay buffers of the self-propelled object.
+    """
 
     model: ObjectModel
     source: OffPolicyStage
@@ -95,9 +104,10 @@ class ObjectObjective:
 def _object_model_stages(
     job: Job, views: ObjectViews, number: int, env: FlatEnv, novelty_updates: int
 ) -> tuple[list[Stage], ObjectModel]:
-    """Return the stages that train one object model, and that model.
+    """Build one object model, which scores how well a robot moves an object, and return its
+    training stages and the model.
 
-    It is the model of the object task `number`, of which `env` is an instance.
+    It learns in the object's own task of index `number`, of which `env` is an instance.
     """
     settings = job.settings_as(ObjectSettings)
     suffix = str(number + 1) if len(views.tasks) > 1 else ""
@@ -128,10 +138,11 @@ def _object_model_stages(
 def locomotion_stages(
     job: Job, form: AuxiliaryForm, *, novelty_updates: int = 0
 ) -> tuple[list[Stage], LocomotionRewards]:
-    """Return the stages that train the object models, and the shaper that gives their rewards.
+    """Set up the auxiliary reward that a robot gets for moving objects well. Return the stages that
+    train the models behind it, and the reward shaper that adds it.
 
-    There are no stages if the models are loaded. With `novelty_updates`, each model also learns
-    which views are familiar.
+    There are no stages if the models are loaded. With `novelty_updates`, each model also learns to
+    recognize unfamiliar states, by random network distillation.
     """
     settings = job.settings_as(ObjectSettings)
     views = ObjectViews(job.env, env_name(settings.env), job.envs.factory.cleanup)
@@ -154,7 +165,9 @@ def locomotion_stages(
 
 
 def _load_models(job: Job, source: str, envs: list[FlatEnv]) -> list[ObjectModel]:
-    """Load the object models, and refuse them unless they fit the object tasks `envs`."""
+    """Load pre-trained models of the manipulated objects, and raise an error unless their sizes fit
+    the observations and actions of `envs`.
+    """
     path = job.own_copy(OBJECT_MODEL, Path(source))
     models = load_object_models(path)
     has = [_shapes(model.normalizer.layout, model.actor.sizes[-1]) for model in models]

@@ -1,4 +1,6 @@
-"""The robot's auxiliary rewards, which frozen object models give for moving the objects well."""
+"""Computes a robot's auxiliary rewards for moving objects well, as judged by the frozen networks of
+simulated, self-propelled copies of those objects.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +30,10 @@ def combined(reward: Tensor, auxiliary: Tensor, form: AuxiliaryForm) -> Tensor:
 
 
 class LocomotionRewards(RewardShaper):
-    """The reward shaper that adds one locomotion reward for each of the K object views."""
+    """The reward shaper that adds K auxiliary rewards, which score how well a robot moves objects.
+
+    There is one for each object view, which is what an object would observe without the robot.
+    """
 
     saved = ("models",)
     loaded_by = ("object_model",)
@@ -45,14 +50,16 @@ class LocomotionRewards(RewardShaper):
         return combined(steps.reward, self.auxiliary(steps.obs, steps.next_obs), self.form)
 
     def auxiliary(self, obs: Tensor, next_obs: Tensor) -> Tensor:
-        """Return each view's locomotion reward, shape [K, B], from the robot's raw observations."""
+        """Return the K auxiliary rewards [K, B] for how well the robot moved the objects between
+        two raw observations.
+        """
         triples = zip(self.by_view, self.seen(obs), self.seen(next_obs), strict=True)
         auxiliary = torch.stack([model.reward(now, then) for model, now, then in triples])
         logger.logkv_mean("aux_reward", auxiliary.mean().item(), len(obs))
         return auxiliary
 
     def novelty(self, obs: Tensor) -> Tensor:
-        """Return how unfamiliar each view is to its object model, shape [K, B]."""
+        """Return how unfamiliar each object's state is to its pre-trained model, shape [K, B]."""
         pairs = zip(self.by_view, self.seen(obs), strict=True)
         return torch.stack([m.novelty(m.normalizer(view)) for m, view in pairs if m.novelty])
 
@@ -60,6 +67,6 @@ class LocomotionRewards(RewardShaper):
         save_object_models(folder / OBJECT_MODEL, self.by_view[: len(self.models)])
 
     def seen(self, obs: Tensor) -> list[Tensor]:
-        """Return the K object views of the robot's raw observations."""
+        """Convert the robot's raw observations into the K observations of the objects it moves."""
         views = self.views.of(obs.cpu().numpy(), self._layouts)
         return [torch.from_numpy(view).to(obs.device) for view in views]

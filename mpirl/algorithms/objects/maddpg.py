@@ -1,7 +1,8 @@
-"""MADDPG (Lowe et al. 2017) with hindsight and its variants, for robots and their object.
+"""MADDPG (Lowe et al. 2017) with hindsight and its variants, whose agents are robots and the object
+that they manipulate.
 
-In a fraction of the training episodes the object is actuated, and acts as one of the team. In all
-others, and in tests, only the robots move it.
+In a fraction of the training episodes the object is actuated: it moves by actions of its own, as
+one of the team. In all others, and in tests, only the robots move it.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,17 +56,20 @@ _EXPLORING = EnvCondition(
 class TeamSettings(
     HER, without=(ArchitectureSettings, DemonstrationSettings, CloningSettings, "n_step")
 ):
-    """Settings of robots that train with an actuated object."""
+    """Settings of multi-agent training in which the manipulated object can be an agent too."""
 
     env = "FetchPush-v4"
     ai_object_rate: Share | None = setting(
         None,
-        "Probability that the object is actuated in a training episode, and so moves itself too. "
-        "Unless given: 0.5, or 0 for two robots.",
+        "Probability that the manipulated object is actuated in a training episode: it then moves "
+        "by actions of its own, as an agent beside the robot. Unless given: 0.5, or 0 for two "
+        "robots.",
     )
 
     def actuation_rate(self, robots: int) -> float:
-        """Return the probability that a training episode is actuated, for so many robots."""
+        """Return the probability that the manipulated object acts as an agent in a training
+        episode. The default depends on the number of `robots`.
+        """
         if self.ai_object_rate is not None:
             return self.ai_object_rate
         return 0.5 if robots == 1 else 0.0
@@ -73,21 +77,24 @@ class TeamSettings(
 
 @dataclass(frozen=True, kw_only=True)
 class MADDPG(TeamSettings):
-    """Robots and the object each have an actor, and critics judge what they do together."""
+    """Multi-agent DDPG, in which each robot and the object that they manipulate has an actor."""
 
     critic_inputs: CriticInputs = setting(
         "all",
-        "What each agent's critic sees: all is every view and action, actions is its own view and "
-        "every action, and own is only its own view and action, as for independent learners.",
+        "What each agent's critic sees in multi-agent DDPG. all: every agent's observation and "
+        "action. actions: its own observation and every action. own: only its own observation and "
+        "action, as for independent learners.",
     )
     object_noise_eps: NonNegative = setting(
         0.05,
-        "Standard deviation of the exploration noise on the object's actions.",
+        "Standard deviation of the exploration noise on the actions of the manipulated object, "
+        "which is simulated as a self-propelled agent in training.",
         only_with=_ACTUATED,
     )
     object_random_eps: Share = setting(
         0.1,
-        "Probability that the object takes a uniformly random action in training.",
+        "Probability of a uniformly random action for the manipulated object, which is simulated "
+        "as a self-propelled agent in training.",
         only_with=_ACTUATED,
     )
     object_agent: ClassVar[type[LearningObject]] = LearningObject
@@ -112,14 +119,18 @@ class MADDPG(TeamSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReducedMADDPG(MADDPG):
-    """MADDPG whose critics see their own agent's view, and all actions."""
+    """MADDPG whose critics see only their own agent's observation, but the actions of all
+    agents.
+    """
 
     critic_inputs = "actions"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EstimatingMADDPG(ReducedMADDPG):
-    """MADDPG as in `maddpg_r`, where an inverse model estimates the action of a passive object."""
+    """MADDPG as in `maddpg_r`, where an inverse model infers the manipulated object's action from
+    its motion whenever only the robot moves it.
+    """
 
     object_agent = EstimatedObject
 
@@ -131,19 +142,21 @@ class EstimatingMADDPG(ReducedMADDPG):
 
 @dataclass(frozen=True, kw_only=True)
 class MADDPGBD(TeamSettings, ObjectSettings):
-    """MADDPG with a pre-trained, frozen object, whose action the robots' critic sees, and whose
-    auxiliary reward is added to the task's.
+    """MADDPG in which the manipulated object is a pre-trained, frozen agent. The robots' critic
+    sees its action, and an auxiliary reward for moving it well is added to the task's.
     """
 
     # Unlike in `ddpg_bd`, a loaded object explores too.
     object_noise_eps: NonNegative = setting(
         0.05,
-        "Standard deviation of the exploration noise on the object's actions.",
+        "Standard deviation of the exploration noise on the actions of the manipulated object, "
+        "which is simulated as a self-propelled agent in training.",
         only_with=_EXPLORING,
     )
     object_random_eps: Share = setting(
         0.2,
-        "Probability that the object takes a uniformly random action in training.",
+        "Probability of a uniformly random action for the manipulated object, which is simulated "
+        "as a self-propelled agent in training.",
         only_with=_EXPLORING,
     )
 
@@ -169,7 +182,9 @@ class MADDPGBD(TeamSettings, ObjectSettings):
 
 
 def _actuated(job: Job, views: ObjectViews) -> Job:
-    """Return a job whose training environments also take the object's actions."""
+    """Return a copy of the job whose training environments take actions for the manipulated object
+    as well as for the robot.
+    """
     settings = job.settings
     if settings.env_kwargs.get("actuated"):
         raise UsageError(f"{settings.alg} turns actuation on by itself: take it out of env_kwargs")
@@ -188,7 +203,9 @@ def _actuated(job: Job, views: ObjectViews) -> Job:
 
 
 class ReportingEnv(FlatEnv):
-    """An environment that adds to each step's `info` whether the episode is actuated."""
+    """An environment that reports in each step's `info` whether the manipulated object moves by
+    actions of its own in this episode.
+    """
 
     _actuated = True
 
@@ -202,9 +219,10 @@ class ReportingEnv(FlatEnv):
 
 
 class TeamStage(OffPolicyStage):
-    """The stage in which the object acts beside the robots, in some of the training episodes.
+    """The multi-agent training stage in which the manipulated object takes actions of its own
+    beside the robots, in some of the training episodes.
 
-    Test episodes are passive, and the saved policy is the robots' alone.
+    In test episodes only the robots act, and the saved policy is theirs alone.
     """
 
     learner: TeamLearner

@@ -1,4 +1,6 @@
-"""The first stage of the object methods, in which the object learns to move itself to goals."""
+"""The pre-training stage in which a simulated, self-propelled copy of the manipulated object learns
+to reach goals without the robot. What it learns later guides the robot.
+"""
 
 import math
 from dataclasses import dataclass
@@ -31,47 +33,65 @@ LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None
 
 @dataclass(frozen=True, kw_only=True)
 class MovingObjectSettings(NetworkSettings):
-    """Settings of the stage in which the object learns to move itself, with DDPG and hindsight."""
+    """Settings for pre-training a self-propelled copy of the manipulated object to reach goals,
+    with DDPG and hindsight.
+    """
 
     object_timesteps: TwoOrMore = setting(
         20_000,
-        "Environment steps in which the object learns to move itself, before the robot learns.",
+        "Environment steps of pre-training, in which a simulated, self-propelled copy of the "
+        "manipulated object learns to reach goals. What it learns then guides the robot.",
         total="total_object_timesteps",
         only_with=LEARNED,
     )
     object_batch_size: PositiveCount = setting(
         256,
-        "Transitions in each update of the object's networks.",
+        "Transitions in each update while a simulated, self-propelled copy of the manipulated "
+        "object is pre-trained, before the robot learns.",
         total="total_object_batch_size",
         only_with=LEARNED,
     )
     object_hidden: Width = setting(
-        64, "Width of the hidden layers of the object's networks.", only_with=LEARNED
+        64,
+        "Width of the hidden layers in the actor, critic and other networks of a simulated, "
+        "self-propelled copy of the manipulated object, which is trained before the robot.",
+        only_with=LEARNED,
     )
     object_layers: Layers = setting(
-        3, "Number of hidden layers of the object's networks.", only_with=LEARNED
+        3,
+        "Number of hidden layers in the actor, critic and other networks of a simulated, "
+        "self-propelled copy of the manipulated object, which is trained before the robot.",
+        only_with=LEARNED,
     )
     object_lr: Positive = setting(
         1e-3,
-        "The learning rate of every network that is trained before the robot's stage.",
+        "The learning rate of every network that is pre-trained on the manipulated object's "
+        "motion, before the robot learns.",
         only_with=LEARNED,
     )
     object_gamma: Share = setting(
-        0.98, "Discount per step while the object learns to move itself.", only_with=LEARNED
+        0.98,
+        "The discount factor in pre-training, where a simulated, self-propelled copy of the "
+        "manipulated object learns to reach goals.",
+        only_with=LEARNED,
     )
     object_noise_eps: NonNegative = setting(
         0.05,
-        "Standard deviation of the exploration noise on the object's actions.",
+        "Standard deviation of the exploration noise on the actions of the manipulated object, "
+        "which is simulated as a self-propelled agent in training.",
         only_with=LEARNED,
     )
     object_random_eps: Share = setting(
         0.2,
-        "Probability that the object takes a uniformly random action in training.",
+        "Probability of a uniformly random action for the manipulated object, which is simulated "
+        "as a self-propelled agent in training.",
         only_with=LEARNED,
     )
 
     def object_recipe(self, task: EnvSource) -> HER:
-        """Return the settings of `her` with which the object learns its own `task`."""
+        """Return the HER settings that pre-train a self-propelled copy of the manipulated object in
+        the environment `task`.
+        """
         workers, steps = self.workers, self.object_timesteps
         return HER(
             env=task,
@@ -99,13 +119,17 @@ class MovingObjectSettings(NetworkSettings):
 
 
 def object_env(job: Job, task: EnvSource) -> FlatEnv:
-    """Make an instance of an object's own task, which is closed when the run ends."""
+    """Make the environment in which the manipulated object is self-propelled and needs no robot. It
+    is closed when the run ends.
+    """
     env = job.envs.factory.cleanup.enter_context(make_env(task, {}))
     return FlatEnv(env, "the object's start-up check")
 
 
 class MovingStage(OffPolicyStage):
-    """The stage in which the object learns to move itself, with DDPG and hindsight."""
+    """The pre-training stage in which a simulated, self-propelled copy of the manipulated object
+    learns to reach goals, with DDPG and hindsight.
+    """
 
     learner: DDPGLearner
 
@@ -120,7 +144,9 @@ def moving_stage(
     for_new_goal: ViewForNewGoal | None,
     name: str = "object",
 ) -> MovingStage:
-    """Make the stage in which the object learns its `task`, of which `env` is an instance."""
+    """Make the stage that pre-trains a self-propelled copy of the manipulated object to reach goals
+    in the environment `task`, of which `env` is an instance.
+    """
     her = job.settings_as(MovingObjectSettings).object_recipe(task)
     own_job = job.for_stage(name, her, env, GoalTask(env, for_new_goal))
     return MovingStage(own_job, her)

@@ -1,4 +1,5 @@
-"""The object as an agent in the robots' team: where its part of the joint action comes from.
+"""Classes that make the manipulated object one of the agents in multi-agent DDPG, beside the
+robots. They supply its part of the joint observation and action.
 
 In an *actuated* episode, the object takes actions of its own. In a *passive* one only the robots
 move it, and the critics get a stand-in for its action.
@@ -29,7 +30,9 @@ _THREE_STATES = "obs", "next_obs", "third_obs"
 
 
 class ObjectAgent(Stateful):
-    """The object's part in a team's update. This base class adds nothing, for robots alone."""
+    """The interface through which a manipulated object takes part in multi-agent DDPG as an agent.
+    This base class adds nothing, for a team of robots alone.
+    """
 
     obs_size = action_size = 0  # the values that it adds to the team's inputs and action
     actor: Actor | None = None  # if it learns
@@ -37,39 +40,51 @@ class ObjectAgent(Stateful):
     mode_index: int | None = None  # of the input that says whether the episode is actuated
 
     def act(self, obs: Tensor) -> Tensor:
-        """Return the object's action [B, action_size], given the robots' raw observations."""
+        """Return the action [B, action_size] that the manipulated object takes as an agent, given
+        the robots' raw observations.
+        """
         return obs.new_zeros(len(obs), 0)
 
     def observe(self, obs: np.ndarray) -> None:
-        """Update the object's own statistics from a cycle's raw observations. Collective."""
+        """Update this agent's input normalizer from newly collected raw observations.
+        Collective.
+        """
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Compute the `extras` that the object needs in batches, from the raw sampled columns."""
+        """Compute the extra batch columns that this agent needs, from raw sampled transitions."""
         return {}
 
     def fit(self, batch: Batch) -> Metrics:
-        """Step any other model that the object learns, and return metrics. Collective."""
+        """Take a gradient step on any auxiliary model of this agent, such as an inverse model, and
+        return metrics. Collective.
+        """
         return {}
 
     def joined(self, batch: Batch) -> Batch:
-        """Return the batch with the whole team's inputs and action, as the critics see them."""
+        """Return the batch with all agents' joint observation and action, for the critics."""
         return batch
 
     def complete(self, joint: Batch, robots: Tensor) -> Tensor:
-        """Append the object's action to the robots', for an actor's loss."""
+        """Return the joint action for an actor's loss: the robots' action, followed by that of the
+        manipulated object, which is an agent too.
+        """
         return robots
 
     def complete_next(self, joint: Batch, robots: Tensor) -> Tensor:
-        """Append the object's next action to the robots', for a critic's target."""
+        """Return the next joint action for a critic's target: the robots' action, followed by that
+        of the manipulated object, which is an agent too.
+        """
         return robots
 
     def targets(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Return the object's pairs of a target network and the network that it follows."""
+        """Return this agent's (target network, online network) pairs, for Polyak averaging."""
         return []
 
 
 class ActuatedObject(ObjectAgent):
-    """The base class of objects that act when actuated, and have a stand-in action when passive."""
+    """The base class for a manipulated object that acts as an agent in some episodes. In the others
+    only the robots move it, and the critics get a substitute for its action.
+    """
 
     sample_contents = SampleContents(info_keys=("actuated",))
 
@@ -80,7 +95,9 @@ class ActuatedObject(ObjectAgent):
         raise NotImplementedError
 
     def stand_ins(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the actions that stand in for a passive object's, in this step and in the next."""
+        """Return the actions, for this step and the next, that the critics are given for the
+        manipulated object in episodes where it takes none and only the robots move it.
+        """
         still = torch.zeros_like(batch.action[:, -self.action_size :])
         return still, still
 
@@ -98,22 +115,28 @@ class ActuatedObject(ObjectAgent):
         return _team_action(joint, robots, self.chosen_next(joint), "next_stand_in")
 
     def chosen(self, joint: Batch) -> Tensor:
-        """Return the action that the object's policy chooses in the batch's states."""
+        """Return the action that this agent's policy chooses in the batch's states."""
         raise NotImplementedError
 
     def chosen_next(self, joint: Batch) -> Tensor:
-        """Return the action that the object's target policy chooses in the batch's next states."""
+        """Return the action that this agent's target policy chooses in the batch's next states."""
         raise NotImplementedError
 
 
 def _team_action(joint: Batch, robots: Tensor, own: Tensor, stand_in: str) -> Tensor:
-    """Append to the robots' action the object's `own` if actuated, or else the extra `stand_in`."""
+    """Return the joint action of the robots and the object that they manipulate.
+
+    The object's part is `own` in episodes where it acts as an agent, and otherwise the substitute
+    in the batch's column `stand_in`.
+    """
     actuated = joint.extras["actuated"] > 0
     return torch.cat([robots, torch.where(actuated, own, joint.extras[stand_in])], dim=1)
 
 
 class LearningObject(ActuatedObject):
-    """An object that learns an actor on its own view z. Its stand-in is the action 0."""
+    """A manipulated object as a learning agent of multi-agent DDPG, with its own actor and its own
+    observation z. In episodes where only the robots move it, its action counts as 0.
+    """
 
     saved: ClassVar[Declaration] = ("normalizer", "actor", "target_actor")
     actor: Actor
@@ -153,15 +176,17 @@ class LearningObject(ActuatedObject):
         return [(self.target_actor, self.actor)]
 
     def _view(self, obs: Tensor) -> Tensor:
-        """Return the object's normalized view of the robots' raw observations."""
+        """Compute the manipulated object's own normalized observation from the robots' raw one."""
         views = self._job.tensor(self._views.joined(obs.flatten(0, -2).cpu().numpy()))
         return self.normalizer(views).unflatten(0, obs.shape[:-1])
 
 
 class EstimatedObject(LearningObject):
-    """A learning object whose stand-in is estimated from its motion.
+    """A manipulated object as a learning agent of multi-agent DDPG, whose action is estimated from
+    its motion in episodes where only the robots move it.
 
-    An inverse model J(achieved goal, next achieved goal) learns that from the actuated episodes.
+    An inverse model J(achieved goal, next achieved goal) learns that from the episodes in which the
+    object acts.
     """
 
     saved = (*LearningObject.saved, "inverse", "optimizer")
@@ -194,7 +219,9 @@ class EstimatedObject(LearningObject):
 
 
 class FrozenObject(ActuatedObject):
-    """An object that acts by a frozen object model, whose inverse model gives the stand-in."""
+    """A manipulated object as an agent of multi-agent DDPG, with a pre-trained, frozen policy. In
+    episodes where only the robots move it, an inverse model infers its action from its motion.
+    """
 
     sample_contents = SampleContents(successor=True, info_keys=("actuated",))
 

@@ -1,4 +1,6 @@
-"""The object model, which judges how well an object is moved, and its file."""
+"""Defines, saves and loads the object model: the networks of a simulated, self-propelled object,
+which score how well a robot moves the real one.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,16 +28,18 @@ def locomotion_reward(
     z: Tensor,
     next_z: Tensor,
 ) -> Tensor:
-    """Return how much worse the object moved than it would have by itself, shape [B].
+    """Return an auxiliary reward [B] in [-1, 0]: the advantage of the motion that a robot gave an
+    object, over the motion that a trained, self-propelled copy of the object would choose.
 
-    With z the object's normalized view, it is clip(Q(z, I(z, z')) - Q(z, mu(z)), -1, 0)
-    (Kilinc et al. 2019).
+    With z the object's normalized observation and I an inverse model, it is clip(Q(z, I(z, z')) -
+    Q(z, mu(z)), -1, 0) (Kilinc et al. 2019).
     """
     return (critic(z, inverse(z, next_z)) - critic(z, actor(z))).clamp(-1.0, 0.0)
 
 
 class ObjectModel(nn.Module):
-    """What an object has learned by moving itself: a policy, a critic and an inverse model.
+    """The policy, critic and inverse model of a simulated, self-propelled object that has learned
+    to reach goals. Together they score how well a robot moves that object.
 
     The inverse model says which of the object's actions would explain a motion.
     """
@@ -53,12 +57,14 @@ class ObjectModel(nn.Module):
         self.normalizer, self.actor, self.critic, self.inverse = normalizer, actor, critic, inverse
 
     def infer(self, z: Tensor, next_z: Tensor) -> Tensor:
-        """Return the action I(z, z') that explains the motion between two normalized views."""
+        """Return the inverse model's estimate of the action between two normalized observations."""
         return self.inverse(torch.cat([z, next_z], dim=-1)).squeeze(0)
 
     @torch.no_grad()
     def reward(self, view: Tensor, next_view: Tensor) -> Tensor:
-        """Return the `locomotion_reward` of the motion between two raw views, shape [B]."""
+        """Return the auxiliary reward [B] for how well an object was moved towards its goal between
+        two of its raw observations.
+        """
         z, next_z = self.normalizer(view), self.normalizer(next_view)
         return locomotion_reward(self.actor, self.critic.first, self.infer, z, next_z)
 
@@ -89,12 +95,12 @@ class ObjectModel(nn.Module):
 
 
 def save_object_models(path: Path, models: Sequence[ObjectModel]) -> None:
-    """Write the models of a task's objects to one file."""
+    """Write the pre-trained models of a task's manipulated objects to one file."""
     OBJECT_MODEL_FILE.write(path, {"models": [model.snapshot() for model in models]})
 
 
 def load_object_models(path: Path) -> list[ObjectModel]:
-    """Read the object models from their file, or from a run folder."""
+    """Read the pre-trained models of manipulated objects from their file, or from a run folder."""
     file = path / OBJECT_MODEL if path.is_dir() else path
     content = OBJECT_MODEL_FILE.read(file)
     try:

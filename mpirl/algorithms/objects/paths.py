@@ -1,4 +1,6 @@
-"""The data and the loss of a trajectory model: noise-free episodes of the self-moving object."""
+"""Records the paths of a trained, self-propelled object in noise-free episodes, and defines the
+loss of the model that learns to predict them.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,7 +23,8 @@ HELD_OUT_ROWS = 4096  # predictions that a test makes, over all workers
 
 
 class PathStage(Stage):
-    """The stage that records the paths on which the trained object moves itself to goals.
+    """The stage that records the paths along which a trained, self-propelled object reaches goals,
+    as training data for a model that predicts such paths.
 
     Its budget counts episodes. Every rank gets all `paths`, [episodes, horizon + 1, goal_size]. The
     last point of a path is its goal.
@@ -56,7 +59,9 @@ class PathStage(Stage):
         return {"success_rate": self.successes / self.done} if self.done else {}
 
     def _play(self, number: int) -> tuple[np.ndarray, Scores]:
-        """Play one episode, and return its path and scores. A short path repeats its end."""
+        """Play one episode, and return its sequence of achieved goals and its scores. The sequence
+        of a short episode is padded with its last point.
+        """
         layout = self.job.env.layout
         episode = self._tester.begin(self._policy, number)
         steps = list(episode.play(self._policy.act))
@@ -68,7 +73,7 @@ class PathStage(Stage):
 
 @dataclass(frozen=True)
 class PathObjective:
-    """The error of a trajectory model on the recorded paths.
+    """The training loss and held-out error of a model that predicts an object's path to a goal.
 
     Without an `interval`, the model predicts any point of a path from the path's start. With one,
     it predicts from any point the one that lies `interval` steps on.

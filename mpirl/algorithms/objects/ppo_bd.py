@@ -1,4 +1,6 @@
-"""PPO, rewarded also for moving the object as the object would move itself."""
+"""PPO for robot manipulation, with an auxiliary reward for moving the object the way a simulated,
+self-propelled copy of it has learned to move.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,38 +27,42 @@ GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
 
 @dataclass(frozen=True, kw_only=True)
 class PPOBD(PPO, ObjectSettings):
-    """PPO, plus an auxiliary reward for moving the object as it would move itself. No hindsight."""
+    """PPO, plus a reward for moving an object as a self-propelled copy learned to. No hindsight."""
 
     env = "mpirl/PointPush-v0"
     gamma = 0.98
     aux_form: Literal["summed", "masked"] = setting(
         "summed",
-        "How the object's auxiliary reward r_aux joins the task's reward r: summed learns r + "
-        "r_aux, and masked learns r + abs(r) r_aux.",
+        "How the task's reward r is combined with r_aux, the auxiliary reward for moving the "
+        "manipulated object well: summed learns r + r_aux, and masked learns r + abs(r) r_aux.",
         only_with=Condition("aux_weight above 0", lambda s: s.aux_weight > 0),
     )
     aux_weight: NonNegative = setting(
-        1.0, "A factor on the auxiliary reward that the object model gives."
+        1.0,
+        "A factor on the auxiliary reward that the robot gets for moving the manipulated object "
+        "well.",
     )
     rnd_gate: bool = setting(
         False,
-        "Replace the auxiliary reward by its mean in states that the object has never seen, as "
-        "judged by random network distillation.",
+        "Replace the auxiliary reward by its mean in states that are unfamiliar to the "
+        "pre-trained model that gives it, as judged by random network distillation.",
     )
     pred_th: NonNegative = setting(
         2e-4,
-        "The error of random network distillation above which rnd_gate counts a state as unseen.",
+        "The error of random network distillation above which a state counts as unfamiliar, so "
+        "that rnd_gate replaces its auxiliary reward by the mean.",
         only_with=GATED,
     )
     gate_updates: PositiveCount = setting(
         4000,
-        "Updates of the predictor that rnd_gate uses. With too few, it rejects seen states too.",
+        "Gradient updates of the random network distillation predictor with which rnd_gate "
+        "detects unfamiliar states. With too few, it rejects familiar states too.",
         only_with=(GATED, LEARNED),
     )
     object_keeps_learning: bool = setting(
         False,
-        "Go on training the object model while the robot learns: after each rollout, each of its "
-        "stages does one more cycle.",
+        "Go on training the model that gives the auxiliary reward while the robot learns, instead "
+        "of freezing it: after each rollout, each pre-training stage does one more cycle.",
         only_with=LEARNED,
     )
 
@@ -70,7 +76,9 @@ class PPOBD(PPO, ObjectSettings):
 
 
 class RobotStage(OnPolicyStage):
-    """PPO's stage, during which the object's earlier stages may go on learning."""
+    """The stage that trains the robot with PPO, while the models that give its auxiliary reward may
+    go on learning.
+    """
 
     def __init__(
         self, job: Job, shapers: Sequence[RewardShaper], concurrent_stages: Sequence[Stage]
@@ -91,7 +99,9 @@ class RobotStage(OnPolicyStage):
 
 
 class LocomotionShaper(RewardShaper):
-    """The reward shaper that weights and gates the locomotion rewards of PPO's rollouts."""
+    """The reward shaper that adds to PPO's rollouts a weighted auxiliary reward for moving an
+    object well, and can filter that reward out in unfamiliar states.
+    """
 
     saved = ("rewards", "gate")
     loaded_by = ("object_model",)
@@ -120,7 +130,9 @@ class LocomotionShaper(RewardShaper):
         return combined(steps.reward, auxiliary, self._settings.aux_form)
 
     def observe(self, new_steps: Sequence[Rows]) -> None:
-        """Let each concurrent stage of the object model do one more cycle. Collective."""
+        """Train the auxiliary reward's models for one more cycle, if they are to go on learning
+        beside the policy. Collective.
+        """
         for stage in self._concurrent_stages:
             stage.cycle(stage.budget)
 

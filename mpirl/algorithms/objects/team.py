@@ -25,7 +25,7 @@ CriticInputs = Literal["all", "actions", "own"]
 
 @dataclass(frozen=True)
 class TeamMember:
-    """One agent of a team: a robot, or the object."""
+    """One agent of multi-agent DDPG: its actor, and its parts of the joint input and action."""
 
     actor: Actor
     input_indices: Sequence[int]  # which of the team's inputs it sees
@@ -49,9 +49,11 @@ class CriticGroup(Stateful):
         rewards: int,
         mode_index: int | None,
     ) -> None:
-        """`kit` has the sizes of the whole team. Several agents need `inputs` to be `all`.
+        """Build a critic, its target network, and the optimizers for a group of agents.
 
-        The input at `mode_index` says whether an episode is actuated. The critic always sees it.
+        `kit` has the sizes of the whole team. Several agents need `inputs` to be `all`. The input
+        at `mode_index` says whether the manipulated object acts as an agent in this episode, and
+        the critic always sees it.
         """
         self.agents = agents
         seen = list(range(kit.obs_size) if inputs == "all" else agents[0].input_indices)
@@ -68,12 +70,16 @@ class CriticGroup(Stateful):
         ]
 
     def values(self, obs: Tensor, action: Tensor, critic: Critics | None = None) -> Tensor:
-        """Return the critic's values [rewards, B] of the whole team's inputs and action."""
+        """Return the critic's Q-values [rewards, B], given the joint observation and action."""
         seen = obs if self._input_indices is None else obs.index_select(1, self._input_indices)
         return (critic or self.critic)(seen, action[:, self._action_slice])
 
     def load_state_dict(self, state: State) -> None:
-        """Restore the state. A critic stored without the actuation input gets 0 weights for it."""
+        """Restore the critic and the optimizers from a checkpoint.
+
+        If the stored critic lacks the input that says whether the manipulated object acts as an
+        agent, that input gets weights of 0.
+        """
         mlp, stored = self.critic.mlp, state["critic"]["mlp.flat"]
         inputs, width = mlp.sizes[:2]
         if stored.shape[1] == mlp.flat.shape[1] - width:
@@ -96,7 +102,10 @@ class CriticGroup(Stateful):
 
 
 def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[TeamMember]]:
-    """Make the robots' joint actor, and a member for each, which sees its view and the goals."""
+    """Build the robots' joint actor, and return it with one agent record for each robot.
+
+    A robot's actor sees its own part of the observation, and the goals.
+    """
     goal_indices = range(kit.normalizer.layout.own_size, kit.obs_size)
     inputs = [[*view, *goal_indices] for view in views]
     if len(views) == 1:
@@ -112,7 +121,9 @@ def _robots(kit: Kit, views: Sequence[Sequence[int]]) -> tuple[Actor, list[TeamM
 
 
 class TeamLearner(Learner):
-    """DDPG for a team: an actor for each robot and perhaps the object, and their critics."""
+    """The networks and update of multi-agent DDPG: an actor for each robot, optionally one for the
+    manipulated object, and their critics.
+    """
 
     def __init__(
         self,
@@ -125,7 +136,11 @@ class TeamLearner(Learner):
         critics: int = 1,
         lowest_reward: float = -1,
     ) -> None:
-        """`views` holds each robot's indices in the observation. The object's actions come last."""
+        """Build the actors and critics of all agents.
+
+        `views` holds each robot's indices in the observation. The manipulated object's actions come
+        last in the joint action.
+        """
         self.settings = settings
         self._target = partial(ddpg_target, settings=settings, lowest_reward=lowest_reward)
         robot_action_size = kit.action_size - object_action_size
@@ -146,7 +161,9 @@ class TeamLearner(Learner):
 
     @captured
     def update(self, batch: Batch) -> Metrics:
-        """Step each critic and then its agents' actors: first the robots', then the object's."""
+        """Take one multi-agent DDPG update: step each critic and then its agents' actors, first for
+        the robots and then for the manipulated object.
+        """
         settings, object_agent = self.settings, self.object_agent
         metrics = object_agent.fit(batch)
         joint = object_agent.joined(batch)

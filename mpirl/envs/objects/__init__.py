@@ -1,4 +1,4 @@
-"""Environments for the object methods, whose objects can be actuated: moved by their own actions.
+"""Robot manipulation environments whose objects can be actuated: moved by actions of their own.
 
 An object's view is the observation that it would get in a task of its own, without the robot.
 """

@@ -1,6 +1,7 @@
-"""The Fetch robot's tasks with 1 to 4 objects, which can be actuated.
+"""The Fetch robot's manipulation tasks with 1 to 4 objects, which can be given actions of their
+own.
 
-With one passive object, each task equals the stock one of gymnasium-robotics.
+With one object that has no actions, each task equals the stock one of gymnasium-robotics.
 """
 
 from collections.abc import Callable
@@ -43,7 +44,7 @@ TASKS: dict[str, dict[str, Any]] = {
 
 
 class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
-    """Fetch pushes, slides, or picks and places its objects, as `task` says.
+    """The environment in which a Fetch robot pushes, slides, or picks and places 1 to 4 objects.
 
     The observation has the stock task's fields, each of which lists all objects in turn. A goal
     lists a position for each object.
@@ -104,7 +105,8 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return -(np.linalg.norm(errors, axis=-1) > THRESHOLD).sum(axis=-1, dtype=np.float32)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return the factory of the one task that serves every object, moving by itself.
+        """Return a list of one factory, for the environment in which a self-propelled object learns
+        to reach goals without the robot. It serves all of the objects.
 
         In it, the robot's constant action takes the arm out of the way.
         """
@@ -112,7 +114,8 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return [lambda: ObjectAlone(FetchObjects(self.task, actuated=True, **options), 1.0, 50)]
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        """Return each object's observation, as it would be in the object's own task.
+        """Convert the robot's observation into one for each manipulated object, as that object
+        would observe the world if it were the agent.
 
         It has the stock layout, with nothing of the robot, and the goal in the gripper's place.
         """
@@ -136,7 +139,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return views
 
     def _edit(self, spec: Any) -> None:
-        """Add the objects after the first as copies of it, each with a marker for its goal."""
+        """Add further objects to the MuJoCo model as copies of the first, with goal markers."""
         first = spec.body("object0")
         geom = first.geoms[0]
         marker = spec.site("target0")
@@ -223,7 +226,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return all(np.linalg.norm(place - other) >= SPACING for other in others)
 
     def _render_callback(self) -> None:
-        """Move the goals' markers to the goals."""
+        """Move the visual goal markers to the current goals, before a frame is rendered."""
         floor = self.model.body("floor0").pos
         for number, goal in enumerate(self.goal.reshape(-1, 3)):
             self.model.site(f"target{number}").pos = goal - floor

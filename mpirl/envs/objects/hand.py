@@ -1,6 +1,7 @@
-"""The Shadow hand's tasks with a block, an egg or a pen, which can be actuated.
+"""The Shadow hand's manipulation tasks with a block, an egg or a pen, which can be given actions of
+its own.
 
-With a passive object, each task equals the stock one of gymnasium-robotics.
+If the object has no actions, each task equals the stock one of gymnasium-robotics.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ PARTS = {"Rotate": ["Rotate"], "Translate": ["Translate"], "Full": ["Rotate", "T
 
 
 class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
-    """The Shadow hand brings an object to a goal pose.
+    """The environment in which the Shadow hand brings an object to a goal pose.
 
     `shape` is Block, Egg or Pen. `task` says which part of the pose counts: Rotate, Translate or
     Full.
@@ -72,15 +73,22 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         )
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return the factories of the object's own tasks: for Full, one each to rotate and move."""
+        """Return factories of the environments in which the held object is self-propelled and
+        learns to reach goals. The Full task has two: for rotation and for translation.
+        """
         return [partial(self._object_task, part) for part in self._parts]
 
     def whole_object_task(self) -> ObjectAlone:
-        """Make the task in which the object moves itself to all of its goal at once."""
+        """Make the environment in which the held object is self-propelled and must reach its whole
+        goal pose, and not only the rotation or the position.
+        """
         return self._object_task(self.task)
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        """Return the observation with the hand's joints set to 0, once for each object task."""
+        """Convert the hand's observation into the held object's, by setting the joint values to 0.
+
+        The list repeats it for each environment of `object_tasks`.
+        """
         view = observation["observation"][..., : JOINT_VALUES + OBJECT_VALUES].copy()
         view[..., :JOINT_VALUES] = 0
         return [observation | {"observation": view}] * len(self._parts)

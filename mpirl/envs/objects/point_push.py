@@ -1,4 +1,4 @@
-"""A disc pushes a puck across a plane: the smallest task with an object, in numpy alone."""
+"""The smallest manipulation environment, in numpy alone: a disc pushes a puck across a plane."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,12 +17,14 @@ MARGIN = 0.1  # from the range of starts and goals to the walls
 
 
 class PointPush(Plane):
-    """The pusher observes its position, the puck's, and the puck's from its own.
+    """A 2D environment in which a disc, the pusher, must push a puck to a goal.
 
-    Contact is soft, as MuJoCo's is: the puck gives way by the overlap that the last step left.
-    So the robot's action still matters to a critic that is also told the puck's motion.
-    The pusher starts beside the puck, away from the goal. Two `pushers` observe that each, and the
-    puck is then too heavy for one: it follows the mean of their pushes.
+    The pusher observes its position, the puck's, and the offset between them. It starts beside the
+    puck, away from the goal. With two `pushers`, each observes those values, and the puck is too
+    heavy for one: it follows the mean of their pushes.
+
+    Contact is soft, as MuJoCo's is: the puck gives way by the overlap that the last step left. So
+    the robot's action still matters to a critic that is also told the puck's motion.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class PointPush(Plane):
         render_mode: str | None = None,
         **actuation: Any,
     ) -> None:
-        """The goal lies at least `distance` from the puck."""
+        """Set up the puck-pushing task, with goals at least `distance` from the puck's start."""
         require_within("obj_range", obj_range, 0.1, 1.0)
         require_within("distance", distance, 0.0, 1.5 * obj_range)
         require_within("pushers", pushers, 1, 2)
@@ -57,7 +59,9 @@ class PointPush(Plane):
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> Any:
-        """Move the pushers, and the puck by their pushes or, if it is actuated, by its action."""
+        """Take an environment step: move the pushers, and move the puck by their pushes, or by its
+        own action in episodes where it is self-propelled.
+        """
         action = np.clip(action, -1.0, 1.0)
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
@@ -74,18 +78,22 @@ class PointPush(Plane):
         return (np.linalg.norm(achieved - desired, axis=-1) <= THRESHOLD) - 1.0
 
     def object_tasks(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
-        """Return a factory of the task in which the puck moves itself to its goal."""
+        """Return a list of one factory, for the environment in which the puck is self-propelled and
+        learns to reach its goal without being pushed.
+        """
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}
         steps = max(20, round(3 * self.obj_range / SPEED))
         make = partial(PointPush, self.obj_range, self.distance, 1, **options)
         return [lambda: ObjectAlone(make(), 0.0, steps)]
 
     def robot_views(self) -> list[range]:
-        """Return, for each pusher, the indices of the observed values that it sees."""
+        """Return, for each pushing robot, the indices of the observation that it sees."""
         return [range(first, first + 6) for first in range(0, 3 * self.pushers.size, 6)]
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        """Return the puck's own observation, which is its offset to the goal."""
+        """Convert the robot's observation into that of the pushed puck as an agent, which is the
+        puck's offset to the goal.
+        """
         offset = observation["desired_goal"] - observation["achieved_goal"]
         return [observation | {"observation": offset}]
 

@@ -14,7 +14,8 @@ RIM_HEIGHT, RIM_THICKNESS = 0.05, 0.02
 
 
 class FetchStack(FetchObjects):
-    """Fetch moves blocks to their goals, while the base block stays where it is.
+    """The environment in which a Fetch robot stacks blocks on a base block that stays where it is,
+    or places them on the table.
 
     With probability `stack_prob` the goals form a stack on the base block, and otherwise they lie
     on the table. `change_stack_order` shuffles which block belongs at which level.
@@ -38,7 +39,7 @@ class FetchStack(FetchObjects):
         )
 
     def _edit(self, spec: Any) -> None:
-        """Add the blocks, and a rim around the table so that none falls off."""
+        """Add the blocks to the MuJoCo model, and a rim around the table so that none falls off."""
         super()._edit(spec)
         table = spec.body("table0")
         top = table.geoms[0].size  # half of its length, width and height

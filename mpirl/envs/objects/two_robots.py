@@ -1,4 +1,4 @@
-"""Two Fetch robots at one long table: one hands a cube to the other, or both carry a bar."""
+"""Environments with two Fetch robots at one table, which hand over a cube or carry a bar."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,9 @@ MOST_TURN, MOST_LIFT, ANGLE_THRESHOLD = np.pi / 4, 0.25, 0.05
 
 
 class TwoRobots(FetchObjects):
-    """The observation is that of FetchPickAndPlace for each robot in turn."""
+    """The base class of environments with two Fetch robots at one table. The observation is that of
+    FetchPickAndPlace for each robot in turn.
+    """
 
     robots = ("robot0", f"{SECOND}robot0")
 
@@ -36,7 +38,9 @@ class TwoRobots(FetchObjects):
         return [range(VIEW_SIZE), range(VIEW_SIZE, 2 * VIEW_SIZE)]
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return a factory of the task in which the object moves itself to its goal."""
+        """Return a list of one factory, for the environment in which the manipulated object is
+        self-propelled and learns to reach its goal without the robots.
+        """
         options = {"actuated": True, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(type(self)(**options), 1.0, 50)]
 
@@ -55,7 +59,7 @@ class TwoRobots(FetchObjects):
         floor.pos, floor.size = floor.pos + APART / 2, floor.size + APART / 2
 
     def _env_setup(self, initial_qpos: Any) -> None:
-        """The first robot gets ready as ever, and the second takes its pose."""
+        """Move the first robot to its usual starting pose, and copy that pose to the second."""
         super()._env_setup(initial_qpos)
         data = self.data
         for name in self._model_names.joint_names:
@@ -66,7 +70,10 @@ class TwoRobots(FetchObjects):
 
 
 class HandOver(TwoRobots):
-    """The goal is by the second gripper. The cube starts by the first, or with `wide` anywhere."""
+    """The environment in which one Fetch robot hands a cube to another, near which the goal lies.
+
+    The cube starts by the first gripper, or with `wide` anywhere along the table.
+    """
 
     def __init__(self, *, wide: bool = False, **options: Any) -> None:
         self.wide = wide
@@ -74,7 +81,9 @@ class HandOver(TwoRobots):
         EzPickle.__init__(self, wide=wide, **options)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return a factory of the task in which the object moves itself to its goal."""
+        """Return a list of one factory, for the environment in which the cube is self-propelled and
+        learns to reach its goal without the robots.
+        """
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(HandOver(wide=self.wide, **options), 1.0, 50)]
 
@@ -94,7 +103,9 @@ class HandOver(TwoRobots):
 
 
 class LongBar(TwoRobots):
-    """The goal is a pose: a position, and a quaternion."""
+    """The environment in which two Fetch robots carry a long bar to a goal pose, which is a
+    position and a quaternion.
+    """
 
     goal_quaternion = 3
 
@@ -107,7 +118,9 @@ class LongBar(TwoRobots):
         return self._is_success(achieved_goal, goal) - 1
 
     def object_views(self, observation: Observation) -> list[Observation]:
-        """Return the bar's own observation, with the goals of the whole task."""
+        """Convert the robots' observation into that of the carried bar as an agent, with full poses
+        as its achieved and desired goals.
+        """
         goals = {key: observation[key] for key in ("achieved_goal", "desired_goal")}
         return [view | goals for view in super().object_views(observation)]
 

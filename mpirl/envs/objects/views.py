@@ -1,4 +1,9 @@
-"""Finds the object view of an environment: its own, or that of a stock one's actuated twin."""
+"""Derives from a robot's environment what each manipulated object would observe as an agent (its
+view), and the environments in which the object is self-propelled.
+
+An environment supplies these itself. For a stock gymnasium-robotics task, they come from mpirl's
+equivalent of it.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -43,8 +48,11 @@ def _twin(env: Any) -> Callable[..., Env] | None:
 
 
 class ObjectViews:
-    """`tasks` make the environments in which an object moves itself. One serves all views, or
-    else view i belongs to task i.
+    """An adapter that treats the manipulated objects of a robot's environment as agents. It
+    computes their observations (views), and makes environments in which they are self-propelled.
+
+    `tasks` holds the factories of those environments. Either one serves all views, or view i
+    belongs to task i.
     """
 
     def __init__(self, env: FlatEnv, name: str, cleanup: ExitStack) -> None:
@@ -75,7 +83,9 @@ class ObjectViews:
 
     @property
     def whole_task(self) -> Callable[[], Env]:
-        """That in which one object goes for all of its goal."""
+        """The factory of the environment in which one self-propelled object must reach its whole
+        goal, and not only a part such as the rotation.
+        """
         task = optional(self._source, "whole_object_task")
         if task is None and self.tasks[1:]:
             raise UsageError(f"{self._name} has several object tasks: give it whole_object_task")
@@ -83,20 +93,26 @@ class ObjectViews:
 
     @property
     def quaternion(self) -> int | None:
-        """The environment's `goal_quaternion`, or None if it declares none."""
+        """The index at which a quaternion begins in the goal, or None if the environment declares
+        no `goal_quaternion`.
+        """
         return optional(self._source, "goal_quaternion")
 
     def actuated(self, source: EnvSource, kwargs: Mapping[str, Any]) -> Env:
-        """The robot's environment, in which the objects take actions too."""
+        """Make the variant of the robot's environment in which the manipulated objects take actions
+        of their own too.
+        """
         if self._twin is None:
             return make_env(source, {**kwargs, "actuated": True})
         return TimeLimit(self._twin(actuated=True), self._time_limit or 50)
 
     def for_new_goal(self, number: int, layout: ObservationLayout) -> ViewForNewGoal | None:
-        """Return the function that updates view `number`, in a task's `layout`, for another goal.
+        """Return the function that recomputes a manipulated object's observation when hindsight
+        replay relabels its goal.
 
-        Return None if nothing in the view but the goal itself depends on the goal, or if the
-        task's observations are not this view, as those of a `whole_task` need not be.
+        It is for view `number`, in the `layout` of the object's task. Return None if nothing in the
+        view but the goal itself depends on the goal, or if the task's observations are not this
+        view, as those of a `whole_task` need not be.
         """
 
         def view_of(obs: np.ndarray) -> Any:
@@ -120,13 +136,17 @@ class ObjectViews:
         return renew
 
     def joined(self, obs: np.ndarray) -> np.ndarray:
-        """All that the objects see, in one row for each of `obs` [B, size]."""
+        """Convert the robot's observations [B, size] into those of all manipulated objects,
+        concatenated in one row for each.
+        """
         views = self._views(self._layout.decode(obs))
         arrays = (np.reshape(view[key], (len(obs), -1)) for view in views for key in sorted(view))
         return np.concatenate([*arrays], axis=1, dtype=np.float32)
 
     def of(self, obs: np.ndarray, layouts: list[ObservationLayout]) -> list[np.ndarray]:
-        """From the robot's flat observations [B, size] to each view's, in its task's layout."""
+        """Convert the robot's flat observations [B, size] into a list of the manipulated objects'
+        flat observations, each in its own entry of `layouts`.
+        """
         views = self._views(self._layout.decode(obs))
         flat = [layout.encode(view) for layout, view in zip(layouts, views, strict=True)]
         if any(view.shape[:-1] != obs.shape[:-1] for view in flat):
@@ -135,14 +155,19 @@ class ObjectViews:
 
 
 def _mode_place(env: FlatEnv) -> int | None:
-    """The place of the observed value that says whether an episode is actuated, if there is one."""
+    """Return the index of the observed flag that says whether the manipulated object is
+    self-propelled in this episode, or None if there is no such flag.
+    """
     actuation = optional(env.env, "actuation")
     is_observed = isinstance(actuation, Actuation) and actuation.observed
     return env.layout.own_size - 1 if is_observed else None
 
 
 def robot_views(env: FlatEnv, name: str) -> list[list[int]]:
-    """Each robot's places in the observation. Without the method, there is one robot."""
+    """Return, for each robot of an environment, the indices of the observation that it sees.
+
+    An environment without a `robot_views` method has one robot, which sees everything.
+    """
     method, own = optional(env.env, "robot_views"), range(env.layout.own_size)
     views = [[*map(int, view)] for view in method()] if method else [[*own]]
     if not views or env.actions.size % len(views) or not all(v and {*v} <= {*own} for v in views):

@@ -1,4 +1,4 @@
-"""Actuates the objects of a gymnasium-robotics task by welding each to a mocap body.
+"""Lets actions move the objects of a gymnasium-robotics task, by welding each to a mocap body.
 
 A mocap body is one whose pose MuJoCo takes as given, so it drags along what is welded to it.
 """
@@ -32,7 +32,9 @@ class WeldedObjects:
     initial_qpos: Any
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """Begin an episode, with the welds that move the objects on only if it is actuated."""
+        """Begin an episode, and turn on the MuJoCo welds that drag the manipulated objects only if
+        those are to move by actions of their own in it.
+        """
         self.actuation.begin_episode(options)
         mujoco.mj_resetData(self.model, self.data)  # the welds are off while the objects settle
         result = super().reset(seed=seed)  # type: ignore[misc]
@@ -75,7 +77,9 @@ class WeldedObjects:
         self.data.mocap_quat[index] = pose.xquat + turn  # MuJoCo normalizes it
 
     def _drive_objects(self, action: np.ndarray) -> None:
-        """Apply the objects' part of an action, if this episode is actuated."""
+        """Move the manipulated objects directly by their part of the action, in episodes where they
+        are self-propelled.
+        """
         if self.data.eq_active[self._welds[0]]:
             controls = STEP * self.actuation.controls(action)
             for name, control in zip(self.object_names, controls, strict=True):

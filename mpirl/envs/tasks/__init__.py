@@ -1,1 +1,1 @@
-"""Task families: environments with a hidden task, which `reset` can choose."""
+"""Task families for meta-RL: environments with a hidden task, which `reset` can choose."""

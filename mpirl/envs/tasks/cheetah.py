@@ -1,4 +1,4 @@
-"""Task families on HalfCheetah-v5, with a hidden direction or velocity to run at."""
+"""Meta-RL environments on HalfCheetah-v5, with a hidden direction or velocity to run at."""
 
 from typing import Any
 

@@ -1,4 +1,6 @@
-"""What makes an environment a task family, and the part that mpirl's own families share."""
+"""Reads the training and test tasks of a meta-RL environment (a task family), and provides the base
+class of mpirl's own such environments.
+"""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -19,7 +21,10 @@ def is_family(env: Env) -> bool:
 
 
 class Family:
-    """The indices that `reset(options={"task": index})` takes."""
+    """The training and test tasks of a meta-RL environment, and their division among the workers.
+
+    A task is an index that `reset(options={"task": index})` takes.
+    """
 
     def __init__(self, env: Env, name: str = "the environment") -> None:
         if not is_family(env):
@@ -30,19 +35,23 @@ class Family:
         self.training, self.test = (_indices(env, attribute, name) for attribute in _LISTS)
 
     def require(self, task: int, source: object) -> None:
-        """Refuse a task number that the family lacks. `source` says what named it."""
+        """Raise an error if the environment has no task of this index. `source` names the flag or
+        file that asked for it.
+        """
         if task not in (known := {*self.training, *self.test}):
             raise UsageError(
                 f"{source} names task {task}, but the tasks run from {min(known)} to {max(known)}"
             )
 
     def share(self, worker: int, workers: int) -> list[int]:
-        """A worker's training tasks. With more workers than tasks, several have the same."""
+        """Return the training tasks that are assigned to one worker. With more workers than tasks,
+        several get the same task.
+        """
         parts = min(workers, len(self.training))
         return self.training[worker % parts :: parts]
 
     def weight(self, worker: int, workers: int) -> float:
-        """The weight of a worker's samples in a loss, which makes all tasks count the same.
+        """Return the loss weight of a worker's samples that makes all training tasks count alike.
 
         Workers draw equally many samples, but may have unequal numbers of tasks, or share a task
         with unequal numbers of others. The mean of the weights is 1.
@@ -62,14 +71,20 @@ def _indices(env: Env, attribute: str, name: str) -> list[int]:
 
 
 class HiddenTasks:
-    """A base for environments. Task i has row i of `parameters`."""
+    """A base class for meta-RL environments, which holds each task's hidden parameters and picks a
+    task for each episode. Task i has row i of `parameters`.
+    """
 
     np_random: np.random.Generator
 
     def set_tasks(
         self, training: np.ndarray, held_out: np.ndarray | None, task: int | None, given: Any
     ) -> None:
-        """`given` replaces `held_out`. With neither, the training tasks are tested."""
+        """Define the environment's training and test tasks from arrays of their parameters.
+
+        `given` replaces `held_out`, and with neither, the training tasks are tested. `task`
+        restricts both lists to that one index.
+        """
         if given is not None:
             held_out = np.array(given, dtype=float)
             if held_out.shape[1:] != training.shape[1:] or not held_out.ndim or not held_out.size:
@@ -83,7 +98,9 @@ class HiddenTasks:
             self.training_tasks = self.test_tasks = range(self._checked(task), task + 1)
 
     def choose_task(self, options: Any) -> dict[str, int]:
-        """Unless one is named, it is a random training task. Returns the reset's `info`."""
+        """Select the new episode's task, and return the `info` for `reset`. It is the task that
+        `options` names, or else a random training task.
+        """
         task = (options or {}).get("task")
         task = self.np_random.choice(self.training_tasks) if task is None else task
         self.parameter = self.parameters[self._checked(task)]
@@ -96,5 +113,7 @@ class HiddenTasks:
 
 
 def task_stream() -> np.random.Generator:
-    """Private, and the same in every process, so that all ranks hold the same tasks."""
+    """Return a random generator with a fixed seed for drawing task parameters, so that all ranks
+    hold the same tasks.
+    """
     return np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""A task family in which a point in the plane must find a goal that it cannot see."""
+"""A meta-RL environment in which a point in the plane must find a goal that it cannot see."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ TRAINING, HELD_OUT = 80, 20  # numbers of goals
 
 
 class PointGoal(HiddenTasks, Plane):
-    """A point that observes its position, and is rewarded with minus its distance to the goal.
+    """A meta-RL environment in which a point observes its position, and is rewarded with minus its
+    distance to a hidden goal.
 
     Each task is one goal. `task` fixes one, and `test_parameters` replaces the held-out goals.
     """

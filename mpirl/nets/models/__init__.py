@@ -1,3 +1,3 @@
-"""Networks that only one method uses. They lie here because policy files must be able to load them
-without importing an algorithm.
+"""Networks that each belong to one algorithm. They are kept apart from the algorithms so that a
+saved policy can be loaded without importing any.
 """

@@ -15,7 +15,7 @@ from mpirl.nets.mlp import MLP
 
 
 class ConditionedMLP(MLP):
-    """An MLP that shares the weights of `mlp`, and inserts its buffer `z` into every input.
+    """An MLP that inserts a stored latent vector `z` into each input, and shares `mlp`'s weights.
 
     `z_index` is the index in the input at which z begins.
     """
@@ -34,7 +34,7 @@ class ConditionedMLP(MLP):
 
 
 class ConditionedActor(GaussianActor):
-    """A Gaussian actor that appends a stored z of `latent_size` values to each observation."""
+    """A Gaussian actor that appends a stored latent task vector z to each observation."""
 
     kind = "tanh_gaussian_given_z"
 
@@ -50,7 +50,7 @@ class ConditionedActor(GaussianActor):
 
 
 class ConditionedCritics(Critics):
-    """Critics that insert a stored z between the observation and the action."""
+    """Critics that insert a stored latent task vector z between the observation and the action."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The dynamics model that `--alg=dynamics` learns, and its file."""
+"""Defines, saves and loads a learned model of an environment's next state and reward."""
 
 import os
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ _MIN_STD = 1e-6
 
 @dataclass(frozen=True)
 class DynamicsForm:
-    """The architecture of a dynamics model, which its file holds.
+    """A record of a dynamics model's architecture, which is saved beside its weights.
 
-    Each field is the setting of `--alg=dynamics` that has its name.
+    Each field copies the setting of `--alg=dynamics` that has the same name.
     """
 
     hidden: int
@@ -85,7 +85,9 @@ class DynamicsModel(nn.Module):
         self.register_buffer("output_scale", torch.ones(outputs))
 
     def state(self, obs: Tensor) -> Tensor:
-        """Return flat observations [B, size] without their leading task parameters."""
+        """Return the part of flat observations [B, size] that the dynamics model predicts: all but
+        the leading values that describe the task.
+        """
         return obs[:, self.form.task_parameters :]
 
     def standardize_by(self, obs: Tensor, action: Tensor, next_obs: Tensor, reward: Tensor) -> None:
@@ -107,7 +109,9 @@ class DynamicsModel(nn.Module):
             self.input_scale[: form.task_parameters] = (high - low) / 2
 
     def forward(self, obs: Tensor, action: Tensor) -> Prediction:
-        """Predict from flat observations and actions in [-1, 1], each [B, size]."""
+        """Predict the next state and the reward from flat observations and actions in [-1, 1], each
+        [B, size].
+        """
         inputs = (self._inputs(obs, action) - self.input_shift) / self.input_scale
         outputs = self.point(inputs).squeeze(0) * self.output_scale + self.output_shift
         origin = self._origin(obs)
@@ -123,7 +127,9 @@ class DynamicsModel(nn.Module):
 
     @torch.no_grad()
     def predict(self, observation: Any, action: Any) -> Prediction:
-        """Predict arrays from the environment's own observation and action, or batches of them."""
+        """Predict the next state and the reward as numpy arrays, from an observation and an action
+        in the environment's own format, or from batches of them.
+        """
         obs = self.layout.encode(observation)
         unit_action = self.actions.from_env(np.reshape(action, (-1, *self.actions.shape)))
         parts = self(
@@ -144,7 +150,9 @@ class DynamicsModel(nn.Module):
         return torch.cat([self.state(obs) if self.form.task_mode == "remove" else obs, action], 1)
 
     def _origin(self, obs: Tensor) -> Tensor | float:
-        """Return what the predicted state is added to: the present state, if it is a residual."""
+        """Return what the network's output is added to in order to give the next state: the present
+        state if the model predicts changes, and otherwise 0.
+        """
         return self.state(obs) if self.form.residual else 0.0
 
 

@@ -24,7 +24,8 @@ def row_of(step: Transition) -> Tensor:
 
 
 class NeuralProcess(ObservationAugmenter):
-    """Infers the task's latent z from an episode's transitions, and appends it to observations.
+    """A neural process that infers the task's latent vector z from an episode's transitions, and
+    appends its estimate to the policy's observations.
 
     It appends the posterior's mean and variance, or with `samples` above 0 so many samples of z.
     Its state holds the episode's number of steps, and then the sum of their encodings.
@@ -62,12 +63,13 @@ class NeuralProcess(ObservationAugmenter):
         self.register_buffer("draws", torch.from_numpy(draws).float()[None])
 
     def standardized(self, rows: Tensor) -> Tensor:
-        """Return rows from `row_of`, standardized by the statistics of the training data."""
+        """Standardize concatenated transitions by the training data's mean and deviation."""
         scale = self.moments.variance.sqrt().float().clamp(min=MIN_STD)
         return (rows - self.moments.mean.float()) / scale
 
     def infer(self, context: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of each task's z, given a context of its transitions.
+        """Return the posterior mean and variance of each task's latent vector z, given a context of
+        its transitions.
 
         `context` holds standardized rows [tasks, N, width]. `mask` [tasks, N, 1] is 1 for the rows
         that count.
@@ -76,7 +78,9 @@ class NeuralProcess(ObservationAugmenter):
         return self.posterior(torch.cat([mask.sum(dim=1), (encoded * mask).sum(dim=1)], dim=1))
 
     def posterior(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of z, given the count and the sum of the encodings."""
+        """Return the posterior mean and variance of the task's latent vector z, given the count and
+        the sum of the encoded transitions.
+        """
         count, total = state[:, :1], state[:, 1:]
         if self.aggregation == "mean":
             aggregate = total / count.clamp(min=1)
@@ -88,7 +92,8 @@ class NeuralProcess(ObservationAugmenter):
         return mean, log_variance.clamp(*LOG_VARIANCE_RANGE).exp()
 
     def errors(self, z: Tensor, rows: Tensor) -> Tensor:
-        """Return the decoder's errors in s' - s and r, given each task's z.
+        """Return the decoder's errors in predicting each transition's change of state and reward,
+        given each task's latent vector z.
 
         `rows` are standardized, [tasks, N, width]. The result is [tasks, N, obs_size + 1].
         """

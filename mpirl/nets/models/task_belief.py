@@ -18,13 +18,17 @@ MIN_VARIANCE = 1e-7
 
 
 def evidence(mean: Tensor, variance: Tensor) -> Tensor:
-    """Return a Gaussian as [precision, precision * mean]. In this form, multiplying is adding."""
+    """Convert a Gaussian to [precision, precision * mean], so that a product of Gaussians becomes a
+    sum.
+    """
     precision = variance.reciprocal()
     return torch.cat([precision, precision * mean], dim=-1)
 
 
 def posterior(summed: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean and variance of the product of Gaussians whose `evidence` was summed."""
+    """Return the mean and variance of a product of Gaussians, given the sum of their [precision,
+    precision * mean].
+    """
     precision, weighted = summed.chunk(2, dim=-1)
     return weighted / precision, precision.reciprocal()
 
@@ -43,7 +47,8 @@ def context_of(step: Transition, normalizer: Normalizer, *, with_next: bool) -> 
 
 
 class TaskBelief(PolicyState):
-    """PEARL's context encoder, and the latent z that a policy infers with it over episodes.
+    """PEARL's context encoder, with which a policy infers the task's latent vector z over several
+    episodes.
 
     Each of the first `infer_after` episodes explores with a fixed draw from the prior. Later ones
     take the posterior's mean. The state holds that mean, the number of finished episodes, and the
@@ -63,7 +68,10 @@ class TaskBelief(PolicyState):
         episodes: int,
         rng: np.random.Generator | None = None,
     ) -> None:
-        """`sizes` are the encoder's layers, from a row of `context_of` to z."""
+        """Build PEARL's context encoder, and draw the latent vectors of the exploring episodes.
+
+        `sizes` are the encoder's layer widths, from one transition to the latent vector z.
+        """
         super().__init__(
             sizes=list(sizes), with_next=with_next, infer_after=infer_after, episodes=episodes
         )
@@ -79,12 +87,16 @@ class TaskBelief(PolicyState):
         )
 
     def evidence(self, context: Tensor) -> Tensor:
-        """Return the Gaussian factor that each context row [B, width] gives z, as `evidence`."""
+        """Encode each transition [B, width] as a Gaussian factor over the task's latent vector, in
+        the form [precision, precision * mean].
+        """
         mean, spread = self.encoder(context).squeeze(0).chunk(2, dim=-1)
         return evidence(mean, softplus(spread).clamp(min=MIN_VARIANCE))
 
     def infer(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of each task's z, from contexts [tasks, rows, width]."""
+        """Return the posterior mean and variance of each task's latent vector z, from its context
+        of transitions [tasks, rows, width].
+        """
         return posterior(
             self.evidence(context.flatten(0, 1)).unflatten(0, context.shape[:2]).sum(1)
         )
@@ -110,17 +122,21 @@ def goal_inputs(obs: Tensor, target: Tensor, normalizer: Normalizer, reach: floa
 
 
 class GoalSetter(PolicyState):
-    """The upper level of hierarchical PEARL, which sets target states for the policy's actor.
+    """The high-level policy of hierarchical PEARL, which sets target states for a low-level actor.
 
     Every `interval` steps, its own actor picks a target within `reach` of the present state, given
-    z. The state holds the target's age in steps, the target, and the belief's state.
+    the task's latent vector z. The state holds the target's age in steps, the target, and the state
+    of the task's inference.
     """
 
     kind = "goal_setter"
     adapts = True
 
     def __init__(self, belief: Any, actor: Any, interval: int, reach: float) -> None:
-        """`belief` and `actor` are networks, or what a policy file holds to rebuild them."""
+        """Build a high-level policy from a task encoder `belief` and a goal-choosing `actor`.
+
+        Each is a network, or the description from which a policy file rebuilds it.
+        """
         belief = belief if isinstance(belief, TaskBelief) else TaskBelief(**belief)
         actor = actor if isinstance(actor, GaussianActor) else GaussianActor(actor)
         super().__init__(
@@ -142,7 +158,7 @@ class GoalSetter(PolicyState):
         return torch.cat([age, target, self.belief.after(belief_state, step, normalizer)], dim=1)
 
     def _target(self, state: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:
-        """Return the standing target, or a new one where its age is 0."""
+        """Return the low-level policy's target state, and choose a new one if it has expired."""
         age, target, belief_state = state.split(self._state_sizes, dim=1)
         fresh = obs + self.reach * self.actor(self.belief.inputs(belief_state, obs, normalizer))
         return torch.where(age == 0, fresh, target)

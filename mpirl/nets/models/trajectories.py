@@ -1,5 +1,5 @@
-"""A model of the path on which an object would move itself to its goal, and the sub-goals that it
-gives a robot (Kilinc and Montana 2020).
+"""A model that predicts the path of a manipulated object to its goal, and the sub-goals on that
+path that guide a robot (Kilinc and Montana 2020).
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ MIN_STD = 0.01
 
 
 class TrajectoryModel(nn.Module):
-    """Predicts F(start, goal, k): where one object is after k steps of moving itself to a goal.
+    """A network F(start, goal, k) that predicts where a self-propelled object is after k steps on
+    its way to a goal.
 
     If a goal holds a rotation, `quaternion` is the index at which that begins.
     """
@@ -40,11 +41,14 @@ class TrajectoryModel(nn.Module):
 
     @property
     def scale(self) -> Tensor:
-        """The standard deviation of each value of the achieved goals, with a floor."""
+        """The standard deviation of each coordinate of the achieved goals, clamped to a minimum."""
         return self.moments.variance.sqrt().float().clamp(min=MIN_STD)
 
     def forward(self, start: Tensor, goal: Tensor, steps_ahead: Tensor) -> Tensor:
-        """Predict the achieved goal, from `start` and `goal` [B, goal_size] and k [B, 1]."""
+        """Predict where an object is after k steps on its way from `start` to `goal`.
+
+        Those are [B, goal_size], and `steps_ahead` holds k as [B, 1].
+        """
         goal = self.aligned(goal, start)
         mean, scale = self.moments.mean.float(), self.scale
         time = 2 * steps_ahead.log() - np.log(
@@ -54,7 +58,8 @@ class TrajectoryModel(nn.Module):
         return start + scale * self.mlp(inputs).squeeze(0)
 
     def imagine(self, achieved: Tensor, desired: Tensor, steps_ahead: int) -> Tensor:
-        """Return the goal that lies `steps_ahead` along every object's path.
+        """Return a sub-goal: where each manipulated object is predicted to be after `steps_ahead`
+        steps on its way to the desired goal.
 
         Goals are [B, objects * goal_size]. Quaternions in the result have unit length.
         """
@@ -68,7 +73,7 @@ class TrajectoryModel(nn.Module):
         return imagined.reshape(achieved.shape)
 
     def aligned(self, goal: Tensor, other: Tensor) -> Tensor:
-        """Return `goal` with the sign of its quaternion that lies nearer to that of `other`.
+        """Return the pose `goal`, with its quaternion negated if that brings it nearer to `other`.
 
         The quaternions q and -q are the same rotation.
         """
@@ -85,7 +90,8 @@ class TrajectoryModel(nn.Module):
 
 
 class Subgoals(ObservationAugmenter):
-    """Adds to each observation a sub-goal on the object's path, renewed every `interval` steps.
+    """Adds a sub-goal to each observation: where the manipulated object is predicted to be in
+    `interval` steps. It is renewed after that many steps.
 
     The desired goal becomes [goal, sub-goal], and the achieved goal is repeated to match, so
     hindsight replaces both by the same outcome. The state holds the sub-goal's age in steps, and
@@ -95,7 +101,10 @@ class Subgoals(ObservationAugmenter):
     kind = "subgoals"
 
     def __init__(self, own_size: int, goal_size: int, interval: int, model: Any) -> None:
-        """`model` is a `TrajectoryModel`, or its description."""
+        """Set up a policy's sub-goals, which `model` predicts every `interval` steps.
+
+        `model` is a `TrajectoryModel`, or the description from which a policy file rebuilds it.
+        """
         model = model if isinstance(model, TrajectoryModel) else TrajectoryModel(*model)
         sizes = {"own_size": own_size, "goal_size": goal_size}
         super().__init__(**sizes, interval=interval, model=model.description)
@@ -114,7 +123,7 @@ class Subgoals(ObservationAugmenter):
         return torch.cat([age, self._subgoal(state, step.obs)], dim=1)
 
     def _subgoal(self, state: Tensor, obs: Tensor) -> Tensor:
-        """Return the standing sub-goal, or a new one where its age is 0."""
+        """Return the policy's current sub-goal, and predict a new one if it has expired."""
         goals = obs[:, self._given.achieved], obs[:, self._given.desired]
         fresh = self.model.imagine(*goals, self.interval)
         return torch.where(state[:, :1] == 0, fresh, state[:, 1:])
