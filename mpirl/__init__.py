@@ -39,7 +39,7 @@ if "gymnasium" in sys.modules:  # so that gymnasium.make("mpirl:mpirl/PointPush-
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` and the logger do not wait for torch."""
+    """Import a public name on first use, so that `--help` and the logger do not wait for torch."""
     if name in _FUNCTIONS:
         return getattr(import_module(f"mpirl.{_FUNCTIONS[name]}"), name)
     if name in __all__:

@@ -1,4 +1,4 @@
-"""`mpirl COMMAND [arguments]`. Without a command, it trains."""
+"""The entry point of `mpirl COMMAND [arguments]`, which trains if no command is named."""
 
 import sys
 from importlib import import_module
@@ -11,13 +11,13 @@ from mpirl.mpi.faults import run_main
 COMMANDS = {
     "train": "train a policy; the default, and the same as python -m mpirl.run",
     "copy": "write a built-in algorithm to a file of your own, to edit and run",
-    "plot": "draw the progress of one run, or the curves of many",
-    "compare": "tabulate final scores with intervals, and the time to a threshold",
-    "eval": "score a policy on seeded episodes",
+    "plot": "plot the learning curves of one run, or compare those of many",
+    "compare": "tabulate runs' final scores with intervals, and their time to a threshold",
+    "eval": "evaluate a saved policy on seeded episodes, without exploration noise",
     "play": "watch or record a policy, or drive an environment by hand",
     "export": "write a policy as ONNX or torch.export",
     "collect": "record episodes of a policy, a scripted expert or the keyboard as a dataset",
-    "convert": "make a dataset of another format or a run's buffers, or write one for Minari",
+    "convert": "convert a dataset or a run's replay buffers to mpirl's format, or to Minari",
     "inspect": "summarize a dataset, a policy or a run",
     "sweep": "run a grid or a search of settings and seeds, here or on Slurm",
     "submit": "submit a Slurm job that requeues itself until its run is complete",

@@ -1,4 +1,4 @@
-"""mpirl writes each file whole or not at all, and never over one that must be kept."""
+"""Writes files atomically, and guards against overwriting one that must be kept."""
 
 import errno
 import itertools
@@ -20,17 +20,17 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def always(path: Path) -> bool:
-    """Allow replacing any file: the rule for mpirl's own, and for an output that the user named."""
+    """Permit overwriting any file: the rule for mpirl's own, and for an output the user named."""
     return True
 
 
 def never(path: Path) -> bool:
-    """Allow replacing no file: the rule where one may hold work that cannot be repeated."""
+    """Forbid overwriting any file: the rule where one may hold work that cannot be repeated."""
     return False
 
 
 def if_made_by_mpirl(path: Path) -> bool:
-    """Allow replacing a file that is signed by mpirl or lies in a run folder.
+    """Permit overwriting a file only if it carries mpirl's signature or lies in a run folder.
 
     This is the rule for a name that mpirl chose, which a file of the user's may have too.
     """
@@ -66,7 +66,7 @@ def reporting_full_disk(path: str | os.PathLike[str]) -> Iterator[None]:
 def replacing(
     path: str | os.PathLike[str], may_replace: Replaceable = always
 ) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` if the block ends without an exception.
+    """Write a file atomically: yield a temporary one, which replaces `path` if the block succeeds.
 
     If by then a file is there that may not be replaced, both are kept, and a `UsageError` says
     which name the new one got.
@@ -90,7 +90,7 @@ def replacing(
 
 @contextmanager
 def writing(path: Path, may_replace: Replaceable = always) -> Iterator[BinaryIO]:
-    """Yield a file for a command's output, as `replacing` does, but make its folder first.
+    """Open a command's output file for an atomic write, after making its folder.
 
     A fault of the file system becomes a `UsageError` of one line.
     """
@@ -105,7 +105,7 @@ def writing(path: Path, may_replace: Replaceable = always) -> Iterator[BinaryIO]
 
 
 def require_writable(path: Path, may_replace: Replaceable = always) -> None:
-    """Refuse now what `writing` would refuse when the work is done. Nothing is written."""
+    """Check early that an output file can and may be written at `path`, without writing it."""
     if path.is_dir():
         raise UsageError(f"cannot write to {path}: it is a folder")
     if os.path.lexists(path) and not may_replace(path):

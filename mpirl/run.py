@@ -1,4 +1,4 @@
-"""`python -m mpirl.run [flags]` trains."""
+"""The entry point `python -m mpirl.run [flags]`, which trains a policy as `mpirl train` does."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The algorithms, by name. Each is imported only when it is asked for."""
+"""The registry that finds an algorithm by its name, and imports it only when it is asked for."""
 
 from importlib import import_module
 from typing import Any
@@ -38,7 +38,7 @@ BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 
 
 def find_algorithm(source: object) -> tuple[str, type[Settings]]:
-    """Return the name and the settings class for a built-in name, a `module:Class` or a class."""
+    """Return an algorithm's name and settings class, given its name, `module:Class` or class."""
     if isinstance(source, type):
         name, algorithm = f"{source.__module__}:{source.__qualname__}", source
     else:
@@ -52,7 +52,10 @@ def find_algorithm(source: object) -> tuple[str, type[Settings]]:
 
 
 def origin_of(algorithm: type[Settings]) -> str | None:
-    """Return the built-in algorithm that a class is, derives from or is `based_on`, if any."""
+    """Return the name of the built-in algorithm that a class is, derives from or is `based_on`.
+
+    Return None if there is none.
+    """
     built_in = {location: name for name, location in ALGORITHMS.items()}
     for base in algorithm.__mro__:
         location = f"{base.__module__}:{base.__qualname__}"

@@ -1,4 +1,4 @@
-"""Record episodes as a dataset."""
+"""Record the episodes of a policy, a scripted expert, random actions or a person as a dataset."""
 
 import argparse
 from collections.abc import Callable
@@ -72,10 +72,14 @@ def _parser() -> Parser:
         dest="run",
         type=user_path,
         metavar="RUN",
-        help="record a saved policy, given as a run folder or a policy file",
+        help="record the episodes of a saved policy, given as a run folder or a policy file",
     )
-    add("--random", action="store_true", help="record uniformly random actions")
-    add("--expert", action="store_true", help="record the environment's scripted expert")
+    add("--random", action="store_true", help="record episodes of uniformly random actions")
+    add(
+        "--expert",
+        action="store_true",
+        help="record demonstrations by mpirl's scripted controller for the environment",
+    )
     add(
         "--keyboard",
         action="store_true",
@@ -95,7 +99,9 @@ def _parser() -> Parser:
         help="record exactly N episodes in total",
     )
     parser.add_argument(
-        "--successes_only", action="store_true", help="keep only the episodes that end in success"
+        "--successes_only",
+        action="store_true",
+        help="keep only the episodes that end in success in the dataset",
     )
     add_task_flags(parser)
     add_consent_flag(parser)
@@ -158,7 +164,7 @@ def _by_driver(args: argparse.Namespace, task: Task, output: Path, world: "World
 
 
 def _by_hand(args: argparse.Namespace, task: Task, output: Path) -> int:
-    """Record what is played on the keyboard. However that ends, what there is gets saved."""
+    """Record the episodes that a person plays on the keyboard, and save them however that ends."""
     from mpirl.datasets.recording import EpisodeRecorder
     from mpirl.playback.rendering import make_drawing_env
     from mpirl.playback.show import Show
@@ -203,7 +209,7 @@ def _quota(args: argparse.Namespace, env: "Env", ranks: int) -> "Quota":
 
 
 def _save(quota: "Quota", task: Task, output: Path) -> None:
-    """Write the episodes that were kept, if there are any."""
+    """Write the recorded episodes that were kept to the dataset file, if there are any."""
     from mpirl.datasets.files import save_episodes
 
     if not quota.is_empty:

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
         "--format",
         choices=("table", "csv", "markdown"),
         default="table",
-        help="how to print the table; by default as aligned plain text",
+        help="how to print the table that compares the runs; by default as aligned plain text",
     )
     args = parser.parse_args(arguments)
     from mpirl.results.comparison import compare

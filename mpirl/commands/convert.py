@@ -32,8 +32,16 @@ def main(arguments: list[str]) -> int:
     """Run `mpirl convert` with these command-line arguments, and return the exit status."""
     parser = Parser("convert", _DESCRIPTION)
     add = parser.add_argument
-    add("source", metavar="IN", help="the dataset file, run folder or minari:ID to read")
-    add("output", metavar="OUT", help="the new .npz file, or the minari:ID, to write")
+    add(
+        "source",
+        metavar="IN",
+        help="the data to convert: a dataset file, a run folder or minari:ID",
+    )
+    add(
+        "output",
+        metavar="OUT",
+        help="where to write the converted dataset: a new .npz file, or minari:ID",
+    )
     add(
         "--allow_pickle",
         action="store_true",
@@ -48,7 +56,7 @@ def main(arguments: list[str]) -> int:
     add(
         "--env_kwargs",
         metavar="JSON",
-        help="the environment's keyword arguments; by default those that IN was recorded with",
+        help="the environment's keyword arguments; by default those stored with the dataset",
     )
     args = parser.parse_args(arguments)
     from mpirl.datasets import minari_io

@@ -41,7 +41,8 @@ def main(arguments: list[str]) -> int:
         "file",
         type=user_path,
         metavar="FILE",
-        help="the new Python file, such as my_sac.py; a file that exists is never replaced",
+        help="the Python file to copy the algorithm's source into, such as my_sac.py; "
+        "it must not exist yet",
     )
     args = parser.parse_args(arguments)
     alg = BASELINES_NAMES.get(args.alg, args.alg)
@@ -56,7 +57,10 @@ def main(arguments: list[str]) -> int:
 
 
 def source_of_copy(alg: str) -> str:
-    """Return the text of a copy of `alg`: its source, after that of any that it builds on."""
+    """Return the source code that `mpirl copy` writes for the algorithm `alg`.
+
+    It is the algorithm's own source, after that of any algorithm that it builds on.
+    """
     parts = [_source_with_origin(name) for name in COPIES[alg]]
     if len(parts) == 1:
         return parts[0]

@@ -22,7 +22,7 @@ _SLOW_MILLISECONDS = 5.0  # as long as a whole update of the default networks
 
 
 class Finding(NamedTuple):
-    """One line of the doctor's report, with the cure if something is amiss."""
+    """One line of the report of `mpirl doctor`: a check's result, and a cure if it is bad."""
 
     topic: str
     text: str
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 def _finding(topic: str, text: str, cure: str, *, needs_cure: bool) -> Finding:
-    """Return a note with its cure if it needs one, and otherwise a finding that all is well."""
+    """Return the result of a check: a note with its `cure` if `needs_cure`, and otherwise "ok"."""
     return Finding(topic, text, cure, "note") if needs_cure else Finding(topic, text)
 
 
@@ -108,7 +108,7 @@ def _format_range(counts: list[int]) -> str:
 
 
 def _report_as_rank(with_hardware: bool) -> int:
-    """Measure as one rank of a job, and print the findings on rank 0 as JSON. Collective."""
+    """Run `mpirl doctor`'s checks as one rank, and print them as JSON on rank 0. Collective."""
     world = get_world()
     found = list(network_findings(world))
     if with_hardware:

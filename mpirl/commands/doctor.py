@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _examine() -> Iterator[Finding]:
-    """Yield all findings, in the order of the report."""
+    """Run all checks of `mpirl doctor`, and yield their results in the order of the report."""
     library = find_library()
     launched = launcher_size() > 1
     found: list[Finding] = []
@@ -66,7 +66,7 @@ def _examine() -> Iterator[Finding]:
 
 
 def _join_job(library: str) -> list[Finding]:
-    """Check the launcher that started this process, through a child that joins its job.
+    """Check the MPI launcher that started this process, through a child that joins its job.
 
     The child inherits the launcher's variables and socket, and so becomes the rank.
     """
@@ -76,7 +76,7 @@ def _join_job(library: str) -> list[Finding]:
 
 
 def _try_launchers(library: str) -> list[Finding]:
-    """Start two ranks with the launcher that mpirl picks, and with any other `mpirun` on PATH."""
+    """Test MPI by starting two ranks with mpirl's launcher, and with any other `mpirun` on PATH."""
     try:
         chosen, *options = mpirun_command(2)
     except UsageError:
@@ -97,7 +97,10 @@ def _try_launchers(library: str) -> list[Finding]:
 def _run_ranks(
     launcher: str, command: list[str], environment: Mapping[str, str], library: str, cure: str
 ) -> list[Finding]:
-    """Run a command that starts ranks. Return the verdict on its launcher, then their findings."""
+    """Run a command that starts MPI ranks, and return the results of their checks.
+
+    The first result says whether the launcher works with the MPI library.
+    """
     status, lines = _probe(command, environment)
     if report := next((line for line in lines if line.startswith(REPORT_PREFIX)), None):
         measured = [Finding(*fields) for fields in json.loads(report.removeprefix(REPORT_PREFIX))]

@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
-    """Play the episodes, split over the ranks, and return the summary of all. Collective."""
+    """Play the test episodes, split over the ranks, and summarize their scores. Collective."""
     import torch
 
     from mpirl.envs.stepping import FlatEnv
@@ -81,7 +81,7 @@ def _parser() -> Parser:
         type=number(int, 1, 10**6),
         default=100,
         metavar="N",
-        help="the number of episodes to score, over all ranks; by default 100",
+        help="the number of episodes to evaluate the policy on, over all ranks; by default 100",
     )
     add_task_flags(parser)
     add_consent_flag(parser)

@@ -31,7 +31,8 @@ def main(arguments: list[str]) -> int:
         "--output",
         type=user_path,
         metavar="FILE",
-        help="an .onnx or a .pt2; by default RUN/policy.onnx, or beside a policy file",
+        help="the file to export the policy to, ending in .onnx or .pt2; by default policy.onnx "
+        "in the run folder, or an .onnx beside the policy file",
     )
     asked = parser.parse_args(arguments)
     import numpy as np

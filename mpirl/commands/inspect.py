@@ -17,7 +17,10 @@ def main(arguments: list[str]) -> int:
     """Run `mpirl inspect` with these command-line arguments, and return the exit status."""
     parser = Parser("inspect", __doc__)
     parser.add_argument(
-        "path", type=user_path, metavar="PATH", help="the dataset file, policy file or run folder"
+        "path",
+        type=user_path,
+        metavar="PATH",
+        help="the dataset file, policy file or run folder to summarize",
     )
     add_consent_flag(parser)
     args = parser.parse_args(arguments)

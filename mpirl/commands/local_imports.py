@@ -1,4 +1,4 @@
-"""Flags such as `--env=module:factory` may name a module in the working directory."""
+"""Makes modules in the working directory importable, for flags such as `--env=module:factory`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The flag parser of the commands whose flags are fixed."""
+"""The argument parser and the value types for every command whose flags are a fixed set."""
 
 import argparse
 import math

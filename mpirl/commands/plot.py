@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _if_free(default: Path) -> Path:
-    """Return a name that the user did not choose, unless a file of theirs has it."""
+    """Return the figure's default path, or refuse it if a file of the user's is already there."""
     require_writable(default, if_made_by_mpirl)
     return default
 
@@ -72,7 +72,7 @@ def _parser() -> Parser:
     add(
         "--x",
         default="steps",
-        help="what the horizontal axis shows: steps (the default), seconds, or any logged key",
+        help="what the plot's x axis shows: steps (the default), seconds, or any logged key",
     )
     add(
         "-o",

@@ -1,4 +1,4 @@
-"""The arguments that name a saved policy and the environment to run it in, as `eval` has them."""
+"""The command-line arguments that name a saved policy and the environment to run it in."""
 
 import argparse
 from dataclasses import dataclass
@@ -23,8 +23,18 @@ FRESH_SEED = 1_000_000
 def add_task_flags(parser: Parser) -> None:
     """Add the flags that choose the environment and its episodes. `Task.of` reads them."""
     add = parser.add_argument
-    add("--env", metavar="ID", help="an environment, named as in training; by default the run's")
-    add("--env_kwargs", default="{}", metavar="JSON", help="keyword arguments of the environment")
+    add(
+        "--env",
+        metavar="ID",
+        help="the environment to play in, as a gymnasium id or module:factory; "
+        "by default the one that the policy was trained in",
+    )
+    add(
+        "--env_kwargs",
+        default="{}",
+        metavar="JSON",
+        help="keyword arguments for making the environment, as a JSON object",
+    )
     add(
         "--seed",
         type=number(int, 0, 2**53),
@@ -36,13 +46,13 @@ def add_task_flags(parser: Parser) -> None:
         "--max_steps",
         type=number(int, 1, 10**9),
         metavar="N",
-        help="the most steps in an episode; by default as in the run's tests",
+        help="cut each episode off after N steps; by default as in the tests during training",
     )
 
 
 @dataclass(frozen=True)
 class Task:
-    """The environment in which a command runs a policy, with the seed and cap of its episodes."""
+    """The environment in which a command runs a policy, with its episodes' seed and step limit."""
 
     env: str
     kwargs: dict[str, Any]
@@ -51,7 +61,7 @@ class Task:
     live_normalizers: bool = False  # see `make_env`
 
     def make(self, **more_kwargs: Any) -> "Boundary":
-        """Make the environment as the tests of a run with this seed do."""
+        """Make the environment, seeded like the test environment of a run with this seed."""
         from mpirl.envs.making import make_env
         from mpirl.rollout.seeding import FIRST_INSTANCE, constructor_seed
 
@@ -61,7 +71,7 @@ class Task:
 
     @classmethod
     def of(cls, asked: argparse.Namespace) -> "Task":
-        """Return the task on which the run was tested, unless the flags name another one."""
+        """Return the environment in which a saved run was tested, unless the flags name another."""
         from mpirl.config.files import NOT_SAVED, PARAMS, has_live_normalizers, read_config
         from mpirl.config.options import check_value
 
@@ -90,16 +100,17 @@ def add_run_argument(parser: Parser, **options: Any) -> None:
 
 
 def add_consent_flag(parser: Parser) -> None:
-    """Add the flag without which a policy file cannot have the user's code imported."""
+    """Add the flag --allow_import, which lets a policy file import the user's own network code."""
     parser.add_argument(
         "--allow_import",
         action="store_true",
-        help="import the code of your own network that the policy file names, which runs that code",
+        help="let a policy file import the Python module that defines its custom network; "
+        "this runs that module's code",
     )
 
 
 def load_named_policy(args: argparse.Namespace) -> "Policy":
-    """Load the policy that the argument RUN names, with the consent that the flag gives."""
+    """Load the policy that the argument RUN names. Only --allow_import lets it import code."""
     from mpirl.policy.loading import load_policy
 
     if args.allow_import:

@@ -9,13 +9,13 @@ group; other libraries' runs are grouped by name, so that ppo-0 and ppo-1 are tw
 
 
 def add_run_flags(parser: Parser) -> None:
-    """Add the arguments that name the runs, and --by and --smooth."""
+    """Add the arguments that name the runs to plot or compare, and the flags --by and --smooth."""
     add = parser.add_argument
     add(
         "runs",
         nargs="+",
         metavar="RUN",
-        help="a run folder, a log file, or a folder with runs below it",
+        help="the training runs to read: each a run folder, a log file, or a folder of runs",
     )
     add(
         "--by",

@@ -1,4 +1,4 @@
-"""Prints how far a run's newest whole checkpoint is. Slurm scripts run it to detect progress."""
+"""Prints the steps in a run's newest intact checkpoint, so that Slurm scripts detect progress."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from mpirl.training.checkpoints import read_newest_checkpoint
 
 
 def saved_steps(folder: Path) -> int:
-    """Return the work done by a run's newest checkpoint, summed over its stages.
+    """Return the steps that a run had taken by its newest checkpoint, over all training stages.
 
     It counts in the units of the stages' budgets, so that a stage which only updates advances too.
     """

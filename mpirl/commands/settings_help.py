@@ -45,7 +45,7 @@ def describe_settings(alg: Any) -> str:
     remaining = {setting.name: setting for setting in fields(algorithm)}
 
     def take(names: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """Yield the entries of those of the settings that no earlier section has shown."""
+        """Yield the help entry of each named setting that no earlier section has shown."""
         for name in names:
             if name in remaining:
                 yield _entry(algorithm, remaining.pop(name), with_default=is_named)
@@ -64,7 +64,7 @@ def describe_settings(alg: Any) -> str:
 
 
 def groups_of(algorithm: type[Settings]) -> list[type[SettingsGroup]]:
-    """Return the classes from which an algorithm has its settings, beginning with its own."""
+    """Return the classes that declare an algorithm's settings, beginning with its own class."""
     groups = [base for base in algorithm.__mro__ if issubclass(base, SettingsGroup)]
     of_every_run = [group for group in groups if issubclass(Settings, group)]
     particular = [group for group in groups if group not in of_every_run]
@@ -72,7 +72,10 @@ def groups_of(algorithm: type[Settings]) -> list[type[SettingsGroup]]:
 
 
 def title_of(group: type[SettingsGroup]) -> str:
-    """Return a group's heading: "Moving object" for `MovingObjectSettings`, or "SAC" for `SAC`."""
+    """Return the heading under which `--help` lists a group of settings, from its class name.
+
+    It is "Moving object" for `MovingObjectSettings`, and "SAC" for `SAC`.
+    """
     if not group.__name__.endswith("Settings"):
         return group.__name__
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", group.__name__.removesuffix("Settings"))
@@ -102,7 +105,10 @@ def help_of(algorithm: type[SettingsGroup], setting: Field[Any]) -> str:
 def _entry(
     algorithm: type[Settings], setting: Field[Any], *, with_default: bool
 ) -> tuple[str, str]:
-    """Return a setting's flags with its text. The flag for the total follows the per-worker one."""
+    """Return a setting's flags and its help text, for one entry of `--help`.
+
+    A count has two flags: the one per worker, and then the one for all workers together.
+    """
     text = help_of(algorithm, setting)
     has_plain_default = setting.default not in (MISSING, None, ())
     if with_default and has_plain_default and setting.name not in ("alg", "workers"):
@@ -112,7 +118,7 @@ def _entry(
 
 
 def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
-    """Return a heading with its flags and their texts in two columns, or "" without any flags."""
+    """Format a section of `--help`: a heading, then flags and texts in two columns; "" if empty."""
     indent = " " * 26
     lines = []
     for flags, text in entries:

@@ -81,7 +81,7 @@ srun --mpi="${{SLURM_MPI_TYPE:-{protocol}}}" --wait=10 -c "${{SLURM_CPUS_PER_TAS
 def single_run_script(
     folder: Path, ranks: int, launcher: str, options: list[str], flags: list[str]
 ) -> str:
-    """Return the script of a job that trains one run in `folder`, with the training `flags`.
+    """Return the script of a Slurm job that trains one run in `folder`, with the training `flags`.
 
     `options` are the user's options for sbatch, which override the script's own.
     """
@@ -97,7 +97,7 @@ def array_script(
     runs: list[tuple[Path, list[str]]],
     at_once: int | None,
 ) -> str:
-    """Return the script of a job array with a task for each run, which requeues itself alone.
+    """Return the script of a Slurm job array with one self-requeueing task for each run.
 
     `runs` holds each run's folder and training flags. At most `at_once` tasks run together.
     """
@@ -112,7 +112,7 @@ def array_script(
 
 
 def follow_up_script(after: str, output: Path, options: list[str], command: list[str]) -> str:
-    """Return the script of a job that runs `mpirl COMMAND` once job `after` has ended or failed."""
+    """Return the script of a Slurm job that runs `mpirl COMMAND` once job `after` ends or fails."""
     own_options = [
         f"--job-name={output.parent.name}",
         f"--dependency=afterany:{after}",
@@ -125,7 +125,7 @@ def follow_up_script(after: str, output: Path, options: list[str], command: list
 
 
 def _job_script(folder: Path, ranks: int, launcher: str, options: list[str], run: str) -> str:
-    """Fill in the template of a job, whose `run` part says what it trains."""
+    """Return the bash script of a Slurm job. `run` is the part that sets its folder and flags."""
     own_options = [
         f"--job-name={folder.name}",
         f"--ntasks={ranks}",

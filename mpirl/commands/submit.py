@@ -73,7 +73,7 @@ def _parser() -> Parser:
         "--dry_run",
         "--dry-run",
         action="store_true",
-        help="print the job's script, without submitting it or writing any file",
+        help="print the Slurm job's script, without submitting it or writing any file",
     )
     return parser
 
@@ -114,7 +114,10 @@ def sbatch_options(args: argparse.Namespace) -> list[str]:
 
 
 def _check_run(flags: list[str], ranks: int) -> Path:
-    """Check the training flags now, and not after hours in the queue. Return the run's folder."""
+    """Check a run's training flags before it is submitted to Slurm, and return its folder.
+
+    A mistake then shows at once, and not after hours in the queue.
+    """
     from mpirl.config.files import PARAMS
     from mpirl.config.resolver import SettingsResolver
     from mpirl.envs.boundary import time_limit  # here, so that help need not load torch
@@ -142,7 +145,7 @@ def _check_run(flags: list[str], ranks: int) -> Path:
 
 
 def sbatch(script: str, folder: Path, *options: str) -> str:
-    """Submit a job that logs to `folder`, and return what sbatch answers."""
+    """Submit a script to Slurm as a job that logs to `folder`, and return what sbatch answers."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / LOG).touch()  # Slurm fails a job without a word if it cannot open this

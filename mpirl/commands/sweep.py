@@ -82,8 +82,8 @@ def _parser() -> Parser:
     add(
         "--grid",
         **axis,
-        help="a setting and the values to try, as in hidden=64,256; repeat the flag to try "
-        "every combination of several settings",
+        help="a setting and its values for a grid sweep, as in hidden=64,256; repeat the flag to "
+        "try every combination of several settings",
     )
     add(
         "--search",
@@ -105,8 +105,8 @@ def _parser() -> Parser:
         "--jobs",
         type=number(int, 1, 4096),
         metavar="N",
-        help="how many runs train at the same time; by default as many as fill the cores, "
-        "or as Slurm allows",
+        help="how many of the sweep's runs train at the same time; by default as many as fill "
+        "the cores, or as Slurm allows",
     )
     add_score_flags(parser)
     add(
@@ -117,7 +117,7 @@ def _parser() -> Parser:
     add(
         "--status",
         action="store_true",
-        help="train nothing; list the unfinished runs, and compare the finished ones",
+        help="train nothing; list the sweep's unfinished runs, and compare the finished ones",
     )
     add(
         "--slurm",
@@ -152,7 +152,10 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _read_options(
     file: Path | None, args: argparse.Namespace, flags: list[str]
 ) -> tuple[Path, dict[str, Any]]:
-    """Return the sweep's folder and options. Flags override `file`, or else the stored plan."""
+    """Return a sweep's folder and options, from the flags and its TOML `file` or stored plan.
+
+    The flags override the file or, without one, the plan that is stored in the folder.
+    """
     from mpirl.config.files import PARAMS, read_config
     from mpirl.sweeps.plan import axes_from_flags, merge_options, read_plan_file
     from mpirl.training.folder import SWEEP_PLAN

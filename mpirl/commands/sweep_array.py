@@ -1,4 +1,4 @@
-"""Submitting a sweep to Slurm: a job array of its points, and a job that then compares them."""
+"""Submits a sweep to Slurm: a job array of its runs, and a job that then compares them."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ JOB_ID = "job_id"
 
 
 def submit_array(sweep: Sweep, points: list[SweepPoint], args: argparse.Namespace) -> None:
-    """Submit a task for each of `points`, or with --dry_run only print the script."""
+    """Submit a sweep's runs as a Slurm job array, or with --dry_run only print its script."""
     folder = sweep.folder
     options = sbatch_options(args)
     runs = [(point.folder, point.flags) for point in points]

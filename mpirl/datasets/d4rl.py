@@ -74,7 +74,7 @@ def from_d4rl(arrays: Mapping[str, Any], time_limit: TimeLimitSource) -> Episode
 
 
 def _checked_columns(arrays: Mapping[str, Any]) -> D4rlArrays:
-    """Validate the arrays, and return them with `terminals` and `timeouts` as bool."""
+    """Validate a D4RL dataset's arrays, and return them with `terminals` and `timeouts` as bool."""
     columns = {name: np.atleast_1d(arrays[name]) for name in _NAMES if name in arrays}
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise UsageError(f"it lacks the key {missing[0]}")
@@ -100,7 +100,10 @@ def _checked_columns(arrays: Mapping[str, Any]) -> D4rlArrays:
 
 
 def _ended_at_jumps(columns: D4rlArrays) -> D4rlArrays:
-    """Add a timeout at each step whose next observation is not the next row's observation."""
+    """Find a dataset's unmarked episode ends, and mark them as timeouts.
+
+    An episode ends at each step whose next observation is not the next row's observation.
+    """
     obs, next_obs = columns["observations"], columns["next_observations"]
     if obs.shape != next_obs.shape:
         raise UsageError(f"next_observations has the shape {next_obs.shape}, not {obs.shape}")

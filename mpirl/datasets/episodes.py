@@ -1,4 +1,4 @@
-"""A dataset in memory: whole episodes, with observations and actions in their own units."""
+"""The in-memory form of a dataset: whole episodes, in the environment's own units."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ NEXT_MISSING = "next_observation_missing"
 
 
 def observation_keys(layout: ObservationLayout) -> list[str]:
-    """Return the name that each array of an observation has in an episode file."""
+    """Return the key under which a dataset file stores each array of an observation."""
     keys: list[str] = []
     for leaf in layout.leaves:
         key = ".".join(["observations", *map(str, leaf.path)])
@@ -120,7 +120,7 @@ class Episodes:
         return (np.arange(first, min(first + size, steps.stop)) for first in steps[::size])
 
     def first(self, steps: int) -> "Episodes":
-        """Return the first `steps` steps. An episode that this cuts short counts as truncated."""
+        """Return a dataset of the first `steps` steps. A cut episode counts as truncated."""
         steps = min(steps, len(self))
         count = self.episode_of[steps - 1] + 1
         truncations = self.truncations[:steps].copy()
@@ -181,7 +181,7 @@ class Episodes:
 def _faults(
     values: np.ndarray, leaf: Leaf | None, actions: Actions | None
 ) -> tuple[np.ndarray, str]:
-    """Return a mask of the invalid values or rows of an array, and words for what is wrong.
+    """Find the invalid values or rows of a dataset's array. Return their mask and a description.
 
     `leaf` is given if the array holds observations, and `actions` if it holds actions.
     """

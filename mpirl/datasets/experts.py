@@ -29,7 +29,7 @@ def _move_straight(way: Any, fingers: float = 0.0) -> np.ndarray:
 
 
 def _move_fast(way: Any, fingers: float) -> np.ndarray:
-    """Return the action that covers `way` soonest, with each axis moving as fast as it can."""
+    """Return the action that moves the gripper by `way` soonest, with each axis at full speed."""
     return np.append(np.clip(2.5 * GAIN * np.asarray(way), -1, 1), fingers).astype(np.float32)
 
 

@@ -57,7 +57,7 @@ def require_size(size: int, source: object) -> None:
 
 
 def convert_command(source: object, *flags: str) -> str:
-    """Return the `mpirl convert` command that an error suggests, quoted for a shell."""
+    """Return the `mpirl convert` command that an error message suggests, quoted for a shell."""
     output = f"{Path(str(source)).stem}-episodes.npz"
     return shlex.join(["mpirl", "convert", str(source), output, *flags])
 

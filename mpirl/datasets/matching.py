@@ -80,7 +80,7 @@ def require_recorded_in(episodes: Episodes, name: str, source: object) -> None:
 
 
 def info_rows(episodes: Episodes, steps: np.ndarray, task: GoalTask) -> np.ndarray:
-    """Return, for these steps, the values of `info` that the task's `compute_reward` reads."""
+    """Return the values of `info` that `compute_reward` reads, for these steps of a dataset."""
     if not task.info_fields.size:
         return np.zeros((len(steps), 0), dtype=np.float32)
     if missing := sorted(task.info_fields.asked - episodes.infos.keys()):
@@ -110,7 +110,7 @@ def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
 
 
 def _goal_rewards(episodes: Episodes, task: GoalTask, goal_offset: int) -> np.ndarray:
-    """Return each step's reward for the goal observed before it (offset 0) or after it (1)."""
+    """Compute each step's reward in a dataset, for the goal seen before (offset 0) or after (1)."""
     achieved, desired = (goals.reshape(len(goals), -1) for goals in episodes.observations[-2:])
     rewards = []
     for steps in episodes.chunks(range(len(episodes))):
@@ -160,5 +160,5 @@ class StandIn(gymnasium.Env[Any, Any]):
         self.action_space = header["action_space"].space()
 
     def reset(self, **_: Any) -> Any:
-        """Refuse to begin an episode, since there is nothing to simulate."""
+        """Raise an error on reset: this placeholder for an environment cannot play episodes."""
         raise UsageError("playing episodes needs an environment: name one with --env")

@@ -41,7 +41,7 @@ def _hdf5_name(key: str) -> str:
 
 
 def _stored_leaves(layout: ObservationLayout) -> tuple[Leaf, ...]:
-    """Return the arrays of an observation, with the escaped keys that they have in Minari."""
+    """Describe each array of an observation, with its keys escaped as they are in a Minari file."""
     space = space_from_leaves(layout.leaves)
 
     def stored_path(leaf: Leaf) -> Iterator[str | int]:
@@ -112,7 +112,7 @@ def _read_dataset(dataset: Any, source: str) -> Episodes:
 def _read_episode(
     episode: Any, layout: ObservationLayout, leaves: tuple[Leaf, ...], space: Actions
 ) -> Episodes:
-    """Convert one of Minari's episodes. It becomes several if it has ends within it."""
+    """Convert a Minari episode to mpirl's format, split wherever it terminates or is truncated."""
     terminations, truncations = episode.terminations != 0, episode.truncations != 0
     truncations[-1] |= not terminations[-1]
     observations = [reduce(getitem, leaf.path, episode.observations) for leaf in leaves]
@@ -180,7 +180,10 @@ def to_minari(name: str, episodes: Episodes) -> None:
 
 
 def _metadata(episodes: Episodes) -> dict[str, Any]:
-    """Return Minari's metadata: the environments' specs, and all that a conversion back needs."""
+    """Return the metadata to store with a Minari dataset.
+
+    It holds the environments' specs, and all that a conversion back to mpirl's format needs.
+    """
     own = {field: getattr(episodes, field) for field in _TASK_FIELDS}
     own["task_ids"] = None if episodes.task_ids is None else episodes.task_ids.tolist()
     own["observations"] = episodes.layout.describe()

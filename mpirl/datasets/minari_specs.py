@@ -58,7 +58,7 @@ def _differing(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
 
 
 def spec_as_json(env: str | None, kwargs: Mapping[str, Any]) -> str | None:
-    """Return the spec from which Minari can make this environment, or None if there is none."""
+    """Return the environment's gymnasium spec as JSON, for Minari, or None if it has none."""
     spec = _registered(env.split(":")[-1]) if env else None
     if spec is None:
         return None

@@ -21,7 +21,7 @@ _SAMPLE_EPISODES = 5  # the size of the whole dataset is estimated from the firs
 
 
 class Allowance(NamedTuple):
-    """How many more steps and episodes a `Quota` can use, so that no more than these are played."""
+    """The most steps and episodes that are still to be played for a dataset being recorded."""
 
     steps: float
     episodes: float
@@ -29,7 +29,7 @@ class Allowance(NamedTuple):
 
 
 class Quota:
-    """Keeps the episodes that it is offered, until it has the wanted number of steps or episodes.
+    """Gathers recorded episodes for a dataset, until it has the wanted steps or episodes.
 
     `memory` is the number of bytes that it may use, and `players` the number of ranks, each of
     which holds an episode in progress.
@@ -69,16 +69,16 @@ class Quota:
 
     @property
     def is_met(self) -> bool:
-        """Whether the wanted number of steps or episodes has been kept."""
+        """Whether the dataset being recorded has the wanted number of steps or episodes."""
         return self._steps == self._wanted_steps or self._count == self._wanted_episodes
 
     @property
     def is_empty(self) -> bool:
-        """Whether no episode has been kept."""
+        """Whether no recorded episode has been kept for the dataset yet."""
         return self._count == 0
 
     def allowance(self) -> Allowance | None:
-        """Return how much is left to play, or None if collecting is over."""
+        """Return the most steps and episodes still to record, or None if recording is over."""
         if self.is_met or self.given_up:
             return None
         if self._successes_only:  # only an episode's end tells whether it counts
@@ -88,12 +88,18 @@ class Quota:
         return Allowance(steps, episodes, self._longest_episode + 1)
 
     def give_up(self, reason: str) -> None:
-        """Stop taking episodes. The first `reason` is kept, and none once the quota is met."""
+        """Stop recording early, and store `reason` for the user.
+
+        Only the first reason is stored, and none if the dataset is already complete.
+        """
         if not self.is_met:
             self.given_up = self.given_up or reason
 
     def offer(self, episode: Episodes) -> None:
-        """Keep a finished episode, or as many of its steps as are still wanted, or drop it."""
+        """Add a finished episode to the dataset, cut to the steps still wanted, or drop it.
+
+        It is dropped if it failed and only successes are wanted, or if there is no room for it.
+        """
         if self.allowance() is None:
             return
         if len(episode) > self._longest_episode:
@@ -108,7 +114,7 @@ class Quota:
             self._keep(episode.first(int(wanted)))
 
     def refuse_if_foreseen_too_large(self) -> None:
-        """Give up and keep nothing, if the first few episodes show that all would not fit."""
+        """Stop recording and keep nothing, if the first episodes show the dataset will not fit."""
         wants_more_episodes = _SAMPLE_EPISODES < self._wanted_episodes < math.inf
         if self._count == _SAMPLE_EPISODES and wants_more_episodes:
             size = min(episode.nbytes for episode in self._recent) * self._wanted_episodes
@@ -118,11 +124,11 @@ class Quota:
                 self._steps = self._count = 0
 
     def episodes(self) -> Episodes:
-        """Return all episodes that were kept, as one dataset."""
+        """Return all the recorded episodes that were kept, as one dataset."""
         return join_episodes(self._blocks + self._recent)
 
     def summary(self) -> str:
-        """Say in one line how much was kept, and why if it is less than was wanted."""
+        """Return a line on how many steps and episodes were recorded, and why if too few."""
         text = f"{self._steps:,} steps in {self._count:,} episodes"
         if self._dropped:
             text += f", without {self._dropped:,} that failed"
@@ -131,7 +137,7 @@ class Quota:
         return text
 
     def _drop(self, episode: Episodes) -> None:
-        """Count a failed episode, and give up after too many in a row."""
+        """Count an unsuccessful episode as dropped, and stop recording after too many in a row."""
         self._dropped += 1
         self._failures += 1
         self._has_seen_success_key |= episode.successes() is not None
@@ -146,7 +152,7 @@ class Quota:
             )
 
     def _keep(self, episode: Episodes) -> None:
-        """Add an episode, or give up if it is faulty or there is no room for it."""
+        """Add an episode to the dataset, or stop recording if it is invalid or there is no room."""
         try:
             episode = episode.checked("what the environment gave", first_episode=self._count)
         except UsageError as error:
@@ -166,7 +172,7 @@ class Quota:
             self._recent.clear()
 
     def _too_large(self, size: float) -> str:
-        """Return the message for a dataset of at least `size` bytes, which is too many."""
+        """Return the error message for a dataset that is too large, at `size` bytes or more."""
         flag = "--steps" if math.isinf(self._wanted_episodes) else "--episodes"
         limit = "a dataset's limit" if self._room == MAX_UNPACKED_BYTES else "what fits in memory"
         return (

@@ -80,7 +80,7 @@ class EpisodeRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._task: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """Pass on the episode in progress, and begin to record a new one."""
+        """Reset the environment and record a new episode, after handing the last one to `keep`."""
         self.finish()
         observation, info = self.env.reset(seed=seed, options=options)
         self._observations = [deepcopy(observation)]
@@ -98,7 +98,10 @@ class EpisodeRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def finish(self) -> None:
-        """Pass on the episode in progress. Unless its last step terminated, it is truncated."""
+        """Hand the episode recorded so far to the callback `keep`, as a dataset.
+
+        Unless its last step terminated, the episode counts as truncated.
+        """
         steps, self._steps = self._steps, []
         if steps:
             actions, rewards, infos, ends = zip(*steps, strict=True)

@@ -1,4 +1,7 @@
-"""Inside mpirl an action is a flat float32 vector: within [-1, 1], or one-hot if it is discrete."""
+"""Converts between an environment's actions and the flat vectors that mpirl works with.
+
+Inside mpirl an action is a flat float32 vector: within [-1, 1], or one-hot if it is discrete.
+"""
 
 from typing import Any
 
@@ -24,7 +27,7 @@ class ActionScale:
         return f"actions from {self.low.tolist()} to {self.high.tolist()}"
 
     def describe(self) -> dict[str, Any]:
-        """Return plain data from which `described_actions` builds this object again."""
+        """Describe the action space as plain data, from which `described_actions` rebuilds it."""
         return {"low": self.low.tolist(), "high": self.high.tolist(), "dtype": str(self.dtype)}
 
     def space(self) -> spaces.Space[Any]:
@@ -64,7 +67,7 @@ class ActionChoice:
         return f"one of the actions {self.start} to {self.start + self.size - 1}"
 
     def describe(self) -> dict[str, Any]:
-        """Return plain data from which `described_actions` builds this object again."""
+        """Describe the action space as plain data, from which `described_actions` rebuilds it."""
         return {"count": self.size, "start": self.start}
 
     def space(self) -> spaces.Space[Any]:

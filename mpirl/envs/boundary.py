@@ -1,4 +1,4 @@
-"""The one boundary between mpirl and a user's environment.
+"""The wrapper that checks and standardizes all that passes between mpirl and an environment.
 
 Training, tests, `eval`, `play`, `collect` and `convert` all get their environments from `make_env`,
 which wraps each in a `Boundary`. So they cannot disagree on what the environment said.
@@ -37,7 +37,10 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
     resets = 0  # of all instances in this process: it tells a worker if another came between
 
     def __init__(self, env: Env, state: ProcessState | None, *, live_normalizers: bool) -> None:
-        """`state` is None for an environment that is known to leave global state alone."""
+        """Wrap `env`, to run it under its own global generators and directory, held in `state`.
+
+        `state` is None for an environment that is known to leave global state alone.
+        """
         super().__init__(env)
         self._state = state
         self._isolated: AbstractContextManager[None] = state or nullcontext()
@@ -59,7 +62,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         return _without_tensors(result) if self._state else result
 
     def step(self, action: Any) -> Any:
-        """Step with a copy of the action, and return the results checked and in standard types."""
+        """Step the environment with a copy of the action; check the results and fix their types."""
         with self._isolated:
             result = self.env.step(own_copy(action))
         heartbeat()
@@ -83,14 +86,14 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
             return self.env.render()
 
     def close(self) -> None:
-        """Close the environment, and give the process's global state back to the caller."""
+        """Close the environment, and restore the caller's global generators and directory."""
         with self._isolated:
             self.env.close()
         restore_callers_state()
 
     @property
     def is_users_code(self) -> bool:
-        """Whether the environment has code that is not known to leave global state alone."""
+        """Whether the environment has third-party code, which may change the process's globals."""
         return self._state is not None
 
     @cached_property
@@ -105,7 +108,11 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         return measured
 
     def _steps_to_truncation(self, declared: int, seed: int) -> int:
-        """Play a random episode. If it terminates, go by how fast the wrappers' counters ran."""
+        """Measure the environment's real time limit in steps, by playing a random episode.
+
+        If the episode terminates first, the limit is inferred from how fast the counters of the
+        `TimeLimit` wrappers ran.
+        """
         self.reset(seed=seed)
         limits = time_limit_wrappers(self.env)
         at_reset = [limit._elapsed_steps for limit in limits]
@@ -132,7 +139,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def boundary_of(env: Env) -> Boundary | None:
-    """Find the boundary among the layers of an environment that `make_env` made."""
+    """Return mpirl's own `Boundary` wrapper among an environment's wrappers, or None."""
     return next((layer for layer in layers_of(env) if isinstance(layer, Boundary)), None)
 
 
@@ -191,7 +198,7 @@ def _is_space(value: object) -> bool:
 
 
 def _accept_seed_and_options(layer: Any) -> None:
-    """Replace a gymnasium `reset` that lacks one of these keywords by one that takes both."""
+    """Patch an environment's `reset` to accept `seed` and `options`, if it lacks either keyword."""
     reset: Callable[..., Any] = layer.reset
     parameters = inspect.signature(reset).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

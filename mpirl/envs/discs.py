@@ -1,4 +1,4 @@
-"""Draws the tasks that take place in a plane, as coloured discs."""
+"""Renders the environments that take place in a 2D plane, with everything as coloured discs."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,11 +19,11 @@ class Plane(gymnasium.Env[Any, Any]):
     extent: float  # from the middle of the picture to its edge
 
     def discs(self) -> Iterable[Disc]:
-        """Return the discs to draw. Later ones cover earlier ones."""
+        """Return the centre, radius and colour of each disc to render. Later ones lie on top."""
         raise NotImplementedError
 
     def render(self) -> Any:
-        """Draw the discs as an RGB array."""
+        """Render the 2D scene of coloured discs as an RGB array."""
         picture = Image.new("RGB", (PIXELS, PIXELS), "#f6f6f2")
         scale = PIXELS / 2 / self.extent  # pixels per unit of length
         for centre, radius, colour in self.discs():

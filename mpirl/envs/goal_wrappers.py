@@ -14,7 +14,10 @@ from mpirl.envs.spaces import GOAL_KEYS
 
 
 def _outer_layers_and_owner(env: Env) -> tuple[list[Any], Any]:
-    """Return the layer that defines `compute_reward`, after the wrappers outside it."""
+    """Find the wrapper or environment that defines `compute_reward`.
+
+    Return the list of wrappers outside it, and then the layer itself.
+    """
     layers = layers_of(env)
     for depth, layer in enumerate(layers):
         if "compute_reward" in vars(layer) or hasattr(type(layer), "compute_reward"):
@@ -24,10 +27,11 @@ def _outer_layers_and_owner(env: Env) -> tuple[list[Any], Any]:
 
 @contextmanager
 def watching_own_goals(env: Env) -> Iterator[list[np.ndarray | None]]:
-    """Yield a list whose one item is the goals of the latest step, as `compute_reward` knows them.
+    """Within the block, record each step's goals as they are before outer wrappers alter them.
 
-    They are the achieved and then the desired goal in one vector, or None where no wrapper can
-    have changed them.
+    It yields a list whose one item is the goals of the latest step, as `compute_reward` knows them.
+    They are the achieved and then the desired goal in one vector, or None where no wrapper can have
+    changed them.
     """
     outer, owner = _outer_layers_and_owner(env)
     latest: list[np.ndarray | None] = [None]

@@ -1,4 +1,4 @@
-"""Hindsight needs a goal environment's reward and termination for goals that it never had.
+"""Computes a goal environment's rewards and terminations for goals that hindsight substitutes.
 
 Users write `compute_reward` and `compute_terminated` for single goals, for batches or for both, and
 some are silently wrong on a batch. A short random rollout at the start shows how each must be
@@ -30,7 +30,10 @@ def has_goals(env: FlatEnv) -> bool:
 
 
 def _random_steps(env: FlatEnv, rng: np.random.Generator) -> tuple[list[Step], np.ndarray | None]:
-    """Take some random steps. Also return their goals before any wrapper, if there is one."""
+    """Probe a goal environment with a few random steps, and return them.
+
+    Also return their goals as they were before the outer wrappers, or None without such wrappers.
+    """
     steps: list[Step] = []
     own_goals = []
     with watching_own_goals(env.env) as latest:
@@ -47,7 +50,10 @@ def _random_steps(env: FlatEnv, rng: np.random.Generator) -> tuple[list[Step], n
 
 
 def _pairings(achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pair each achieved goal with its desired goal, with itself, and with another achieved one."""
+    """Build pairs of goals on which to test `compute_reward`.
+
+    Each achieved goal is paired with its desired goal, with itself, and with another achieved one.
+    """
     return np.tile(achieved, (3, 1)), np.concatenate([desired, achieved, np.roll(achieved, 1, 0)])
 
 
@@ -72,7 +78,10 @@ class _GoalFunction:
             return self._users_function(*arguments)
 
     def try_rows(self, achieved: np.ndarray, desired: np.ndarray, infos: Sequence[Info]) -> None:
-        """Find out whether the function takes single goals or only batches, or refuse it."""
+        """Test whether a user's goal function, such as `compute_reward`, takes single goals.
+
+        If it does not, it must take batches, or it is refused.
+        """
         try:
             self._by_row(achieved, desired, infos)
         except NotImplementedError:
@@ -85,7 +94,10 @@ class _GoalFunction:
             raise UsageError(f"the environment's {self.name} fails: {one_line(error)}") from error
 
     def try_batch(self, fields: InfoFields, *rows: np.ndarray) -> None:
-        """Find out whether the function gives a batch the same answers as its single rows."""
+        """Test whether a user's `compute_reward` or `compute_terminated` is right on batches.
+
+        It must give a batch the same answers as its single rows.
+        """
         complete = ~np.isnan(rows[-1]).any(axis=1)  # only these are ever passed as a batch
         rows = tuple(part[complete] for part in rows)
         expected = self(fields, *rows)
@@ -189,7 +201,10 @@ class GoalTask:
             )
 
     def _require_shift(self, own_goals: np.ndarray, seen: np.ndarray) -> None:
-        """Refuse wrappers that do more than move all goals by one vector, or set other goals."""
+        """Refuse wrappers that distort the goals, since `compute_reward` would be wrong for them.
+
+        A wrapper may only move all goals by one vector, or set other desired goals.
+        """
         wrapped = np.hstack([seen[:, self.layout.achieved], seen[:, self.layout.desired]])
         if wrapped.shape != own_goals.shape:
             raise _goals_changed()
@@ -200,7 +215,10 @@ class GoalTask:
             raise _goals_changed()
 
     def _explains_rewards(self, steps: list[Step], rewards: np.ndarray, info: np.ndarray) -> bool:
-        """Tell whether `compute_reward` gives each step's reward, for its goal before or after."""
+        """Tell whether `compute_reward` reproduces the rewards that `step` returned.
+
+        Each step may be judged by the goal before it or by the goal after it.
+        """
         achieved = np.stack([step.next_obs[self.layout.achieved] for step in steps])
         earlier_goals = np.stack([step.obs[self.layout.desired] for step in steps])
         candidates = np.stack([rewards, self.reward(achieved, earlier_goals, info)])
@@ -213,7 +231,7 @@ class GoalTask:
         return "compute_terminated" in self._functions
 
     def reward(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Return the reward of each row, shape [B], after the environment's reward wrappers."""
+        """Return the reward [B] for each pair of goals, after the environment's reward wrappers."""
         function = self._functions["compute_reward"]
         rewards = function(self.info_fields, *self._as_goals(achieved, desired), info)
         if not np.isfinite(rewards).all():
@@ -221,16 +239,19 @@ class GoalTask:
         return through_wrappers(rewards, self._reward_wrappers)
 
     def terminated(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Tell for each row whether the episode terminates, by `compute_terminated`."""
+        """Tell for each pair of goals whether `compute_terminated` ends the episode there."""
         function = self._functions["compute_terminated"]
         return function(self.info_fields, *self._as_goals(achieved, desired), info) > 0
 
     def reaches(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Tell for each row whether its reward is as good as that for being right at the goal."""
+        """Tell whether each achieved goal reaches the desired one, judged by its reward.
+
+        It does if its reward is as good as that for being exactly at the goal.
+        """
         return self.reward(achieved, desired, info) >= self.reward(desired, desired, info)
 
     def shortfall(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """Return how much less each row's reward is than that for being exactly at its goal."""
+        """Return how much less reward each achieved goal gets than an exact hit of its goal."""
         return self.reward(desired, desired, info) - self.reward(achieved, desired, info)
 
     def set_goals(self, obs: np.ndarray, chosen: np.ndarray, goals: np.ndarray) -> None:
@@ -240,7 +261,10 @@ class GoalTask:
         obs[chosen, self.layout.desired] = goals
 
     def widened(self, layout: ObservationLayout) -> "GoalTask":
-        """Return a copy for a layout whose goals have extra values at the end, which it ignores."""
+        """Return a copy of this reward computer for goals that have extra values at their end.
+
+        `layout` is that of the widened observations. The extra values are ignored.
+        """
         task = copy(self)
         task.layout = layout
         return task

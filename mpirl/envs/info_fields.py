@@ -1,4 +1,4 @@
-"""Hindsight stores the fields of `info` that a goal environment's functions read, as numbers."""
+"""Stores the fields of `info` that `compute_reward` reads as numbers, for goal relabelling."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ Info = dict[str, Any]
 
 
 class WatchedInfo(Info):
-    """An `info` that notes the keys asked of it."""
+    """A step's `info` dict that records which of its keys are looked up."""
 
     def __init__(self, info: Info, asked: set[str]) -> None:
         super().__init__(info)
@@ -64,7 +64,7 @@ class InfoFields:
         return np.concatenate([np.zeros(0), *parts], dtype=np.float32)
 
     def decode(self, rows: np.ndarray) -> Info:
-        """Turn one row back into an `info`, or several rows into a dict of arrays."""
+        """Turn a stored row of numbers into an `info`, or several rows into a dict of arrays."""
         info = {}
         start = 0
         for key, blank in self._blanks.items():

@@ -20,7 +20,7 @@ def layers_of(env: Env) -> list[Any]:
 
 
 def is_stock(layer: object, *class_names: str) -> bool:
-    """Tell whether `layer` is an instance of one of these classes of gymnasium or gym."""
+    """Tell whether a wrapper or environment is of one of the named classes of gymnasium or gym."""
     return any(
         base.__name__ in class_names and package_of(base) in ("gymnasium", "gym")
         for base in type(layer).__mro__
@@ -33,7 +33,7 @@ def package_of(cls: type) -> str:
 
 
 def optional(env: Env, attribute: str) -> Any:
-    """Return an attribute of the outermost layer that has it, or None."""
+    """Look up an attribute through an environment's wrappers, outermost first; None if absent."""
     return env.get_wrapper_attr(attribute) if env.has_wrapper_attr(attribute) else None
 
 

@@ -57,7 +57,7 @@ def make_env(
 
 
 def _construct(source: EnvSource, kwargs: dict[str, Any], state: ProcessState, seed: int) -> Any:
-    """Run the user's import and constructor, and undo what they change of mpirl's process."""
+    """Construct an environment, and undo what its import and constructor change of global state."""
     with ExitStack() as stack:
         stack.enter_context(extended_timeout())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -90,7 +90,10 @@ def env_name(source: EnvSource) -> str:
 
 
 def _import_users_module(name: str) -> ModuleType:
-    """Import a module. If that changes the directory, every later instance starts there too."""
+    """Import the module of a user's environment, and go to the directory that its import chose.
+
+    So if the import changes the working directory, every later instance starts there too.
+    """
     os.chdir(_directory_after_import(name, os.getcwd()))
     return import_module(name)
 

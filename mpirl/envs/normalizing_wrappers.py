@@ -26,7 +26,7 @@ _SMALL_VALUES = (-0.75, -0.125, 0.0, 0.5)  # within the bounds of any clip of st
 
 
 def bypass_normalizers(env: Env) -> list[str]:
-    """Make the normalizers in `env` pass values through, and the clips that follow them too.
+    """Switch off an environment's normalizing wrappers, and the clipping wrappers outside them.
 
     Returns the names of the settings that must be true for mpirl to do their work.
     """
@@ -51,12 +51,12 @@ def bypass_normalizers(env: Env) -> list[str]:
 
 
 def _keeps_updating(normalizer: Any) -> bool:
-    """Tell whether a normalizer's statistics still change. Frozen ones do no harm."""
+    """Tell whether a normalizing wrapper still updates its statistics. Frozen ones do no harm."""
     return vars(normalizer).get("_update_running_mean", True)
 
 
 def _require_clip(wrapper: Any, quantity: str, shape: tuple[int, ...] | None) -> None:
-    """Refuse a wrapper outside a normalizer unless it leaves small values as they are."""
+    """Refuse a wrapper around a normalizing wrapper, unless it merely clips large values."""
     transform = getattr(wrapper, quantity)
     if shape is not None:
         samples = [np.full(shape, value, np.float32)[()] for value in _SMALL_VALUES]

@@ -1,4 +1,7 @@
-"""Environments of the old `gym` package run through shimmy. Only the user's code imports `gym`."""
+"""Adapts environments of the old `gym` package to gymnasium, through shimmy.
+
+Only the user's code imports `gym`.
+"""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""Keeps apart what a user's environment and mpirl would otherwise share within one process.
+"""Isolates a user's environment from mpirl in the global state of their common process.
 
 That is the global random generators of numpy, Python and torch, the generators of spaces (which
 instances often share as class attributes), the working directory and torch's default dtype.
@@ -18,21 +18,24 @@ _users_dtype = torch.float32  # torch's default dtype while a user's code runs
 
 
 class ProcessState:
-    """One environment instance's own global generators and working directory.
+    """A private set of global random generators and a working directory, for one environment.
 
     They stay installed until another instance needs its own or `restore_callers_state` is called,
     so that a rank with a single worker does not pay for a swap at each step.
     """
 
     def __init__(self, numpy_generator: np.random.BitGenerator) -> None:
-        """Start as a copy of the present state, apart from numpy's generator."""
+        """Capture the current global generators and directory, but with `numpy_generator`."""
         self._numpy_generator = numpy_generator
         self._spaces: Sequence[Any] = ()
         self._space_generator: np.random.Generator | None = None
         self._save()
 
     def seed(self, seed: int, spaces: Sequence[Any] = ()) -> None:
-        """Seed all generators, and those of `spaces`. Call it while this state is entered."""
+        """Seed the global generators of numpy, Python and torch, and those of `spaces`.
+
+        Call it inside a `with` block of this state.
+        """
         np.random.seed(seed)  # noqa: NPY002
         # Equal seeds would give equal numbers, since all three are Mersenne Twisters.
         python_seed, torch_seed, space_seed = np.random.randint(2**31, size=3).tolist()  # noqa: NPY002
@@ -87,7 +90,7 @@ _callers: ProcessState | None = None  # what `_installed` displaced
 
 
 def restore_callers_state() -> None:
-    """Give the generators and the working directory back, after a series of environment steps."""
+    """Restore the caller's global random generators and directory after environment steps."""
     global _installed
     if _installed is not None and _callers is not None:
         _installed._save()
@@ -117,5 +120,5 @@ def float32_for_mpirl() -> Iterator[None]:
 
 
 def users_dtype() -> torch.dtype:
-    """Return the default dtype that the user's code expects."""
+    """Return the default torch dtype under which the user's environment code is to run."""
     return _users_dtype

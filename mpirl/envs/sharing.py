@@ -13,7 +13,10 @@ _TRIALS, _MOST_MISSES = 32, 5  # independent instances pass this by chance once 
 
 
 def share_a_simulator(env: FlatEnv, others: Sequence[FlatEnv]) -> bool:
-    """Tell whether using `others` disturbs an episode of `env`. All must be reset afterwards."""
+    """Tell whether several environments share a simulator, so that `others` disturb `env`.
+
+    All of them must be reset afterwards.
+    """
     if any(other.env.unwrapped is env.env.unwrapped for other in others):
         return True
     boundary = boundary_of(env.env)
@@ -29,7 +32,10 @@ def share_a_simulator(env: FlatEnv, others: Sequence[FlatEnv]) -> bool:
 
 
 def _observations(env: FlatEnv, others: Sequence[FlatEnv]) -> list[np.ndarray]:
-    """Play the start of a seeded episode, and reset `others` before its last step."""
+    """Return observations from a short seeded episode, with `others` reset before its last step.
+
+    A change in the last observation shows that the environments share a simulator.
+    """
     rng = np.random.default_rng(0)
     env.reset(0)
     seen = [_after_random_steps(env, rng, _STEPS)]
@@ -39,7 +45,10 @@ def _observations(env: FlatEnv, others: Sequence[FlatEnv]) -> list[np.ndarray]:
 
 
 def _follows(env: FlatEnv, other: FlatEnv) -> bool:
-    """Tell whether `env` goes on from where `other` stands, if seeded episodes do not repeat."""
+    """Tell whether `env` continues from the state of `other`, which shows a shared simulator.
+
+    This is the test for environments whose seeded episodes do not repeat.
+    """
     rng = np.random.default_rng(0)
     misses = 0
     for trial in range(_TRIALS):
@@ -55,7 +64,10 @@ def _follows(env: FlatEnv, other: FlatEnv) -> bool:
 
 
 def _after_random_steps(env: FlatEnv, rng: np.random.Generator, steps: int) -> np.ndarray:
-    """Repeat one random action, which moves the simulator further than several would."""
+    """Repeat one random action for `steps` steps, and return the observation after them.
+
+    One repeated action moves the simulator further than several different ones would.
+    """
     action = env.actions.random(rng)
     for _ in range(steps):
         if env.step(action).ends_episode:

@@ -1,4 +1,4 @@
-"""Inside mpirl an observation is a flat float32 vector, and a layout says where its parts lie."""
+"""Flattens nested observations into the float32 vectors that mpirl works with, and back."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -18,7 +18,7 @@ _ARRAY_SPACES = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDi
 
 @dataclass(frozen=True)
 class Leaf:
-    """A leaf is one array within a nested observation, found by the keys in `path`.
+    """Describes one array (a leaf) of a nested observation, found by the keys in `path`.
 
     A discrete leaf is encoded one-hot: for each of its integers, `classes` holds the number of
     possible values, and `first_class` the lowest.
@@ -32,16 +32,16 @@ class Leaf:
 
     @property
     def size(self) -> int:
-        """The number of values that the leaf takes in a flat observation."""
+        """The number of values that this part of an observation takes in the flat vector."""
         return sum(self.classes) or math.prod(self.shape)
 
     @property
     def name(self) -> str:
-        """The leaf's name in messages, such as `observation['velocity']`."""
+        """The name of this part of an observation in messages, as `observation['velocity']`."""
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
     def encode(self, observation: Any) -> np.ndarray:
-        """Take this leaf from an observation or a batch, as float32 of shape [..., size]."""
+        """Extract this part from a nested observation or a batch, as float32 [..., size]."""
         value = np.asarray(reduce(getitem, self.path, observation), dtype=np.float32)
         if value.ndim == 0 and self.shape == (1,):
             value = value[None]
@@ -90,7 +90,7 @@ class ObservationLayout:
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "ObservationLayout":
-        """Return the layout of a gymnasium observation space, or refuse an unsupported one."""
+        """Work out how the observations of a gymnasium space are flattened, or refuse the space."""
         order = {(key,): position for position, key in enumerate(GOAL_KEYS, start=1)}
         leaves = sorted(_leaves(space), key=lambda leaf: order.get(leaf.path, 0))  # type: ignore[arg-type]
         layout = cls(tuple(leaves))
@@ -103,13 +103,13 @@ class ObservationLayout:
 
     @classmethod
     def flat(cls, size: int, goal_size: int = 0) -> "ObservationLayout":
-        """Return the layout of `size` plain values, followed by two goals of `goal_size` each."""
+        """Return an observation layout of `size` values and then two goals of `goal_size` each."""
         goals = [Leaf((key,), (goal_size,), "float32") for key in GOAL_KEYS if goal_size]
         return cls((Leaf(("observation",), (size,), "float32"), *goals))
 
     @classmethod
     def from_description(cls, description: list[dict[str, Any]]) -> "ObservationLayout":
-        """Build a layout from what `describe` returned, even if its tuples became lists."""
+        """Rebuild an observation layout from what `describe` returned, also after JSON."""
 
         def restored(value: Any) -> Any:
             return tuple(value) if isinstance(value, list) else value
@@ -119,7 +119,7 @@ class ObservationLayout:
         )
 
     def describe(self) -> list[dict[str, Any]]:
-        """Return the layout as plain data, for a policy file or a dataset."""
+        """Return the observations' layout as plain data, for a policy file or a dataset."""
         return [asdict(leaf) for leaf in self.leaves]
 
     @cached_property
@@ -162,7 +162,10 @@ class ObservationLayout:
         return np.concatenate(parts, axis=-1)
 
     def _with_equal_batch_axes(self, parts: list[np.ndarray]) -> list[np.ndarray]:
-        """Reshape leaves in which a single number came as an array, and so looks like a batch."""
+        """Reshape the flattened parts of an observation so that all have the same batch axes.
+
+        They differ where a single number came as an array, and so looks like a batch.
+        """
         batch_shape = min((part.shape[:-1] for part in parts), key=len)
         for leaf, part in zip(self.leaves, parts, strict=True):
             if part.shape[:-1] not in (batch_shape, (*batch_shape, 1)):
@@ -174,7 +177,7 @@ class ObservationLayout:
         return [part.reshape(*batch_shape, -1) for part in parts]
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
-        """Split a flat batch [B, size] into an array for each leaf, with one-hots as integers."""
+        """Split flat observations [B, size] into their arrays, with one-hots as integers."""
         ends = np.cumsum([leaf.size for leaf in self.leaves])
         arrays = []
         for leaf, part in zip(self.leaves, np.split(flat, ends[:-1], axis=1), strict=True):
@@ -185,7 +188,7 @@ class ObservationLayout:
         return arrays
 
     def nest(self, arrays: list[np.ndarray]) -> Any:
-        """Nest the leaves' arrays as the environment does, but with dicts in place of tuples."""
+        """Arrange an observation's arrays in the environment's nesting, with dicts for tuples."""
         root: dict[Any, Any] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
             *parents, last = ("", *leaf.path)

@@ -1,4 +1,4 @@
-"""`FlatEnv` steps an environment in flat, finite observations, and in normalized actions."""
+"""Adapts an environment to flat observations, checked to be finite, and normalized actions."""
 
 import math
 from typing import Any, NamedTuple
@@ -78,7 +78,7 @@ class FlatEnv:
 
 
 class FlatWrapper(FlatEnv):
-    """A base for wrappers that change what a learner sees of the `FlatEnv` in `inner`.
+    """A base for wrappers that change the flat observations a learner gets from `inner`.
 
     A subclass sets `obs` in its `reset` and `step`.
     """

@@ -1,4 +1,4 @@
-"""The one definition of an episode's success.
+"""Defines when an episode counts as a success, for every part of mpirl.
 
 An episode succeeded if the `info` of its last step says so. If that step says nothing, the episode
 failed, provided that the task ever reports success. A task that never does has no success rate.

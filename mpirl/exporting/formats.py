@@ -66,7 +66,7 @@ def export(
 
 
 def _traced(part: ExportPart) -> ExportedProgram:
-    """Trace a part's graph with torch.export, for batches of any size."""
+    """Trace the module of one exported file with torch.export, for batches of any size."""
     examples = tuple(map(torch.from_numpy, part.example_inputs(2, np.random.default_rng(0))))
     program = torch.export.export(
         part.graph, examples, dynamic_shapes=_dynamic_batch(part), strict=False
@@ -82,7 +82,10 @@ def _dynamic_batch(part: ExportPart) -> tuple[Any, ...]:
 
 
 def _difference(part: ExportPart, run: Runner, batch_size: int) -> float:
-    """Return how far an exported part is from the policy on a random batch; NaN gives infinity."""
+    """Return the largest error of an exported file against the policy, on a random batch.
+
+    NaN gives infinity.
+    """
     arrays = part.example_inputs(batch_size, np.random.default_rng(batch_size))
     expected = part.expected(arrays)
     exported = run(arrays)

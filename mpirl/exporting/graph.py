@@ -72,7 +72,7 @@ class _PolicyCopy(nn.Module):
 
 
 class PolicyGraph(_PolicyCopy):
-    """Computes a policy's actions in the environment's units.
+    """A module to export, which maps raw observations to actions in the environment's units.
 
     It takes a batch of each array of the observation, in the layout's order, and then the memory if
     the policy has one.
@@ -86,7 +86,10 @@ class PolicyGraph(_PolicyCopy):
 
 
 class EncoderGraph(_PolicyCopy):
-    """Computes a policy's next memory from the arguments of `Policy.observe` and the memory."""
+    """A module to export, which updates a stateful policy's memory from one transition.
+
+    It takes the arguments of `Policy.observe` and the memory, and returns the next memory.
+    """
 
     def forward(self, *arrays: Tensor) -> Tensor:
         assert self.policy_state is not None and isinstance(self.to_env, _ContinuousToEnv)

@@ -1,4 +1,4 @@
-"""The files of an export: the actor and, for a policy that remembers, the encoder of its memory."""
+"""Describes the files of an exported policy: the actor, and any encoder that updates its memory."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ REMEMBERED_STEPS = 3  # random transitions that make up an example of a memory
 
 
 class ExportPart(ABC):
-    """One file of an export: its graph, its inputs' and output's names, and how to check it."""
+    """One file of an exported policy: its module, its inputs and output, and how to check it."""
 
     suffix = ""  # of the file's name, before that of the format
     output_noun: str  # what messages call its outputs
@@ -33,25 +33,28 @@ class ExportPart(ABC):
 
     @abstractmethod
     def example_inputs(self, count: int, rng: np.random.Generator) -> Arrays:
-        """Return a random batch of `count` rows for each input of the graph."""
+        """Return a random batch of `count` rows for each input of the module to export."""
 
     @abstractmethod
     def expected(self, arrays: Arrays) -> np.ndarray:
-        """Return what the policy itself computes from these inputs."""
+        """Return the original policy's output on these inputs, which the export must match."""
 
     @abstractmethod
     def difference(self, expected: np.ndarray, exported: np.ndarray) -> float:
         """Return the largest difference between two outputs, relative to the values' size."""
 
     def unique_name(self, name: str) -> str:
-        """Return `name`, prefixed with "own_" as long as an array of the observation has it."""
+        """Return a name for an export's input or output that no array of the observation has.
+
+        It is `name`, prefixed with "own_" as often as that takes.
+        """
         while name in self.observation_names:
             name = f"own_{name}"
         return name
 
 
 class ActorPart(ExportPart):
-    """The part that maps observations, and the memory if the policy has one, to actions."""
+    """The exported file that maps observations, and the policy's memory if any, to actions."""
 
     output_noun = "actions"
 
@@ -85,7 +88,7 @@ class ActorPart(ExportPart):
 
 
 class EncoderPart(ExportPart):
-    """The part that maps a transition and the policy's memory to the next memory."""
+    """The exported file that maps a transition and a stateful policy's memory to the next one."""
 
     suffix = ".encoder"
     output_noun = "memories"
@@ -99,7 +102,7 @@ class EncoderPart(ExportPart):
         self.inputs = [*self.observation_names, action, reward, *next_names, done, memory]
 
     def random_memories(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Return `count` memories, each after a few random transitions."""
+        """Return `count` examples of the policy's memory, each after a few random transitions."""
         self.policy.reset()
         memory = self.policy.memory.numpy().repeat(count, axis=0)
         for _ in range(REMEMBERED_STEPS):
@@ -128,7 +131,7 @@ class EncoderPart(ExportPart):
 
 
 def export_parts(policy: Policy) -> list[ExportPart]:
-    """Return the parts that the export of a policy consists of, the actor first."""
+    """Return a description of each file that a policy is exported as, the actor first."""
     if policy.policy_state is None:
         return [ActorPart(policy)]
     return [ActorPart(policy), EncoderPart(policy)]

@@ -30,7 +30,10 @@ def random_observations(policy: Policy, count: int, rng: np.random.Generator) ->
 
 
 def random_transitions(policy: Policy, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Return random batches of the arguments of `Policy.observe`, observations as their arrays."""
+    """Return a batch of random transitions, on which to check the export of a stateful policy.
+
+    They are the arguments of `Policy.observe`, with each observation as its arrays.
+    """
     obs = random_observations(policy, count, rng)
     next_obs = random_observations(policy, count, rng)
     action = policy.actions.to_env(rng.uniform(-1, 1, (count, policy.actions.size)))
@@ -40,7 +43,7 @@ def random_transitions(policy: Policy, count: int, rng: np.random.Generator) -> 
 
 
 def _as_leaf_array(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Convert flat random values into a batch with a leaf's shape, type and valid values."""
+    """Turn flat random values into a valid batch of one array of the observation."""
     if leaf.classes:
         values = leaf.first_class + rng.integers(
             leaf.classes, size=(len(values), len(leaf.classes))

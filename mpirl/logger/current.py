@@ -22,7 +22,10 @@ _configured: Logger | None = None
 
 
 def default_directory() -> str:
-    """Return $OPENAI_LOGDIR, or else a new path in the temporary folder. Nothing is created."""
+    """Return the default log folder: $OPENAI_LOGDIR, or else a new path in the temporary folder.
+
+    Nothing is created.
+    """
     name = datetime.now().strftime("openai-%Y-%m-%d-%H-%M-%S-%f")
     return os.path.expanduser(
         os.environ.get("OPENAI_LOGDIR") or os.path.join(tempfile.gettempdir(), name)
@@ -35,7 +38,7 @@ def _new_logger(
     comm: Any = None,
     suffix: str = "",
 ) -> Logger:
-    """Make a logger, taking the folder and the formats from the environment unless given."""
+    """Make a logger. Its folder and formats come from environment variables unless given."""
     world = None if comm is None else as_world(comm)
     rank = launcher_rank() if world is None else world.rank
     formats = formats_for(rank, format_strs)
@@ -79,7 +82,7 @@ def scoped_configure(
     format_strs: Iterable[str] | None = None,
     comm: Any = None,
 ) -> Iterator[None]:
-    """Call `configure` for the block, and go back to the earlier logger when it ends."""
+    """Log to another folder within the block, as `configure` does, then restore the old logger."""
     global _configured
     outer = _configured
     configure(dir, format_strs, comm)
@@ -115,7 +118,7 @@ def logkv_mean(key: str, val: Any, count: float = 1) -> None:
 
 
 def dumpkvs() -> dict[str, LogValue]:
-    """Write the values gathered since the last dump as one row, clear them and return the row.
+    """Write the values logged since the last dump as one row, clear them and return the row.
 
     If the logger has a communicator, this is collective: rank 0 gets the mean over the ranks, and
     the others get `{}`.
@@ -128,7 +131,7 @@ dump_tabular = dumpkvs
 
 
 def getkvs() -> dict[str, LogValue]:
-    """Return the values that this rank has gathered for the next row."""
+    """Return the values that this rank has logged for the next row of the log."""
     return get_current().values
 
 
@@ -138,12 +141,12 @@ def get_dir() -> str:
 
 
 def set_comm(comm: Any) -> None:
-    """Average all further rows over the ranks of `comm`, or with None stop averaging."""
+    """Average all further log rows over the ranks of `comm`, or with None stop averaging."""
     get_current().world = None if comm is None else as_world(comm)
 
 
 def set_level(level: int) -> None:
-    """Drop messages whose level is below `level`. Rows of values are written at any level."""
+    """Set the log level, below which messages are dropped. Rows of values are always written."""
     get_current().level = level
 
 
@@ -153,28 +156,28 @@ def log(*args: object, level: int = INFO) -> None:
 
 
 def debug(*args: object) -> None:
-    """Write a message at the level DEBUG, which is dropped by default."""
+    """Log a message at the level DEBUG, which is dropped by default."""
     log(*args, level=DEBUG)
 
 
 def info(*args: object) -> None:
-    """Write a message at the level INFO."""
+    """Log a message at the level INFO."""
     log(*args, level=INFO)
 
 
 def warn(*args: object) -> None:
-    """Write a message at the level WARN."""
+    """Log a message at the level WARN."""
     log(*args, level=WARN)
 
 
 def error(*args: object) -> None:
-    """Write a message at the level ERROR."""
+    """Log a message at the level ERROR."""
     log(*args, level=ERROR)
 
 
 @contextmanager
 def profile_kv(name: str) -> Iterator[None]:
-    """Time the block, and add its seconds to the key `wait_<name>` of the next row."""
+    """Time the block, and add its seconds to the key `wait_<name>` of the next log row."""
     key = f"wait_{name}"
     start = time.perf_counter()
     try:
@@ -186,5 +189,5 @@ def profile_kv(name: str) -> Iterator[None]:
 def profile(
     name: str,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """Return a decorator that adds the seconds of each call to the key `wait_<name>`."""
+    """Return a decorator that times each call, and logs the seconds under `wait_<name>`."""
     return profile_kv(name)

@@ -49,11 +49,11 @@ class TensorBoardWriter(FileWriter):
     file_name = "tb{}/events.out.tfevents.0.mpirl"
 
     def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
-        """Yield the events that are whole, each with its framing."""
+        """Yield the complete records of a TensorBoard event file, with their framing."""
         return _whole_records(file)
 
     def prepare(self) -> None:
-        """Start the event file, or find the step at which an existing one ends."""
+        """Create the TensorBoard event file, or find the step at which an existing one ends."""
         super().prepare()
         events = read_events(self.path)
         if not events:
@@ -61,7 +61,7 @@ class TensorBoardWriter(FileWriter):
         self._step = events[-1].step if events else 0
 
     def write_row(self, row: LogRow, number: int) -> None:
-        """Append the row's numbers as one event. Text is left out."""
+        """Append a log row's numbers as one TensorBoard event. Text is left out."""
         self._step = max(number, self._step + 1)  # goes on after an earlier run's steps
         scalars = [
             {"tag": key, "simple_value": float(value)}
@@ -71,7 +71,7 @@ class TensorBoardWriter(FileWriter):
         self._append_event(step=self._step, summary={"value": scalars})
 
     def write_histograms(self, arrays: Mapping[str, Any]) -> None:
-        """Append a histogram of each array, at the step of the last row."""
+        """Append a TensorBoard histogram of each array, at the step of the last row."""
         for tag, array in arrays.items():
             values = np.ravel(array).astype(float)
             counts, edges = np.histogram(values, bins=30)

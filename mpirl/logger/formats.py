@@ -29,7 +29,7 @@ def require_extra(package: str, purpose: str, extra: str = "") -> None:
 
 
 def _checked(formats: str | Iterable[str], source: str) -> list[str]:
-    """Return the names of the formats, each once. An error names their `source`."""
+    """Validate a list of log formats, and return each name once. An error names their `source`."""
     listed = formats.split(",") if isinstance(formats, str) else formats
     stripped = [name.strip() for name in listed]
     names = list(dict.fromkeys(name for name in stripped if name))
@@ -47,7 +47,7 @@ def _from_variable(name: str, default: str) -> list[str]:
 
 
 def formats_for(rank: int, format_strs: str | Iterable[str] | None) -> list[str]:
-    """Return the formats that a rank writes: `format_strs` if given, else those of the variables.
+    """Return the log formats that a rank writes: `format_strs`, or else by environment variable.
 
     $OPENAI_LOG_FORMAT is for rank 0, and $OPENAI_LOG_FORMAT_MPI for the other ranks.
     """

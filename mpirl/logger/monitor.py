@@ -65,7 +65,10 @@ class MonitorFile:
     def write(
         self, episode_return: float, length: int, extras: Mapping[str, Any]
     ) -> dict[str, LogValue]:
-        """Record an episode. Return `r`, `l`, `t` and those extra keys that `extras` has."""
+        """Append a finished episode to the monitor file, and return the values written.
+
+        They are its return `r`, length `l` and time `t`, and those extra keys that `extras` has.
+        """
         seconds = round(time.time() - self._start, 6)
         episode: dict[str, LogValue] = {"r": float(episode_return), "l": int(length), "t": seconds}
         episode |= {
@@ -75,20 +78,20 @@ class MonitorFile:
         return episode
 
     def size(self) -> int:
-        """Return the number of bytes written so far, after making sure that they are on disk."""
+        """Sync the monitor file to disk, and return its size in bytes."""
         with self._opened() as file:
             os.fsync(file.fileno())
             return os.fstat(file.fileno()).st_size
 
     def close(self) -> None:
-        """Release the file, if it was kept open."""
+        """Close the monitor file, if it was kept open."""
         if self._file is not None:
             _kept_open.discard(self._file)
             self._file.close()
 
     @contextmanager
     def _opened(self) -> Iterator[FileIO]:
-        """Yield the file without a buffer, so that a failed write does not fail again on close."""
+        """Yield the monitor file, open and unbuffered, so that a failed write fails only once."""
         with reporting_full_disk(self._path):
             if self._file is not None:
                 yield self._file

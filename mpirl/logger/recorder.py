@@ -1,4 +1,4 @@
-"""The `Logger` class, of which each rank has one."""
+"""Defines the key-value `Logger`, which gathers a rank's values and writes them as rows."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,12 @@ DEBUG, INFO, WARN, ERROR, DISABLED = 10, 20, 30, 40, 50
 
 
 def _rank_suffix(rank: int) -> str:
-    """Return what a rank adds to the names of its files. Rank 0 adds nothing."""
+    """Return the suffix of a rank's log file names, such as -rank001. Rank 0 has none."""
     return f"-rank{rank:03d}" if rank else ""
 
 
 class Logger:
-    """Gathers one rank's values into a row, and passes rows and messages to a writer per format.
+    """A key-value logger, which gathers a rank's values into rows and writes them in each format.
 
     With a `world`, rows are averaged over its ranks, and `dumpkvs`, `take_row` and `state_dict` are
     collective.
@@ -56,14 +56,14 @@ class Logger:
             raise UsageError(f"cannot write logs to {directory}: {fault.strerror}") from fault
 
     def log(self, *args: object, level: int = INFO) -> None:
-        """Write the arguments as one line of text, unless `level` is below the logger's."""
+        """Log the arguments as one line of text, unless `level` is below the logger's."""
         if level >= self.level:
             text = " ".join(map(str, args))
             for writer in self._writers:
                 writer.write_text(text)
 
     def logkv(self, key: str, val: Any) -> None:
-        """Set a value of the next row, or with None remove it."""
+        """Set the value of `key` in the next row of the log, or with None remove it."""
         key = str(key)
         self._counts.pop(key, None)
         if val is None:
@@ -72,7 +72,7 @@ class Logger:
             self.values[key] = as_log_value(val)
 
     def logkv_mean(self, key: str, val: Any, count: float = 1) -> None:
-        """Add `val`, with the weight of `count` samples, to a mean in the next row."""
+        """Add `val`, with the weight of `count` samples, to a mean in the next row of the log."""
         value = as_log_value(val)
         weight = as_log_value(count)
         if isinstance(value, str):
@@ -94,13 +94,16 @@ class Logger:
         self.values[key], self._counts[key] = value, count
 
     def dumpkvs(self) -> dict[str, LogValue]:
-        """Write the gathered values as a row, clear them and return the row."""
+        """Write the values logged since the last dump as a row, clear them and return the row."""
         row = self.take_row()
         self.write_row(row)
         return row
 
     def take_row(self) -> dict[str, LogValue]:
-        """Clear the gathered values and return them as a row, which with a `world` rank 0 gets."""
+        """Return the values logged since the last row and clear them, without writing them.
+
+        With a `world`, rank 0 gets their means over the ranks, and the other ranks get `{}`.
+        """
         row = dict(self.values)
         if self.world is not None:
             weighted = {key: (value, self._counts.get(key, 1)) for key, value in row.items()}
@@ -110,7 +113,7 @@ class Logger:
         return row
 
     def write_row(self, row: dict[str, LogValue]) -> None:
-        """Write a row and the gathered histograms in every format, unless the row is empty."""
+        """Write a log row and the pending histograms in every format, unless the row is empty."""
         self._dumps += 1
         if row:
             for writer in self._writers:
@@ -119,9 +122,10 @@ class Logger:
         self.histograms = {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a resume needs: where each file ends, and all ranks' unwritten values.
+        """Return the logger's state for a checkpoint: where each file ends, and unwritten values.
 
-        The files are synced to disk first. The result is plain data, and equal on every rank.
+        The unwritten values are those of all ranks. The files are synced to disk first. The result
+        is plain data, and equal on every rank.
         """
         ends = {}
         for file in self._owned_files():
@@ -136,7 +140,7 @@ class Logger:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Cut the files back to where they were at `state`, and restore the unwritten values.
+        """Restore the logger from a checkpoint: cut its files back, and reload unwritten values.
 
         With `{}`, the files are emptied. Call it on every rank; there may be more or fewer of them
         than when `state` was taken.
@@ -158,7 +162,7 @@ class Logger:
                     self.logkv(key, value)
 
     def _owned_files(self) -> Iterator[FileWriter]:
-        """Yield the existing files that this rank syncs and cuts back, whatever their format.
+        """Yield the existing log files that this rank syncs and, on a resume, cuts back.
 
         These are its own, and for rank 0 also those of ranks that an earlier launch had and this
         one lacks.

@@ -41,11 +41,11 @@ class Writer:
     """The base of all log formats. A writer ignores what its format cannot hold."""
 
     def write_row(self, row: LogRow, number: int) -> None:
-        """Write a row of values, by default as a text table. `number` counts the rows from 1."""
+        """Write a row of logged values, by default as a text table. `number` counts rows from 1."""
         self.write_text(format_table(row))
 
     def write_text(self, text: str) -> None:
-        """Write a message and a line end."""
+        """Write a log message and a line end."""
 
     def write_histograms(self, arrays: Mapping[str, Any]) -> None:
         """Write the distribution of each named array, as part of the row just written."""
@@ -55,7 +55,7 @@ class StdoutWriter(Writer):
     """Prints messages and tables to standard output."""
 
     def write_text(self, text: str) -> None:
-        """Print a message at once, above any progress bar."""
+        """Print a log message at once, above any progress bar."""
         # Lifts a progress bar out of the way. One write keeps other ranks' lines out of a table.
         with (
             reporting_full_disk("standard output"),
@@ -66,7 +66,7 @@ class StdoutWriter(Writer):
 
 
 class FileWriter(Writer):
-    """The base of formats that append to one file, which a resume can cut back."""
+    """The base of log writers that append to one file, which a resume can cut back."""
 
     file_name: ClassVar[str]  # with {} in place of the suffix
 
@@ -75,32 +75,32 @@ class FileWriter(Writer):
         self.path = directory / self.name
 
     def prepare(self) -> None:
-        """Create the file, or drop the half-written record that a killed run left at its end."""
+        """Create the log file, or drop a half-written record that a killed run left at its end."""
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(map(len, self.whole_records(file))))
 
     def whole_records(self, file: BinaryIO) -> Iterator[bytes]:
-        """Yield the file's records, leaving out a last one that was cut short."""
+        """Yield the log file's records, leaving out a last one that was cut short."""
         return (line for line in file if line.endswith(b"\n"))
 
     def append(self, data: bytes) -> None:
-        """Add bytes to the end of the file."""
+        """Add bytes to the end of the log file."""
         with reporting_full_disk(self.path), self.path.open("ab") as file:
             file.write(data)
 
     def sync(self) -> None:
-        """Make sure that all that was written is on disk."""
+        """Make sure that all that was written to the log file is on disk."""
         with reporting_full_disk(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def end(self) -> dict[str, int]:
-        """Return where the file ends now, in the form that `rewind` takes."""
+        """Return where the log file ends now, so that `rewind` can later cut it back to there."""
         return {"bytes": self.path.stat().st_size}
 
     def rewind(self, end: dict[str, int]) -> None:
-        """Cut the file back to an earlier result of `end()`, or with `{}` empty it."""
+        """Cut the log file back to an earlier result of `end()`, or with `{}` empty it."""
         os.truncate(self.path, min(end.get("bytes", 0), self.path.stat().st_size))
 
 
@@ -110,7 +110,7 @@ class LogWriter(FileWriter):
     file_name = "log{}.txt"
 
     def prepare(self) -> None:
-        """Create the file, or end the half-written line that a killed run left in it."""
+        """Create the text log, or end the half-written line that a killed run left in it."""
         # Unlike half a row, half a line of text is still worth reading.
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
@@ -119,7 +119,7 @@ class LogWriter(FileWriter):
             self.append(b"\n")
 
     def write_text(self, text: str) -> None:
-        """Append a message and a line end."""
+        """Append a message and a line end to the text log."""
         self.append(encode_text(text + "\n"))
 
 
@@ -129,7 +129,7 @@ class JsonWriter(FileWriter):
     file_name = "progress{}.json"
 
     def write_row(self, row: LogRow, number: int) -> None:
-        """Append the row. NaN and infinity, which JSON lacks, become null."""
+        """Append a log row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
         valid = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in row.items()
@@ -147,7 +147,7 @@ class CsvWriter(FileWriter):
         return csv_text.whole_records(file)
 
     def write_row(self, row: LogRow, number: int) -> None:
-        """Append the row. If it has new keys, first rewrite the file with columns for them."""
+        """Append a log row to the CSV file, after adding columns for any new keys to the file."""
         cells = {csv_text.escape_formula(key): value for key, value in row.items()}
         columns = self._columns()
         if added := sorted(cells.keys() - columns):
@@ -156,12 +156,12 @@ class CsvWriter(FileWriter):
         self.append(csv_text.format_row(map(cells.get, columns)))
 
     def end(self) -> dict[str, int]:
-        """Return the numbers of rows and columns that the file has now."""
+        """Return the CSV log's current numbers of rows and columns, for a later `rewind`."""
         # Not a size: a new column moves every row.
         return {"rows": len(self._rows()), "columns": len(self._columns())}
 
     def rewind(self, end: dict[str, int]) -> None:
-        """Drop the rows and the columns that were added since `end` was taken."""
+        """Cut the CSV log back to the earlier numbers of rows and columns in `end`."""
         columns = self._columns()
         kept = end.get("columns", 0)
         padding = b"," * (len(columns) - kept)  # the empty cells of columns that came later

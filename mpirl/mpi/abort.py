@@ -41,14 +41,14 @@ report_descriptor = 2  # stderr, unless mpirl.launch collects the report in a fi
 
 
 def protect(peers: Peers) -> None:
-    """From now on an uncaught exception ends the job, rather than leave the other ranks waiting."""
+    """Install a hook by which an uncaught exception ends the MPI job, so that no rank hangs."""
     global _peers
     _peers = peers
     sys.excepthook = _on_uncaught
 
 
 def protect_without_notices() -> None:
-    """Make an uncaught exception end a job of which mpirl knows only subcommunicators.
+    """Make an uncaught exception end the MPI job, when mpirl was given only subcommunicators.
 
     There is no channel for notices then, so every failing rank reports.
     """
@@ -62,7 +62,10 @@ def has_peers() -> bool:
 
 
 def channel_for_threads(comm: MPI.Intracomm | None) -> MPI.Intracomm | None:
-    """Return the channel for faults, if `comm` is the whole job and a second thread may use MPI."""
+    """Return the communicator for failure messages, if the watchdog's thread may use it.
+
+    That needs `comm` to be the whole job, and MPI to allow several threads. Otherwise return None.
+    """
     if _peers is None:
         return None
     mpi = sys.modules["mpi4py.MPI"]
@@ -71,7 +74,7 @@ def channel_for_threads(comm: MPI.Intracomm | None) -> MPI.Intracomm | None:
 
 
 def describe(error: BaseException) -> str:
-    """Return the report of a fault: a traceback if it helps, then the line that users grep for."""
+    """Format an error as a report: a traceback if it helps, then a line with rank and cause."""
     rank, host = vars(error).get("culprit") or this_rank()
     if is_full_disk(error) and error.filename:  # which call was the one to notice is of no use
         return rank_line(rank, host, f"cannot write to {error.filename}: {error.strerror}")
@@ -87,7 +90,7 @@ def describe(error: BaseException) -> str:
 
 
 def rank_line(rank: int, host: str, cause: str) -> str:
-    """Return the last line of a report, which names the rank, its host and the cause."""
+    """Return the last line of an error report, which names the rank, its host and the cause."""
     return f"mpirl: rank {rank} on {host}: {_one_line(cause)}\n"
 
 
@@ -98,7 +101,7 @@ def this_rank() -> tuple[int, str]:
 
 
 def end_job(report: str) -> NoReturn:
-    """Write a report and end every rank, from any thread."""
+    """Write an error report and abort every rank of the MPI job. Any thread may call it."""
     try:
         _write(report)
         _kill_children()
@@ -122,12 +125,15 @@ def end_job_for(error: BaseException) -> NoReturn:
 
 
 def is_success(error: BaseException) -> bool:
-    """Return whether the error is a `sys.exit(0)` that has not been blamed on a rank as a fault."""
+    """Return whether an exception is a plain `sys.exit(0)`, and not marked as a rank's failure."""
     return isinstance(error, SystemExit) and not error.code and "culprit" not in vars(error)
 
 
 def exit_status(error: BaseException) -> int:
-    """Return the exit status if all ranks stop for the same plain reason. Otherwise end the job."""
+    """Return the exit status for an exception that all ranks share, or else abort the job.
+
+    Only a usage error or a `sys.exit` can be shared in this way.
+    """
     if is_success(error):
         return 0
     if (
@@ -184,7 +190,10 @@ def await_the_end(cause: str) -> NoReturn:
 
 
 def _seconds_to_listen(reason: str | None, error: BaseException) -> float:
-    """Return how long to wait for the others' notices: the likelier they are, the longer."""
+    """Return how long a failing rank waits to hear whether the other ranks have failed too.
+
+    The likelier that is, the longer it waits.
+    """
     if reason is None:
         return 0.3
     return 30 if "shared" in vars(error) else 3

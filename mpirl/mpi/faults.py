@@ -37,9 +37,10 @@ def shared(error: UsageError) -> UsageError:
 
 @contextmanager
 def together(world: World) -> Iterator[None]:
-    """Run a block that holds no collective, then agree on its outcome, however late a rank is.
+    """Run a block without collectives on every rank, then agree on whether any rank failed in it.
 
-    A UsageError is raised if all ranks have one. Any other failure ends the job. Collective.
+    The ranks wait for each other, however late one is. A UsageError is raised if all ranks have
+    one. Any other failure ends the job. Collective.
     """
     error = None
     try:

@@ -1,4 +1,4 @@
-"""Reads the variables that mpirun or srun set, and prepares children to start outside that job."""
+"""Reads the environment variables that mpirun or srun set, and removes them for child processes."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ _LOCAL_LAUNCH = {
 
 
 def launcher_size() -> int:
-    """Return how many processes the launcher started, or 1 without a launcher."""
+    """Return how many processes the MPI launcher started, or 1 without a launcher."""
     return next((int(os.environ[size]) for size in _SIZE_AND_RANK if os.environ.get(size)), 1)
 
 
@@ -56,7 +56,7 @@ def child_environment() -> dict[str, str]:
 
 
 def mpirun_command(ranks: int) -> list[str]:
-    """Return the start of a command that runs ``ranks`` processes on this host.
+    """Return the mpirun prefix of a command that runs ``ranks`` processes on this host.
 
     Run it with the variables of ``child_environment()``.
     """

@@ -147,7 +147,7 @@ def _weighted_mean(pairs: list[tuple[Any, float]]) -> Any:
 
 
 def _find_outliers(digests: list[bytes]) -> tuple[int, list[int]]:
-    """Return one rank that holds the commonest digest, and all the ranks that hold another.
+    """Compare the ranks' hashes: return a rank of the majority, and all ranks that differ.
 
     In a tie, the digest of the lowest rank counts as the commonest.
     """

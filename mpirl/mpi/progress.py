@@ -1,4 +1,4 @@
-"""Holds this rank's signs of life, which the main thread writes and the watchdog's thread reads."""
+"""Holds this rank's progress counter, which the watchdog's thread reads to detect a hang."""
 
 count = 0  # of heartbeats so far
 waiting = False  # whether the main thread is inside a collective

@@ -67,7 +67,7 @@ def launch(fn: Callable[[], T], ranks: int, *, timeout: float | None = None) -> 
 
 @functools.cache
 def why_no_mpi() -> str | None:
-    """Return what is missing for ``launch`` to work here, or None if nothing is."""
+    """Return why MPI ranks cannot be launched on this machine, or None if they can."""
     try:
         mpirun_command(1)
     except UsageError as error:

@@ -19,9 +19,9 @@ _LAST_RESORT_SECONDS = 7  # time for another rank's watchdog, which ends a job m
 
 
 def claim(verdict: Path) -> bool:
-    """Return whether this process is the first of its job to report, by creating ``verdict``.
+    """Claim the right to report the job's failure, and return whether this process got it.
 
-    Creating a file is atomic on NFS too.
+    The first process to create the file ``verdict`` gets it. Creating a file is atomic on NFS too.
     """
     try:
         verdict.touch(exist_ok=False)
@@ -38,9 +38,10 @@ def read_main_stack(stack_file: Path) -> str:
 
 
 def watch(pid: int, stack_file: Path, verdict: Path, line: str, tick: float) -> None:
-    """Wait until the rank ``pid`` has died, or report and kill it if its watchdog falls silent.
+    """Watch the rank ``pid`` until it dies. If it freezes, report that and kill it.
 
-    ``line`` begins the last line of the report, and ``tick`` is the seconds between messages.
+    A rank counts as frozen when its watchdog thread stops sending messages. ``line`` begins the
+    last line of the report, and ``tick`` is the seconds between messages.
     """
     rank = psutil.Process(pid)
     thread = pid  # the id of the watchdog's thread, once it has said so
@@ -83,7 +84,7 @@ def report_crash(stack_file: Path, verdict: Path, line: str) -> None:
 
 
 def main(pid: str, stack_file: str, verdict: str, line: str, tick: str) -> None:
-    """Watch a rank to its end, then report its crash if it had one."""
+    """Watch a rank's process from outside until it ends, then report its crash if it had one."""
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # a queue signals every process of a job
     with suppress(psutil.Error, OSError):

@@ -1,4 +1,4 @@
-"""Turns USR1, TERM and INT into a flag, which the training loop reads between cycles."""
+"""Turns the signals USR1, TERM and INT into a stop request, which the training loop polls."""
 
 import signal
 import threading
@@ -11,7 +11,10 @@ _received: str | None = None
 
 
 def install() -> None:
-    """Catch the signals from now on. Does nothing off the main thread, where Python forbids it."""
+    """Install handlers that note USR1, TERM and INT as a request to stop.
+
+    It does nothing off the main thread, where Python forbids it.
+    """
     if threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
             signal.signal(number, _note)
@@ -24,7 +27,10 @@ def received() -> str | None:
 
 @contextmanager
 def catching() -> Iterator[None]:
-    """Catch the signals inside a block; afterwards restore the handlers and forget the signal."""
+    """Note USR1, TERM and INT as a request to stop, within the block.
+
+    Afterwards the earlier handlers are restored, and the signal is forgotten.
+    """
     global _received
     before = {number: signal.getsignal(number) for number in _SIGNALS}
     install()

@@ -34,7 +34,7 @@ _active: Watchdog | None = None
 
 
 class Heartbeat(NamedTuple):
-    """One rank's latest word on its own progress, as its watchdog thread publishes it."""
+    """A heartbeat: one rank's report of its progress, from which the watchdog detects a hang."""
 
     serial: int  # rises with each one, so that a reader can tell new from old
     limit: float  # how long this rank may go without advancing
@@ -45,7 +45,7 @@ class Heartbeat(NamedTuple):
 
 @contextmanager
 def extended_timeout() -> Iterator[None]:
-    """Give one blocking call, such as an fsync, longer before it counts as a stall.
+    """Give a slow blocking call, such as an fsync, more time before the watchdog ends the job.
 
     The block gets ten times the stall limit, and at least 10 minutes.
     """
@@ -113,7 +113,10 @@ class Watchdog:
             self._path(self.world.rank).unlink(missing_ok=True)
 
     def set_limit(self, seconds: float) -> None:
-        """Change this rank's stall limit, and publish it now: the next call may keep the GIL."""
+        """Set how long this rank may go without progress, and tell the other ranks at once.
+
+        It is published now, since the next call may keep the GIL.
+        """
         self._idle = 0.0
         self.limit = seconds
         progress.heartbeat()
@@ -148,7 +151,7 @@ class Watchdog:
         self._cleanup.callback(faulthandler.unregister, signal.SIGURG)
 
     def _publish(self) -> Heartbeat:
-        """Write this rank's heartbeat to its file and to its sentinel, and return it."""
+        """Send this rank's heartbeat to its file and to the process that watches it; return it."""
         with self._lock:
             frame = sys._current_frames().get(self._main_thread)
             overdue = frame and self._idle >= self.limit
@@ -168,7 +171,10 @@ class Watchdog:
             return heartbeat
 
     def _watch(self) -> None:
-        """Run the watchdog's thread: publish at each tick, and check the others when idle."""
+        """Run the watchdog's thread, which sends heartbeats and ends the job if all ranks hang.
+
+        It publishes at each tick, and checks the other ranks only while this one is idle.
+        """
         last = time.monotonic()
         while not self._stop.wait(self._tick):
             now = time.monotonic()
@@ -203,14 +209,14 @@ class Watchdog:
         return self._heartbeats.get(rank, Heartbeat(0, self.stall_seconds))
 
     def _all_overdue(self) -> bool:
-        """Return whether every rank has gone past its limit without advancing."""
+        """Return whether every rank has gone without progress for longer than its time limit."""
         return progress.count == self._count and all(
             self._latest(rank).idle + silence >= self._latest(rank).limit
             for rank, silence in enumerate(self._silence)
         )
 
     def _roll_call(self) -> None:
-        """Ask every rank directly, over MPI, because files on NFS or Lustre can be out of date."""
+        """Ask every rank for its heartbeat over MPI, since files on NFS or Lustre can be stale."""
         channel = self._channel
         for rank in range(self.world.size):
             if rank != self.world.rank:
@@ -240,7 +246,7 @@ class Watchdog:
             self._sending.append(self._channel.isend(message, rank, tag))
 
     def _report_stall(self) -> None:
-        """End the job, naming the rank that the others most likely wait for, with its stack."""
+        """End a hung job, and show the stack of the rank that the others most likely wait for."""
         ranks = range(self.world.size)
         silent = [rank for rank in ranks if self._silence[rank]]
         stuck = [rank for rank in ranks if rank not in silent and not self._latest(rank).waiting]

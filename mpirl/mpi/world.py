@@ -33,11 +33,12 @@ T = TypeVar("T")
 
 
 class World:
-    """A group of ranks. Creating one is collective, and so is every method but ``share``.
+    """A group of MPI ranks, with the collective operations among them.
 
-    Collectives on host memory are nonblocking, whatever the number of cores. MPI's blocking calls
-    spin, which starves ranks that share a core; and they may add in another order, so that choosing
-    by the machine would make a run's bits depend on it.
+    Creating one is collective, and so is every method but ``share``. Collectives on host memory are
+    nonblocking, whatever the number of cores. MPI's blocking calls spin, which starves ranks that
+    share a core; and they may add in another order, so that choosing by the machine would make a
+    run's bits depend on it.
     """
 
     def __init__(self, comm: MPI.Intracomm | None) -> None:
@@ -73,7 +74,7 @@ class World:
     def allreduce(
         self, array: NDArray[Any], op: Literal["sum", "max", "min"] = "sum"
     ) -> NDArray[Any]:
-        """Reduce a contiguous array in place; every rank gets the same bits."""
+        """Allreduce a contiguous array in place over the ranks; every rank gets the same bits."""
         if self.comm is not None and self.size > 1:
             self._finish(self.comm.Iallreduce(self._in_place, array, self._operations[op]))
         return array
@@ -116,7 +117,7 @@ class World:
         return [pickle.loads(part.data) for part in np.split(joined, ends[:-1])]
 
     def gather(self, value: T) -> list[T]:
-        """On rank 0, every rank's picklable value, in rank order. The others get an empty list."""
+        """Gather every rank's picklable value on rank 0, in rank order. The others get ``[]``."""
         if self.comm is None or self.size == 1:
             return [value]
         mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -235,7 +236,7 @@ def as_world(comm: MPI.Intracomm | World | None) -> World:
 
 @functools.cache
 def _world_attribute() -> int:
-    """Return the key under which a communicator holds its World."""
+    """Return the MPI attribute key under which a communicator caches its `World` object."""
     from mpi4py import MPI
 
     return MPI.Comm.Create_keyval()

@@ -1,4 +1,4 @@
-"""Plays episodes on every rank, until the quota of `mpirl collect` is met or something stops it."""
+"""Plays episodes on every rank for `mpirl collect`, until the dataset is full or it is stopped."""
 
 from itertools import count
 
@@ -32,7 +32,7 @@ class DatasetCollector:
         self.fault: Exception | None = None  # what the environment or the driver raised here
 
     def fill(self, quota: Quota) -> None:
-        """Play episodes until rank 0's `quota` is met or gives up. Collective.
+        """Record episodes until rank 0's `quota` has enough for the dataset or stops. Collective.
 
         In each round every rank plays one trial, and the quota takes them in order. After a signal
         or a fault on any rank, the finished episodes still count.
@@ -54,7 +54,11 @@ class DatasetCollector:
             self._finished.clear()
 
     def _play_round(self, trial: int, allowance: Allowance) -> None:
-        """Play a trial, and again if any rank finds that the environment is endless. Collective."""
+        """Record one round of episodes, one trial on each rank. Collective.
+
+        If any rank finds that the environment never ends an episode, the round is played again with
+        a limit on the steps.
+        """
         was_endless = self._cap.endless
         try:
             self._play_trial(trial, allowance)

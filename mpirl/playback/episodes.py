@@ -1,4 +1,4 @@
-"""A driver, such as a policy, an expert or a person, plays episodes to be shown or recorded."""
+"""Plays the episodes that are shown or recorded, with a policy, an expert or a person acting."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -32,12 +32,15 @@ class RawEnv:
 
 
 class DrivenEpisode(Episode):
-    """An episode that starts as the test episode of the same seed and number does."""
+    """An episode to show or record, which starts like the test episode of its seed and number."""
 
     def __init__(
         self, env: Env, seed: int, number: int, cap: EpisodeCap, driver: object = None
     ) -> None:
-        """If `driver` is a policy, it sees the environment exactly as it does in a test."""
+        """Reset the environment to the start of the test episode with this seed and number.
+
+        If `driver` is a policy, it sees the environment exactly as it does in a test.
+        """
         policy = driver if isinstance(driver, Policy) else None
         stepped = RawEnv(env) if policy is None else FlatEnv(env, f"episode {number}")
         super().__init__(stepped, *begin_episode(env, policy, seed, number), cap, policy)
@@ -46,7 +49,7 @@ class DrivenEpisode(Episode):
         self.rewards: list[float] = []
 
     def advance(self, driver: Driver, steps: int | None = 1) -> None:
-        """Take up to `steps` steps, or with None all that remain."""
+        """Let `driver` act for up to `steps` steps of the episode, or with None until its end."""
         act = driver.act if isinstance(driver, Policy) else driver
         self.rewards += [step.reward for step in islice(self.play(act), steps)]
 

@@ -1,4 +1,7 @@
-"""A keyboard mapping turns the keys that are held down into an action. Keys have pygame's names."""
+"""Keyboard mappings, which turn the keys that a person holds into an environment's action.
+
+Keys have pygame's names.
+"""
 
 import re
 import string
@@ -22,7 +25,7 @@ class Keyboard(Protocol):
         """List the keys and what each does, for the window to show."""
 
     def press(self, key: str) -> None:
-        """Take note of a key at the moment it goes down."""
+        """Handle a key of the keyboard at the moment it is pressed."""
 
     def action(self, held: Set[str], begun: bool) -> Any:
         """Return the action for the `held` keys, or None to let the environment wait.
@@ -66,7 +69,7 @@ class AxisKeys:
         self._names = names or [f"action {i}" for i in range(low.size)]
 
     def legend(self) -> Legend:
-        """List the key pairs of the dimensions that are being driven, and the other keys."""
+        """List the keys that now control each action dimension, and the other keys, for display."""
         pairs = zip(self._PAIRS, self._names[self._first :], strict=False)
         more = [("tab", "next dimensions")] if len(self._names) > len(self._PAIRS) else []
         return [
@@ -77,13 +80,16 @@ class AxisKeys:
         ]
 
     def press(self, key: str) -> None:
-        """On Tab, move the key pairs on to the next dimensions."""
+        """Handle a key press: Tab makes the keys control the next group of action dimensions."""
         if key == "tab":
             following = self._first + len(self._PAIRS)
             self._first = following if following < len(self._names) else 0
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        """Push each dimension towards the bound whose key is held. Wait for a first push."""
+        """Return the continuous action for the held keys, or None before the first key press.
+
+        A held key pushes its dimension towards one of its bounds.
+        """
         action = self._rest.astype(float)
         pushed = "space" in held
         strength = self._GENTLE if held & {"left shift", "right shift"} else 1.0
@@ -115,18 +121,18 @@ class ChoiceKeys:
         self._latest = ""
 
     def legend(self) -> Legend:
-        """List each action's key, or only their range if there are many."""
+        """List the keyboard key of each discrete action for display, or their range if many."""
         lines = [(key, f"action {action}") for key, action in self._actions.items()]
         if len(lines) <= 8:
             return lines
         return [(f"0 ... {lines[-1][0]}", f"{len(lines)} actions, but no n, p, r")]
 
     def press(self, key: str) -> None:
-        """Remember the action key that went down last, which wins over other held keys."""
+        """Remember the action's keyboard key that was pressed last, which wins over others held."""
         self._latest = key if key in self._actions else self._latest
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        """Return the action of a held key, or None if none is held."""
+        """Return the discrete action of a held keyboard key, or None if none is held."""
         down = [key for key in (self._latest, *self._actions) if key in held]
         return self._actions[down[0]] if down else None
 
@@ -146,14 +152,14 @@ class JoystickKeys:
         self._needs = [{key for key, part in self._PARTS if part in name} for name in meanings]
 
     def legend(self) -> Legend:
-        """List the keys of the joystick and its button."""
+        """List the keyboard keys that stand for the Atari joystick and its button, for display."""
         return [("arrows", "joystick"), ("space", "fire")]
 
     def press(self, key: str) -> None:
-        """Do nothing, since only held keys count."""
+        """Ignore a key press, since only the keys that are held move the Atari joystick."""
 
     def action(self, held: Set[str], begun: bool) -> Any:
-        """Return the action that uses the most of the held keys, and no others."""
+        """Return the Atari action that matches the most of the held keys, and needs no others."""
         if not (begun or any(key in held for key, _ in self._PARTS)):
             return None
         return int(np.argmax([len(keys) if keys <= held else -1 for keys in self._needs]))

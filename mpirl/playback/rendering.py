@@ -94,7 +94,10 @@ def _prepare_mujoco() -> None:
     report = sys.unraisablehook
 
     def report_all_but_gl(unraisable: Any) -> None:
-        """A GL context that failed, or that outlives its library, raises as it is collected."""
+        """Report an unraisable exception, unless it comes from the destructor of a GL context.
+
+        A GL context that failed, or that outlives its library, raises as it is collected.
+        """
         method = getattr(unraisable.object, "__qualname__", "")
         if method not in ("OffScreenViewer.__del__", "GLContext.__del__"):
             report(unraisable)

@@ -45,7 +45,7 @@ class Show:
     video: Path | None
 
     def play(self, driver: Driver) -> None:
-        """Let a policy or another driver play: into `video` if it is set, or else on screen."""
+        """Play the episodes of a policy or another action source, into `video` or on screen."""
         cap = self._cap_for(driver)
         if self.video is not None:
             check_drawing(self.env)

@@ -1,4 +1,4 @@
-"""The output of a text environment is drawn as a picture here, with its terminal colours."""
+"""Draws the output of a text environment as a picture, with its terminal colours."""
 
 import math
 import re
@@ -45,7 +45,10 @@ def text_frame(text: str) -> np.ndarray:
 
 
 def _cells_for(needed: int, least: int, most: int) -> int:
-    """Round up to a multiple of 4, so that a passing status line seldom changes the size."""
+    """Return a text picture's width or height in characters, within `least` and `most`.
+
+    It is rounded up to a multiple of 4, so that a passing status line seldom changes the size.
+    """
     return min(max(4 * math.ceil(needed / 4), least), most)
 
 

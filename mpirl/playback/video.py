@@ -1,4 +1,4 @@
-"""Frames are written to an MP4 or a GIF file, which appears only once it is whole."""
+"""Writes frames to an MP4 or a GIF video, whose file appears only once it is complete."""
 
 import math
 from collections.abc import Callable, Iterator

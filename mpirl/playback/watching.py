@@ -1,4 +1,4 @@
-"""Episodes play in a window in real time, where a person can pause, step, restart or drive them."""
+"""Plays episodes in a window in real time, where a person can pause, step, restart or act."""
 
 import time
 from collections.abc import Iterable
@@ -61,7 +61,7 @@ class WindowPlayer:
         return False
 
     def _driver_now(self, key: str | None, episode: DrivenEpisode) -> Driver | None:
-        """Return what chooses the next action, or None while the environment is to wait."""
+        """Return the policy or keyboard function that gives the next action, or None to wait."""
         is_halted = self.paused and key != STEP
         if callable(self.driver):
             return None if is_halted else self.driver

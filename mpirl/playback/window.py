@@ -47,7 +47,7 @@ class Window:
         pygame.display.quit()
 
     def next_press(self) -> str | None:
-        """Return the next key that went down, or None if there is none.
+        """Return the next keyboard key that was pressed in the window, or None if there is none.
 
         `held` is updated only up to that key, so that no quick tap is lost.
         """

@@ -79,7 +79,7 @@ class ReplayBuffer:
         return self.take_table(transition_ids)
 
     def take_table(self, transition_ids: np.ndarray) -> Rows:
-        """Return copies of these transitions, less the columns that a subclass stores apart."""
+        """Return copies of these transitions' columns, without any stored apart, such as images."""
         table = self._table.take(transition_ids % self.capacity, axis=0)
         return {name: table[:, column] for name, column in self._columns.items()}
 
@@ -106,7 +106,7 @@ class ReplayBuffer:
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the buffer's transitions and episodes from a checkpoint."""
         self.added = state["added"]
         self._episode_start = state["episode_start"]
         self._table[: self.added] = state["table"].numpy()

@@ -81,7 +81,7 @@ class FrameBuffer(ReplayBuffer):
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the buffer's transitions and image frames from a checkpoint."""
         super().load_state_dict(state)
         self._frames_added = state["frames_added"]
         self._first_whole = state["first_whole"]

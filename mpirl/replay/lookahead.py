@@ -7,7 +7,7 @@ from mpirl.replay.samplers import UniformSampler
 
 
 def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int) -> Rows:
-    """Return the columns that describe the k <= n steps from each sampled transition on.
+    """Return what n-step returns need: the k <= n steps that start at each sampled transition.
 
     k is less than n where the episode ends, or is not yet stored further. `n_step_rewards` [B, n]
     holds the steps' rewards and then zeros, and `n_step_count` holds k. `n_step_obs` and

@@ -1,4 +1,4 @@
-"""Mirrors augment replay data by reflecting sampled transitions through a task's symmetries."""
+"""Augments replay data by reflecting sampled transitions through a task's mirror symmetries."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -69,7 +69,7 @@ class Reflection:
     def fault(
         self, space: spaces.Space[Any], layout: ObservationLayout, actions: Actions
     ) -> str | None:
-        """Say why reflected samples cannot lie in the environment's spaces, or return None."""
+        """Check that mirrored samples lie in the environment's spaces: return why not, or None."""
         return self._action_fault(actions) or self._observation_fault(space, layout)
 
     def _action_fault(self, actions: Actions) -> str | None:
@@ -113,7 +113,10 @@ class Reflection:
 
 
 def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
-    """Return [3, size]: the low and high of each value of a leaf, and whether it is 0 or 1."""
+    """Return the bounds of one array of an observation, as [3, size].
+
+    The rows are each value's low, its high, and whether it is either 0 or 1.
+    """
     space: Any = reduce(getitem, leaf.path, observation_space)  # type: ignore[arg-type]
     if leaf.classes or isinstance(space, spaces.MultiBinary):
         return np.repeat(_BIT, leaf.size, axis=1)
@@ -123,7 +126,7 @@ def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
 
 
 def _checked_indices(indices: Sequence[int], size: int, what: str) -> list[int]:
-    """Return the indices as a list, and refuse any beyond the `size` values of `what`."""
+    """Check a mirror symmetry's indices against the `size` of `what`, and return them as a list."""
     if indices and max(indices) >= size:
         raise UsageError(
             f"mirrors: the {what} has {size} values, so it has no index {max(indices)}"
@@ -134,7 +137,7 @@ def _checked_indices(indices: Sequence[int], size: int, what: str) -> list[int]:
 def fitting(
     mirrors: Sequence[Mirror], layout: ObservationLayout, actions: int, object_actions: int = 0
 ) -> list[Reflection]:
-    """Build a `Reflection` for each mirror that fits the task's observations and actions.
+    """Build a `Reflection` for each declared mirror symmetry that fits the task's spaces.
 
     A mirror that states other sizes is left out, as a preset's is on a variant of its task.
     """
@@ -147,7 +150,7 @@ def fitting(
 
 
 def reflect(rows: Rows, reflections: Sequence[Reflection], rng: np.random.Generator) -> Rows:
-    """Apply each reflection to a random half of the rows, in place."""
+    """Augment a batch in place: apply each mirror symmetry to a random half of its transitions."""
     for reflection in reflections:
         reflection.apply(rows, np.flatnonzero(rng.random(len(rows["obs"])) < 0.5))
     return rows

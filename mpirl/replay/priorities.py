@@ -30,18 +30,18 @@ class SumTree:
 
     @property
     def total(self) -> float:
-        """The sum of all leaves."""
+        """The sum of all priorities in the sum tree."""
         return float(self._levels[-1].sum())
 
     def set(self, indices: np.ndarray, values: np.ndarray | float) -> None:
-        """Give the leaves at `indices` new values, and update the sums above them."""
+        """Give the sum tree's leaves at `indices` new values, and update the sums above them."""
         self.leaves[indices] = values
         for level, above in zip(self._levels, self._levels[1:], strict=False):
             indices = np.unique(indices // FAN_OUT)
             above.ravel()[indices] = level[indices].sum(axis=1)
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """Return the leaves at which the running sum passes these fractions of the total.
+        """Return the tree's leaves at which the running sum passes these fractions of the total.
 
         Each fraction lies in [0, 1).
         """
@@ -71,7 +71,7 @@ class PriorityRule:
 
 
 class Priorities:
-    """The priorities of one worker's demonstrations and stored transitions.
+    """The prioritized-replay priorities of one worker's stored transitions and demonstrations.
 
     The tree has a leaf for each demonstration, then one for each row of the buffer. New rows get
     the highest priority so far. All `workers` hold the same demonstrations, so each has an equal
@@ -115,7 +115,7 @@ class Priorities:
         return self._transition_ids(own), demo_ids, priorities * rows / tree.total
 
     def update(self, errors: np.ndarray) -> None:
-        """Set the priorities of the last draw from its TD errors."""
+        """Set the priorities of the transitions that were drawn last, from their TD errors."""
         is_demo = self._drawn < self._demos
         bonus = np.where(is_demo, self._rule.demo_bonus, self._rule.bonus)
         priorities = (np.abs(errors) + bonus) ** self._rule.alpha
@@ -126,7 +126,7 @@ class Priorities:
         self._tree.set(self._drawn, priorities)
 
     def state_dict(self) -> State:
-        """Return the priorities, for a checkpoint."""
+        """Return the replay priorities, for a checkpoint."""
         return {
             "leaves": to_stored(self._tree.leaves[: self._demos + self._known.stop]),
             "highest": self._highest,
@@ -135,7 +135,7 @@ class Priorities:
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the replay priorities from a checkpoint."""
         leaves = state["leaves"].numpy().copy()
         # In the first checkpoints of format 1, each worker has the demonstrations' whole mass.
         leaves[: self._demos] *= self._demo_part / state.get("demo_part", 1.0)
@@ -144,7 +144,7 @@ class Priorities:
         self._known = range(*state["known"])
 
     def _catch_up(self) -> None:
-        """Give priorities to the buffer's new transitions, and take them from dropped ones."""
+        """Give the buffer's new transitions the highest priority, and evicted ones zero."""
         buffer = self._buffer
         known = self._known
         self._known = range(buffer.oldest, buffer.added)
@@ -157,14 +157,14 @@ class Priorities:
             self._tree.set(self._demos + new % buffer.capacity, self._if_usable(new, self._highest))
 
     def _transition_ids(self, indices: np.ndarray) -> np.ndarray:
-        """Return the ids of the buffer's transitions that these leaves stand for."""
+        """Return the ids of the buffer's transitions at these leaves of the sum tree."""
         buffer = self._buffer
         return buffer.oldest + (indices - self._demos - buffer.oldest) % buffer.capacity
 
     def _if_usable(
         self, transition_ids: np.ndarray, priority: np.ndarray | float
     ) -> np.ndarray | float:
-        """Return `priority`, or almost none for a transition that lacks a needed successor."""
+        """Return `priority`, or almost 0 for an episode's last step if samples need a next one."""
         if not self._needs_successor:
             return priority
         is_last = self._buffer.episode_range(transition_ids)[1] == transition_ids + 1

@@ -1,4 +1,4 @@
-"""A worker's replay is its buffer and any demonstrations, read through a sampler."""
+"""Defines a worker's replay memory: its buffer, any demonstrations, and how both are sampled."""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +48,10 @@ class Replay(Stateful):
         return (*declared, "priorities") if self.priorities else declared
 
     def inherit(self, old_replays: Sequence[State]) -> str | None:
-        """Add the transitions of another run's replays. Return a line on any that are not kept."""
+        """Copy the transitions of another run's replay buffers into this one, for a warm start.
+
+        Return a message for the user if some could not be kept, and otherwise None.
+        """
         offered = 0
         for old in old_replays:
             if old.get("buffer", {}).get("widths") != self.buffer.widths:
@@ -61,11 +64,11 @@ class Replay(Stateful):
         return None
 
     def add(self, step: Step) -> None:
-        """Store one step of the environment."""
+        """Store one step of the environment in the replay buffer."""
         self.buffer.add(**self.sampler.columns(step))
 
     def end_episode(self) -> None:
-        """Note that the next step begins a new episode."""
+        """Mark the end of an episode in the replay buffer, so the next step begins a new one."""
         self.buffer.end_episode()
 
     def minibatches(
@@ -102,7 +105,7 @@ class Replay(Stateful):
         return batches
 
     def latest(self, count: int, rng: np.random.Generator) -> Rows:
-        """Return the newest `count` transitions of the buffer, as `read` gives them."""
+        """Return the buffer's newest `count` transitions, mirrored and relabelled like samples."""
         buffer = self.buffer
         first = max(buffer.added - count, buffer.oldest)
         return self.read(buffer, np.arange(first, buffer.added), rng)
@@ -119,7 +122,7 @@ class Replay(Stateful):
         return self.sampler.for_demonstrations() if buffer is self.demos else self.sampler
 
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
-        """Add the columns that come from later steps, and mirror the rows."""
+        """Add later steps to sampled transitions, as for n-step returns, and mirror them."""
         if self.n_step > 1:
             rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
         if self.sampler.contents.successor:
@@ -128,7 +131,7 @@ class Replay(Stateful):
 
 
 def _interleaved(parts: Sequence[Rows], is_demo: np.ndarray) -> Rows:
-    """Arrange the buffer's rows, the demonstrations or both in the shape of `is_demo`."""
+    """Merge replay samples and demonstrations into minibatches, as the mask `is_demo` says."""
     if len(parts) == 1:
         return {name: v.reshape(*is_demo.shape, *v.shape[1:]) for name, v in parts[0].items()}
     own, demos = parts

@@ -1,4 +1,4 @@
-"""A sampler decides what is stored of a step, which transitions are drawn and how to read them."""
+"""Replay samplers, uniform and hindsight, which decide what is stored and how it is drawn."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ FRONTIER_CANDIDATES = 4096
 def _with_successors(
     buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Replace each id that is the last stored of its episode by a near one that is not."""
+    """Replace each sampled transition that has no stored next step by a nearby one that has."""
     transition_ids = transition_ids.copy()
     last = np.flatnonzero(buffer.episode_range(transition_ids)[1] == transition_ids + 1)
     start, end = buffer.episode_range(transition_ids[last])
@@ -39,7 +39,7 @@ def _with_successors(
 
 @dataclass(frozen=True)
 class SampleContents:
-    """The extra columns that each sample from a replay holds beyond its own transition."""
+    """Options for the extra data that each replay sample holds beyond its own transition."""
 
     # With n-step returns, the observations that the steps pass: a batch's `between_obs`.
     n_step_states: bool = False
@@ -62,7 +62,7 @@ class UniformSampler(Stateful):
         self.contents = contents
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
-        """Return the names and widths of the columns that this sampler's buffer needs."""
+        """Return the names and widths of the columns that the replay buffer must have."""
         vectors = {"obs": obs_size, "next_obs": obs_size, "action": action_size}
         return {
             **vectors,
@@ -72,15 +72,15 @@ class UniformSampler(Stateful):
         }
 
     def columns(self, step: Step) -> dict[str, Any]:
-        """Return what the buffer is to store of one step, by column."""
+        """Return the values that the replay buffer is to store for one environment step."""
         return step._asdict() | {name: step.info[name] for name in self.contents.info_keys}
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
-        """Return what the buffer is to store of a dataset's steps at these indices."""
+        """Return a dataset's steps at these indices as rows for the replay buffer."""
         return episodes.transitions(steps)
 
     def sample(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> Rows:
-        """Draw `count` transitions, with replacement."""
+        """Draw `count` transitions uniformly from the replay buffer, with replacement."""
         return self.read(buffer, rng.integers(buffer.oldest, buffer.added, count), rng)
 
     def read(
@@ -92,21 +92,24 @@ class UniformSampler(Stateful):
         return buffer.take(transition_ids) | {"number": transition_ids[:, None]}
 
     def following(self, later: Rows, first: Rows) -> Rows:
-        """Give the transitions `later` the same goals as the sampled ones that they follow.
+        """Give the later steps of n-step samples the same goals as the samples' first steps.
 
         `later` has equally many rows for each row of `first`. Without hindsight, nothing changes.
         """
         return later
 
     def for_demonstrations(self) -> "UniformSampler":
-        """Return the sampler to use for transitions whose actions are imitated."""
+        """Return the sampler to use for demonstrations, whose actions are imitated."""
         return self
 
 
 def goal_sources(
     strategy: Strategy, buffer: ReplayBuffer, transition_ids: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """For each transition, choose the one of its episode whose outcome becomes its new goal."""
+    """For hindsight, choose for each transition the step whose achieved goal becomes its goal.
+
+    That step is of the same episode, and `strategy` says which steps may be chosen.
+    """
     start, end = buffer.episode_range(transition_ids)
     if strategy == "final":
         return end - 1
@@ -147,12 +150,15 @@ class HindsightSampler(UniformSampler):
         self.tolerance = GoalTolerance()
 
     def widths(self, obs_size: int, action_size: int) -> dict[str, int]:
-        """Return the buffer's columns, with `failed` and `info`, which relabelling needs."""
+        """Return the widths of the replay buffer's columns, with two more for goal relabelling.
+
+        Those two are `failed` and `info`.
+        """
         extra = {"failed": 1, "info": self.task.info_fields.size}
         return super().widths(obs_size, action_size) | extra
 
     def columns(self, step: Step) -> dict[str, Any]:
-        """Return what the buffer is to store of one step, by column.
+        """Return the values that the replay buffer is to store for one environment step.
 
         `failed` marks a termination that another goal would not have prevented.
         """
@@ -170,7 +176,7 @@ class HindsightSampler(UniformSampler):
         return columns
 
     def recorded(self, episodes: Episodes, steps: np.ndarray) -> Rows:
-        """Return what the buffer is to store of a dataset's steps at these indices."""
+        """Return a dataset's steps at these indices as rows for the replay buffer."""
         rows = episodes.transitions(steps)
         info = info_rows(episodes, steps, self.task)
         failed = rows["terminated"].copy()
@@ -255,14 +261,14 @@ class HindsightSampler(UniformSampler):
         return self._relabel(rows, chosen, goal)
 
     def following(self, later: Rows, first: Rows) -> Rows:
-        """Relabel the transitions `later` with the new goals of the rows that they follow."""
+        """Relabel the later steps of n-step samples with the new goals of their first steps."""
         steps_per_row = len(later["obs"]) // len(first["obs"])
         chosen = np.flatnonzero(first["relabelled"].repeat(steps_per_row))
         goal = first["obs"][chosen // steps_per_row, self.task.layout.desired]
         return self._relabel(later, chosen, goal) if len(chosen) else later
 
     def for_demonstrations(self) -> "HindsightSampler":
-        """Return a copy that relabels only with goals that an action led up to.
+        """Return a sampler for demonstrations, which relabels only with goals achieved later.
 
         An imitated action is a good example for those goals and for its own, but for no others.
         """
@@ -283,7 +289,7 @@ class HindsightSampler(UniformSampler):
         return rows
 
     def _frontier(self, buffer: ReplayBuffer, rng: np.random.Generator) -> np.ndarray:
-        """For a sample of desired goals, find the transitions whose outcomes came nearest."""
+        """Find the transitions whose achieved goals are nearest to a sample of desired goals."""
         layout = self.task.layout
         stored = (buffer.oldest, buffer.added)
         candidates = rng.integers(*stored, FRONTIER_CANDIDATES)
@@ -294,7 +300,10 @@ class HindsightSampler(UniformSampler):
         return candidates[distances.argmin(axis=1)]
 
     def _moving(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw `count` ids, and keep those whose achieved goal is not yet the episode's last."""
+        """Draw `count` transitions; return the ids of those after which the achieved goal moves.
+
+        Those are the steps whose achieved goal is not yet the last one of their episode.
+        """
         transition_ids = rng.integers(buffer.oldest, buffer.added, count)
         achieved = self.task.layout.achieved
         last = buffer.episode_range(transition_ids)[1] - 1
@@ -304,7 +313,7 @@ class HindsightSampler(UniformSampler):
         return transition_ids[~self.task.reaches(now, final, info)]
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
-        """Tell for each row whether an episode with this goal would terminate there."""
+        """Tell for each relabelled transition whether its new goal would end the episode there."""
         if self.task.tells_ending:
             return self.task.terminated(achieved, goal, info)
         return self.ends_on_success and self.tolerance.covers(
@@ -312,7 +321,7 @@ class HindsightSampler(UniformSampler):
         )
 
     def _add_continuing(self, obs: np.ndarray, next_obs: np.ndarray, info: np.ndarray) -> None:
-        """Bound the tolerance by steps that did not terminate.
+        """Use steps that did not terminate to bound how near to the goal an episode ends.
 
         If a step moved the goal, the task may have judged it by either, so the farther one counts.
         """

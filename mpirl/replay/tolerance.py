@@ -8,10 +8,11 @@ from mpirl.storage.state import Stateful
 
 
 class GoalTolerance(Stateful):
-    """Bounds on a task's tolerance, from the steps that did and did not end at their goal.
+    """An estimate of how near to its goal a step must come for the task to end the episode.
 
-    Nearness is measured as a shortfall: how much less reward a step got than it would have got
-    exactly at the goal. A sparse reward has no shortfall at a success, so nothing is learned.
+    It is a pair of bounds, from the steps that did and did not end at their goal. Nearness is
+    measured as a shortfall: how much less reward a step got than it would have got exactly at the
+    goal. A sparse reward has no shortfall at a success, so nothing is learned.
     """
 
     saved = ("largest_ending", "smallest_continuing")
@@ -26,18 +27,19 @@ class GoalTolerance(Stateful):
         return self.largest_ending > 0
 
     def add_ending(self, shortfall: float) -> None:
-        """Take account of a step that ended its episode by reaching the goal."""
+        """Widen the estimated goal tolerance by a step that ended its episode at the goal."""
         self.largest_ending = max(self.largest_ending, shortfall)
 
     def add_continuing(self, shortfalls: np.ndarray) -> None:
-        """Take account of steps that did not terminate."""
+        """Bound the estimated goal tolerance from above by steps that did not terminate."""
         self.smallest_continuing = float(shortfalls.min(initial=self.smallest_continuing))
 
     def covers(self, shortfalls: np.ndarray) -> np.ndarray:
-        """Tell for each shortfall whether a step with it would end at its goal.
+        """Tell which steps are near enough to their goal to end the episode.
 
-        Both kinds of step must agree. Otherwise one success that the reward does not explain
-        would make every step terminal.
+        A step's shortfall is how much less reward it got than it would have got exactly at the
+        goal. The bounds from ending and from continuing steps must both agree. Otherwise one
+        success that the reward does not explain would make every step terminal.
         """
         is_hit = shortfalls <= 0
         if self.smallest_continuing == math.inf:

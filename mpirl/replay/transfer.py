@@ -40,7 +40,7 @@ def restored(state: State) -> ReplayBuffer:
 
 
 def _in_chunks(buffer: ReplayBuffer, newest: int) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Yield the `newest` transitions in chunks, and which are the last stored of an episode."""
+    """Yield a buffer's `newest` transitions in chunks, each with a mask of its episodes' ends."""
     size = max(1, VALUES_AT_ONCE // buffer.widths["obs"])
     for first in range(max(buffer.oldest, buffer.added - newest), buffer.added, size):
         transition_ids = np.arange(first, min(first + size, buffer.added))

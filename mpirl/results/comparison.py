@@ -1,4 +1,4 @@
-"""The numbers of `mpirl compare`: each group's final score, and how soon it reached a threshold."""
+"""Computes the table of `mpirl compare`: final scores over seeds, and the time to a threshold."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _UNITS = {STEPS: "step", EPISODES: "episode"}
 
 @dataclass(frozen=True)
 class _SeedScores:
-    """One run's scores against its progress and, where needed and logged, against time."""
+    """One run's learning curve against its steps and, where needed and logged, against time."""
 
     run: LoggedRun
     by_progress: Curve
@@ -61,10 +61,10 @@ def compare(
     smooth: int = 1,
     direction: Direction | None = None,
 ) -> list[SummaryRow]:
-    """Return a row for each group, and further rows for those of its seeds that stopped early.
+    """Return the comparison table: for each group of seeds, its final score and time to threshold.
 
-    `direction` says from which side the threshold is reached. By default that is from below,
-    unless less of `key` is known to be better.
+    Seeds that stopped early get rows of their own. `direction` says from which side the threshold
+    is reached. By default that is from below, unless less of `key` is known to be better.
     """
     if is_success_rate(key):
         threshold = SUCCESS_THRESHOLD if threshold is None else threshold
@@ -101,9 +101,10 @@ def _read_seed(
 def _split_by_length(
     label: str, seeds: list[_SeedScores], axis: str
 ) -> Iterator[tuple[str, list[_SeedScores]]]:
-    """Yield sets of equally long seeds, the longest first, each with the label of its row.
+    """Split an experiment's runs by how long they trained, and yield each set with its label.
 
-    A score from the middle of training is no final score, so the sets are never pooled.
+    The longest come first. A score from the middle of training is no final score, so the sets are
+    never pooled.
     """
     longest = max(seed.end for seed in seeds)
     unit = _UNITS.get(axis, axis)
@@ -155,7 +156,7 @@ def _threshold_columns(
 
 
 def _median_if_reached(times: list[float]) -> float | None:
-    """Return the median time, or None if it falls on a seed that never reached the threshold.
+    """Return the seeds' median time to a score, or None if the median seed never reached it.
 
     Such seeds count as the slowest, so that failing does not flatter a group.
     """

@@ -9,13 +9,16 @@ from mpirl.results.keys import Direction
 
 
 class Curve(NamedTuple):
-    """A logged value `y` against an axis `x`, such as the steps, which never falls."""
+    """A learning curve: a logged value `y` against an axis `x` that never falls, such as steps."""
 
     x: np.ndarray
     y: np.ndarray
 
     def downsampled(self, max_points: int) -> "Curve":
-        """Average neighbouring points until at most `max_points` span the same range of x."""
+        """Return the curve with neighbouring points averaged, to at most `max_points` of them.
+
+        They span the same range of x.
+        """
         if len(self.x) <= max_points:
             return self
         starts = np.linspace(0, len(self.x), max_points, endpoint=False).astype(int)

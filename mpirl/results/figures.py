@@ -1,4 +1,4 @@
-"""What all figures share: the style, the grid of panels, the axes and saving."""
+"""The plotting code that all figures share: the style, the grid of panels, the axes and saving."""
 
 import math
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ def drawing(
 
 
 def columns_for(panels: int) -> int:
-    """Return how many panels stand side by side: up to three, but four make a square."""
+    """Return the number of columns in a figure's grid of panels: up to 3, but 2 for four panels."""
     return 2 if panels == 4 else min(panels, 3)
 
 

@@ -1,4 +1,4 @@
-"""The figure of many runs: a line for each group, with a band over its seeds."""
+"""Plots the learning curves of many runs: a line per experiment, with a band over its seeds."""
 
 import textwrap
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def draw_groups(
     smooth: int = 1,
     may_replace: Replaceable = always,
 ) -> None:
-    """Save a figure of `keys` against `axis`, with a panel for each key and environment."""
+    """Plot and save the learning curves of groups of seeds, a panel per key and environment."""
     labels = list(dict.fromkeys(group.label for group in groups))
     if len(labels) > len(_STYLES):
         raise UsageError(
@@ -86,7 +86,7 @@ def draw_groups(
 
 
 def _caption(groups: Sequence[RunGroup], smooth: int, has_thin_lines: bool) -> str:
-    """Say what the lines and bands are, so that the figure can be read without its command."""
+    """Return the figure's caption, which says what its lines and bands are."""
     most_seeds = max(len(group.runs) for group in groups)
     sentences = []
     if most_seeds > 1:
@@ -108,7 +108,10 @@ def _legend_entry(label: str, groups: Sequence[RunGroup]) -> str:
 
 
 def _draw_seeds(panel: Axes, seeds: list[Curve], key: str, style: dict[str, Any]) -> None:
-    """Draw the seeds' mean and band as far as all go, and beyond that a thin line for each."""
+    """Plot the mean and confidence band of several seeds' curves, as far as all of them go.
+
+    Beyond that, each seed gets a thin line.
+    """
     seeds = [curve.downsampled(MAX_LINE_POINTS) for curve in seeds]
     start = max(curve.x[0] for curve in seeds)
     end = min(curve.x[-1] for curve in seeds)

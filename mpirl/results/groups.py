@@ -32,7 +32,7 @@ _SEED_SUFFIX = re.compile(r"(^|[_=]|(?<!\de)-|(?<!\d)\.)(seed[-_=]?|s)?\d+$")
 
 @dataclass(frozen=True)
 class RunGroup:
-    """The seeds of one experiment, which share a line in a figure and a row in a table."""
+    """A group of runs that differ only by seed, with a line in a figure and a row in a table."""
 
     env: str  # empty if all groups are on one environment
     label: str
@@ -73,7 +73,7 @@ def env_names(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
 
 
 def experiment_and_seed(run: LoggedRun) -> str:
-    """Return a text that is equal for two of mpirl's runs if one merely repeats the other."""
+    """Return a key of a run's settings and seed, which is equal for runs that repeat each other."""
     settings = _settings_of(run)
     compared = {name: settings[name] for name in settings.keys() - _NOT_COMPARED}
     return setting_text(compared | {"seed": settings.get("seed")})
@@ -84,7 +84,7 @@ def _settings_of(run: LoggedRun) -> dict[str, Any]:
 
 
 def _label_by_settings(runs: list[LoggedRun], by: Sequence[str]) -> dict[LoggedRun, str]:
-    """Return the label of each of mpirl's runs, in the order of the settings' values."""
+    """Label each of mpirl's runs by the settings that set it apart, sorted by their values."""
     settings = {run: _settings_of(run) for run in runs}
     known = list(dict.fromkeys(name for values in settings.values() for name in values))
     for name in by:
@@ -102,7 +102,7 @@ def _label_by_settings(runs: list[LoggedRun], by: Sequence[str]) -> dict[LoggedR
 
 
 def _differing_settings(settings: list[dict[str, Any]], names: list[str]) -> list[str]:
-    """Return those of `names` that are needed to tell the runs' `settings` apart."""
+    """Return the names of the settings that are needed to tell the runs apart, out of `names`."""
 
     def differs(name: str, given: Sequence[str]) -> bool:
         """Whether setting `name` varies among runs that agree in the settings `given`."""
@@ -122,7 +122,10 @@ def _differing_settings(settings: list[dict[str, Any]], names: list[str]) -> lis
 
 
 def _label(values: dict[str, Any], names: Sequence[str]) -> str:
-    """Return a label such as "sac, hidden=64". The environment has its own panel or column."""
+    """Return a run's label for a legend or table, such as "sac, hidden=64", from its settings.
+
+    It omits the environment, which has its own panel or column.
+    """
     parts = []
     for name in names:
         if name in values and name != "env":
@@ -137,7 +140,10 @@ def _sortable(value: Any) -> tuple[float, str]:
 
 
 def _label_by_path(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
-    """Label each run by its path without seed and environment, from the first part that differs."""
+    """Label other libraries' runs for a legend or table by their paths.
+
+    A label omits the seed and the environment, and begins at the first part that differs.
+    """
     paths = {run: _experiment_path(run) for run in runs}
     shared_parts = 0
     for parts in zip(*paths.values(), strict=False):

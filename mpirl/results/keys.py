@@ -1,4 +1,4 @@
-"""The keys of logged values, other libraries' names for them, and which way each is better."""
+"""Names the logged metrics, in mpirl and other libraries, and says whether higher is better."""
 
 import re
 from fnmatch import fnmatchcase
@@ -60,12 +60,12 @@ _DIRECTIONS: dict[Direction, tuple[str, ...]] = {
 
 
 def normalized(key: str) -> str:
-    """Return the form in which keys are compared: lower case, with underscores between words."""
+    """Normalize a logged metric's name for comparisons: lower case, with underscores."""
     return re.sub(r"[ _-]+", "_", key.strip().casefold())
 
 
 def known_direction(key: str) -> Direction | None:
-    """Return whether more or less of `key` is better, or None if mpirl cannot know."""
+    """Return whether the metric `key` is to be maximized or minimized, or None if unknown."""
     for direction, patterns in _DIRECTIONS.items():
         if any(fnmatchcase(normalized(key), pattern) for pattern in patterns):
             return direction

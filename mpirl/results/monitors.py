@@ -23,12 +23,12 @@ def find_monitors(folder: Path) -> list[Path]:
 
 
 def is_monitor_header(header: Sequence[str]) -> bool:
-    """Whether a file has the columns of an episode's return, length and time."""
+    """Tell whether a CSV header is a monitor file's, with an episode's return, length and time."""
     return {"r", "l", "t"} <= set(map(normalized, header))
 
 
 def monitor_keys(files: Sequence[Path]) -> list[str]:
-    """Return the keys that `read_episodes` gives for these files."""
+    """Return the names of the metrics that can be read from these per-episode monitor files."""
     keys = [STEPS, SECONDS, TRAIN_RETURN]
     headers = [set(map(normalized, read_keys(path))) for path in files if has_rows(path)]
     if not headers:
@@ -39,19 +39,19 @@ def monitor_keys(files: Sequence[Path]) -> list[str]:
 
 
 def monitor_env(path: Path) -> str | None:
-    """Return the environment that the file's comment names, if it names one."""
+    """Return the environment id in a monitor file's header comment, or None if it has none."""
     name = _comment_field(path, "env_id")
     return None if name in (None, "None", "null") else name
 
 
 def episode_length(files: Sequence[Path]) -> float | None:
-    """Return the length of the first episode in any of the files, or None if they hold none."""
+    """Return the length of the first episode in these monitor files, or None if they hold none."""
     first = next(filter(has_rows, files), None)
     return None if first is None else float(read_columns(first, ["l"])["l"][0])
 
 
 def read_episodes(files: Sequence[Path]) -> LogColumns:
-    """Merge all workers' episodes in the order in which they ended, with one row for each.
+    """Read all workers' monitor files into one table of episodes, in the order in which they ended.
 
     The return and the success rate are means over the last 100 episodes.
     """
@@ -87,7 +87,11 @@ def read_episodes(files: Sequence[Path]) -> LogColumns:
 
 
 def _read_worker(path: Path) -> LogColumns:
-    """Read one file, and add each episode's `job` (from 0) and the file's `start` time."""
+    """Read the episodes of one worker's monitor file, in order of time.
+
+    Two columns are added: `job`, which counts from 0 the jobs that appended to the file, and
+    `start`, the file's start time.
+    """
     if not has_rows(path):
         raise NoRowsError(path)
     columns = read_columns(path, ["r", "l", "t", *_SUCCESS_COLUMNS])
@@ -105,7 +109,7 @@ def _read_worker(path: Path) -> LogColumns:
 
 
 def _comment_field(path: Path, name: str) -> str | None:
-    """Return a value from the JSON comment above the header, whose quotes a spreadsheet doubles."""
+    """Return a field of a monitor file's JSON comment, even if a spreadsheet doubled its quotes."""
     with opened(path) as file:
         top = "".join(islice(file, 5))  # a spreadsheet may have put lines above it
     found = re.search(rf'{name}"+: *"*([^",;\t}}]+)', top, re.IGNORECASE)

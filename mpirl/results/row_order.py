@@ -19,10 +19,12 @@ _LEAST_ROWS_PER_JOB = 2.5
 def chronological_order(
     path: Path, counter: np.ndarray, row_numbers: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows' indices in order of time, and the positions in that order of each restart.
+    """Work out the true order of a log's rows, which may be sorted or come from several jobs.
 
-    `counter` holds a finite count of steps or seconds for each row. `row_numbers` is the log's own
-    count of its rows, such as the epoch, if it has one; it may hold NaN.
+    Return the rows' indices in order of time, and the positions in that order at which a job
+    counted from the start again. `counter` holds a finite count of steps or seconds for each row.
+    `row_numbers` is the log's own count of its rows, such as the epoch, if it has one; it may hold
+    NaN.
     """
     in_file_order = np.arange(len(counter))
     restarts = _falls(counter, row_numbers)
@@ -53,9 +55,9 @@ def chronological_order(
 
 
 def continued(counter: np.ndarray, restarts: np.ndarray) -> np.ndarray:
-    """Return a counter that goes on rising where `counter` started again. NaN stays NaN.
+    """Make a log's step or time counter cumulative across the restarts of its job. NaN stays NaN.
 
-    It did so at the positions `restarts`, and wherever else it falls.
+    The counter started again at the positions `restarts`, and wherever else it falls.
     """
     known_rows = np.flatnonzero(np.isfinite(counter))
     values = counter[known_rows]
@@ -77,7 +79,7 @@ def continued(counter: np.ndarray, restarts: np.ndarray) -> np.ndarray:
 
 
 def _falls(counter: np.ndarray, row_numbers: np.ndarray | None) -> np.ndarray:
-    """Return the positions of the rows that cannot follow the row above them in one job."""
+    """Return the positions of the log's rows at which its step or time counter goes backwards."""
     falls = np.diff(counter) < 0
     if row_numbers is not None and len(counter):
         # After a job of a single row, the next job's first row repeats the lowest count.
@@ -86,7 +88,7 @@ def _falls(counter: np.ndarray, row_numbers: np.ndarray | None) -> np.ndarray:
 
 
 def _every_job_starts_low(counter: np.ndarray, restarts: np.ndarray) -> bool:
-    """Whether every stretch between restarts begins at or near the counter's lowest value."""
+    """Tell whether a log's counter falls back to near its lowest value at every restart."""
     lowest = counter.min()
     first_counts = counter[np.append(0, restarts)]
     return bool(np.all(first_counts - lowest <= (counter.max() - lowest) / 3))

@@ -1,4 +1,4 @@
-"""The figure of one run: return, success, losses, gradient norm and where the time went."""
+"""Plots one run's return, success rate, losses, gradient norm and where its time went."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,7 @@ def draw_run(
     smooth: int = 1,
     may_replace: Replaceable = always,
 ) -> None:
-    """Save a figure with a panel for each of `keys`, or by default for scores, losses and times."""
+    """Plot and save one run's curves: those of `keys`, or by default scores, losses and times."""
     wanted = {label_of(key): {key: ""} for key in keys} or _default_panels(run)
     curves = run.curves([key for lines in wanted.values() for key in lines], [axis], smooth)
     panels = {
@@ -67,14 +67,14 @@ def draw_run(
 
 
 def _seconds_spent(run: LoggedRun, axis: str) -> dict[str, float]:
-    """Return the run's total seconds in each activity that it logged."""
+    """Return the seconds that a run spent on each activity, such as learning or testing."""
     keys = [key for key in _ACTIVITIES if run.has(key)]
     curves = run.curves(keys, [axis]) if keys else {}
     return {_ACTIVITIES[key]: curves[key, axis].y.sum() for key in keys}
 
 
 def _default_panels(run: LoggedRun) -> dict[str, dict[str, str]]:
-    """Map the title of each default panel to its keys, and each key to its name in the legend."""
+    """Choose the default panels of a run's figure: each title, with its keys and legend names."""
     losses = [key for key in run.keys if "loss" in key.lower()]
     panels = {
         "Return": {"test/return": "test", "train/return": "training"},
@@ -94,7 +94,7 @@ def _title(run: LoggedRun) -> str:
 
 
 def _draw_lines(panel: Axes, lines: dict[str, Curve], *, allow_log_scale: bool) -> None:
-    """Draw curves by their names in the legend. A single curve has an empty name."""
+    """Plot curves in one panel, with their names in the legend. A lone curve has an empty name."""
     for (name, curve), colour in zip(lines.items(), COLOURS, strict=False):
         marker = "o" if len(curve.x) < 3 else ""
         panel.plot(*curve.downsampled(MAX_LINE_POINTS), color=colour, label=name, marker=marker)
@@ -106,7 +106,7 @@ def _draw_lines(panel: Axes, lines: dict[str, Curve], *, allow_log_scale: bool) 
 
 
 def _draw_times(panel: Axes, seconds: dict[str, float]) -> None:
-    """Draw a bar of seconds for each activity, labelled with its share of the whole."""
+    """Draw a bar chart of a run's seconds in each activity, labelled with percentages."""
     whole = sum(seconds.values()) or 1.0
     bars = panel.barh(list(seconds), list(seconds.values()), height=0.62, color=COLOURS[0])
     panel.bar_label(bars, [f"{part / whole:.0%}" for part in seconds.values()], padding=3)

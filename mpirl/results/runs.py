@@ -101,9 +101,10 @@ class LoggedRun:
     def curves(
         self, keys: Sequence[str], axes: Sequence[str], smooth: int = 1
     ) -> dict[tuple[str, str], Curve]:
-        """Return the curve of each key against each axis, leaving out rows that lack either.
+        """Read the run's curve of each logged key against each x axis, such as steps or seconds.
 
-        Each value is the mean of the last `smooth` that were logged.
+        Rows that lack either value are left out. Each value is the mean of the last `smooth` that
+        were logged.
         """
         own_key = {key: self._require_key(key) for key in (*axes, *keys)}
         in_progress = [key for key in own_key.values() if key in self._column_names]
@@ -132,7 +133,7 @@ class LoggedRun:
         return params if isinstance(params, dict) else {}
 
     def _find_key(self, key: str) -> str | None:
-        """Return the member of `keys` that `key` means, in whatever letter case."""
+        """Return the run's own spelling of a logged key, whatever the letter case, or None."""
         if key in self.keys:
             return key
         return next((own for own in self.keys if normalized(own) == normalized(key)), None)
@@ -144,11 +145,11 @@ class LoggedRun:
         return found
 
     def _first_logged(self, names: Iterable[str]) -> str | None:
-        """Return the header's name for the first of `names` that the progress file has."""
+        """Return the first of `names` that is a column of the run's log, as the file spells it."""
         return next(filter(None, (self._logged.get(normalized(name)) for name in names)), None)
 
     def _name_columns(self, header: list[str]) -> dict[str, str]:
-        """Map each key to the column of the progress file that holds it."""
+        """Map each of mpirl's metric names to the column of the run's log that holds it."""
         columns = {name: name for name in header}
         for key in (*FOREIGN_NAMES, *_PROGRESS_KEYS, UPDATES):
             column = self._first_logged([key, *FOREIGN_NAMES.get(key, ())])
@@ -163,7 +164,7 @@ class LoggedRun:
         return columns
 
     def _find_monitor_keys(self) -> list[str]:
-        """Return the keys that monitor files can add to the progress file, if there is one."""
+        """Return the metrics that the run's per-episode monitor files add to its main log."""
         # mpirl logs all of them itself, and baselines' HER mixes test episodes into its monitors.
         if self._logged and (self.params or self._first_logged([_BASELINES_HER_KEY])):
             return []
@@ -181,7 +182,7 @@ class LoggedRun:
         return length
 
     def _read_progress(self, keys: list[str]) -> LogColumns:
-        """Read `keys` from the progress file, in order of time and with counters that only rise."""
+        """Read `keys` from the run's main log, in order of time, with counters that only rise."""
         names = self._column_names
         columns = self._read_in_order([names[key] for key in keys])
         by_key = {key: columns[name] for key, name in names.items() if name in columns}
@@ -196,7 +197,7 @@ class LoggedRun:
         return by_key
 
     def _read_in_order(self, wanted: list[str]) -> LogColumns:
-        """Read the `wanted` columns and the counters, and join the jobs that wrote the rows."""
+        """Read columns of the run's log in order of time, with counters continued over restarts."""
         names = self._column_names
         progress = next((names[key] for key in _PROGRESS_KEYS if key in names), None)
         if progress is None:
@@ -214,7 +215,7 @@ class LoggedRun:
         return columns
 
     def _ranks_to_add_up(self) -> int:
-        """Return what the logged counts must be multiplied by to cover all MPI ranks."""
+        """Return the factor that turns a log's step counts into totals over all MPI ranks."""
         counts_one_rank = (
             not self.params
             and self._first_logged(_KEYS_OF_PER_RANK_LOGS)
@@ -276,7 +277,7 @@ def _runs_below(root: Path) -> Iterator[LoggedRun]:
 
 
 def _interpolate_gaps(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Give a time to rows that have none, as those of Stable-Baselines3's test scores."""
+    """Interpolate the seconds of log rows that have none, as Stable-Baselines3's test scores."""
     is_known = np.isfinite(seconds)
     if not is_known.any():
         return seconds
@@ -284,7 +285,7 @@ def _interpolate_gaps(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _log_files(folder: Path) -> list[Path]:
-    """Return the folder's progress file, or its monitor files if only they have rows."""
+    """Return a run folder's log: its progress file, or its monitor files if only they have rows."""
     candidates = [folder / "progress.csv", folder / "progress.json"]
     progress = [path for path in candidates if os.path.isfile(path)][:1]
     if progress and has_rows(progress[0]):

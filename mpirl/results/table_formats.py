@@ -12,18 +12,18 @@ _NAME_COLUMNS = ("env", "group")  # aligned to the left; all others hold numbers
 
 
 def as_csv(rows: list[SummaryRow]) -> str:
-    """Format the rows as CSV, with a header line."""
+    """Format the comparison table of runs as CSV, with a header line."""
     lines = [csv_text.format_header(rows[0]), *(csv_text.format_row(row.values()) for row in rows)]
     return b"".join(lines).decode()
 
 
 def as_table(rows: list[SummaryRow]) -> str:
-    """Format the rows as plain text in aligned columns."""
+    """Format the comparison table of runs as plain text in aligned columns."""
     return "".join("  ".join(line).rstrip() + "\n" for line in _aligned_lines(rows, str))
 
 
 def as_markdown(rows: list[SummaryRow]) -> str:
-    """Format the rows as a Markdown table, with numbers aligned to the right."""
+    """Format the comparison table of runs as Markdown, with numbers aligned to the right."""
     header, *lines = _aligned_lines(rows, _escape_markdown)
     rule = []
     for title in header:

@@ -40,7 +40,7 @@ def read_keys(path: Path) -> list[str]:
 
 
 def read_columns(path: Path, keys: Sequence[str]) -> LogColumns:
-    """Read those of `keys` that the file has, in whatever letter case it spells them."""
+    """Read those columns of a CSV or JSON log that `keys` names, in whatever letter case."""
     with opened(path) as file:
         if path.suffix.lower() == ".json":
             return _json_columns(path, _json_rows(path, file), keys)
@@ -93,7 +93,7 @@ def opened(path: Path) -> Iterator[TextIO]:
 
 
 def _find_columns(path: Path, header: list[str], keys: Sequence[str]) -> dict[str, int]:
-    """Return the position of each key that the header has. An exact spelling is preferred."""
+    """Return the column index of each key in a log's header. An exact spelling is preferred."""
     positions = {}
     for key in keys:
         exact = [i for i, name in enumerate(header) if name == key]
@@ -108,7 +108,7 @@ def _find_columns(path: Path, header: list[str], keys: Sequence[str]) -> dict[st
 
 
 def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
-    """Return the header's keys, delimiter and line number, skipping comments and titles."""
+    """Find a CSV log's header below any comments; return its keys, delimiter and line number."""
     is_empty = True
     for number, line in enumerate(file, start=1):
         is_empty &= line.isspace()
@@ -140,7 +140,7 @@ def _with_decimal_points(path: Path, lines: list[str], delimiter: str) -> list[s
 def _rows(
     path: Path, lines: list[str], delimiter: str, header_line: int, header: list[str]
 ) -> Iterator[NumberedCells]:
-    """Yield the complete rows among the `lines` below the header, with their line numbers."""
+    """Yield the complete rows of a CSV log below its header, with their line numbers."""
     width = len(header)
     for number, cells in _records(lines, delimiter):
         if cells == header or cells[0].startswith(("#{", "# {")):
@@ -173,7 +173,7 @@ def _records(lines: list[str], delimiter: str) -> Iterator[NumberedCells]:
 
 
 def _numbers(path: Path, key: str, cells: Sequence[str], lines: Sequence[int]) -> np.ndarray:
-    """Parse the cells of column `key`, which stand on `lines`. An empty cell becomes NaN."""
+    """Parse a log's column `key` as numbers, with NaN for empty cells. `lines` are for errors."""
     with suppress(ValueError):  # the quick way, for a column of nothing but numbers
         return np.array(list(map(float, cells)))
     values = []

@@ -1,4 +1,4 @@
-"""An augmented environment adds to each observation what a frozen model infers from the episode."""
+"""Wraps an environment to add what a frozen model infers from the episode to each observation."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from mpirl.rollout.seeding import SeedDomain, seeded_rng
 
 
 class AugmentedEnv(FlatWrapper):
-    """An environment whose observations are extended by an `ObservationAugmenter`.
+    """An environment whose observations are extended by what a frozen model infers so far.
 
     What it adds depends on the episode's seed and actions alone, so a resume can rebuild it.
     """
@@ -24,7 +24,7 @@ class AugmentedEnv(FlatWrapper):
         self._device = next(policy_state.parameters()).device
 
     def reset(self, seed: int, options: Options = None) -> None:
-        """Begin an episode, and clear the augmenter's state."""
+        """Begin an episode, and clear the hidden state of the model that extends observations."""
         self.inner.reset(seed, options)
         self._rng = seeded_rng(seed, SeedDomain.LATENT)
         self._hidden_state = self._row(np.zeros(self._augmenter.size))
@@ -39,7 +39,7 @@ class AugmentedEnv(FlatWrapper):
 
     @torch.no_grad()
     def _observe(self, step: Step | None) -> None:
-        """Advance the augmenter's state by `step`, if there is one, and set `obs`."""
+        """Set `obs` to the observation extended by the model, after showing it `step`, if any."""
         with computing_with(TORCH):
             if step is not None:  # never done: the last observation needs its state too
                 parts = step.obs, step.action, step.reward, step.next_obs, False

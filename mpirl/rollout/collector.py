@@ -1,4 +1,4 @@
-"""One loop steps a rank's workers, for every algorithm that learns while it acts."""
+"""The loop that collects training steps from a rank's environments, for every online algorithm."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from mpirl.rollout.worker import Worker
 def collect(
     workers: Sequence[Worker[Any]], steps: int, act: Callable[[int], Iterable[np.ndarray]]
 ) -> None:
-    """Let every worker take `steps` steps. `act(i)` gives their actions for the i-th of these."""
+    """Take `steps` steps in each worker's environment. `act(i)` gives the actions for step i."""
     for worker in workers:
         worker.reclaim_simulator()
     for number in range(steps):

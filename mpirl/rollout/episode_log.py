@@ -1,4 +1,4 @@
-"""A worker reports its training episodes to the logger and to its monitor file."""
+"""Reports a worker's training episodes to the logger and to its per-episode monitor file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,10 @@ class EpisodeLog(Stateful):
     def __init__(
         self, env_name: str, action_size: int, info_keywords: Sequence[str], prefix: str = ""
     ) -> None:
-        """A stage before the last gives a `prefix` for its keys, and gets no monitor file."""
+        """Start the statistics of one worker's training episodes.
+
+        A training stage before the last gives a `prefix` for its keys, and gets no monitor file.
+        """
         self._prefix = prefix
         self._env_name = env_name
         self._info_keywords = tuple(info_keywords)
@@ -52,7 +55,7 @@ class EpisodeLog(Stateful):
         self.episode_return = 0.0
 
     def add(self, step: Step) -> None:
-        """Count one step, and log the episode if the step ends it."""
+        """Add a step to the episode's return and length, and log the episode if it ends."""
         self.length += 1
         self.episode_return += step.reward
         self._action_sums += step.action ** np.arange(3)[:, None]
@@ -83,7 +86,10 @@ class EpisodeLog(Stateful):
             self._monitor.close()
 
     def state_dict(self) -> State:
-        """Return the counts, and the size to which a resume cuts the monitor file back."""
+        """Return the episode statistics and the monitor file's size, for a checkpoint.
+
+        A resume cuts the file back to that size.
+        """
         if self._monitor is not None:
             self._monitor_bytes = self._monitor.size()
         return super().state_dict()

@@ -1,4 +1,4 @@
-"""One loop plays whole episodes: for tests, `eval`, `play`, `collect` and `cem`."""
+"""The loop that plays and scores whole episodes, for tests, `eval`, `play`, `collect` and `cem`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -30,9 +30,9 @@ class SteppedEnv(Protocol):
 
 
 class EpisodeCap(Stateful):
-    """The number of steps after which an episode is cut.
+    """Decides after how many steps an evaluation episode is cut off.
 
-    It is the number that the user gave. Otherwise episodes run to their own end, until one of them
+    The user may give that number. Otherwise episodes run to their own end, until one of them
     shows that the environment is endless.
     """
 
@@ -45,7 +45,7 @@ class EpisodeCap(Stateful):
 
     @property
     def steps(self) -> int:
-        """The number of steps after which an episode is cut, by what is known so far."""
+        """The number of steps after which an evaluation episode is cut off, as known so far."""
         if self.given is not None:
             return self.given
         if self.endless:
@@ -53,11 +53,14 @@ class EpisodeCap(Stateful):
         return max(ENDLESS_STEPS, self._time_limit or 0)
 
     def note_cut(self) -> None:
-        """Record that an episode was cut. Without a given cap, the environment is endless."""
+        """Note that an episode was cut off at the step limit.
+
+        Unless the user set that limit, the environment now counts as one whose episodes never end.
+        """
         self.endless = self.given is None
 
     def explain(self, flag: str) -> str:
-        """Say why episodes were cut. `flag` is the one with which the user sets the cap."""
+        """Return a message on why episodes were cut off. `flag` is the one that sets the limit."""
         if self.given is not None:
             return f"cut at --{flag}={self.given}"
         return (
@@ -66,10 +69,11 @@ class EpisodeCap(Stateful):
         )
 
     def play_all(self, count: int, play: Callable[[int], T], world: World) -> list[T]:
-        """Return `play(number)` for `count` numbers, which the ranks share. Collective.
+        """Play `count` episodes, split over the ranks, and return all results. Collective.
 
-        If an episode shows that the environment is endless, all are played again under the new
-        cap, so that the results do not depend on which rank played which.
+        `play(number)` plays one of them. If an episode shows that the environment is endless, all
+        are played again under the new cap, so that the results do not depend on which rank played
+        which.
         """
         while True:
             was_endless = self.endless
@@ -85,7 +89,7 @@ class EpisodeCap(Stateful):
 
 
 class Episode:
-    """An episode in progress, which keeps its scores and none of its steps."""
+    """A test episode in progress, which keeps its return, length and success, but no steps."""
 
     def __init__(
         self,
@@ -95,7 +99,10 @@ class Episode:
         cap: EpisodeCap,
         policy: Policy | None = None,
     ) -> None:
-        """Reset `env`. A `policy` is told of each step, in case it keeps a state."""
+        """Begin an episode by resetting `env`.
+
+        A `policy` is told of each step, in case it keeps a state.
+        """
         self.env = env
         self._cap = cap
         self._policy = policy
@@ -106,7 +113,7 @@ class Episode:
         env.reset(seed, options)
 
     def step(self, action: Any) -> Step:
-        """Take an action, update the scores, and note whether the episode is over."""
+        """Take an action, update the episode's return and success, and note whether it is over."""
         step = self.env.step(action)
         self.length += 1
         self.total_reward += step.reward
@@ -123,12 +130,15 @@ class Episode:
         return step
 
     def play(self, act: Callable[[Any], Any]) -> Iterator[Step]:
-        """Yield the remaining steps, whose actions `act` chooses from the observations."""
+        """Play the episode to its end and yield each step. `act` maps observations to actions."""
         while not self.over:
             yield self.step(act(self.env.obs))
 
     def scores(self) -> Scores:
-        """Return the episode's part in the logged means. An absent score counts there as 0."""
+        """Return the episode's return and length, and whether it succeeded or was cut off.
+
+        A score that is absent counts as 0 in the logged means.
+        """
         scores = {"return": self.total_reward, "length": self.length}
         if self.success is not None:
             scores["success_rate"] = self.success

@@ -1,4 +1,4 @@
-"""Test episodes have no exploration noise, are seeded by their number, and are split over ranks."""
+"""Evaluates a policy on test episodes: without noise, seeded by number, and split over ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ VALUES_SCORED_AT_ONCE = 2**20  # of observations; bounds the memory that a long 
 
 
 def trial_length(driver: object) -> int:
-    """Return the number of episodes in a trial, which is 1 unless the policy adapts.
+    """Return the episodes per evaluation trial: 1, or several for a meta-RL policy that adapts.
 
     In a trial, a policy plays one task several times. Only the last episode is scored.
     """
@@ -27,7 +27,10 @@ def trial_length(driver: object) -> int:
 
 
 def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tuple[int, Options]:
-    """Return a test episode's seed and options, and reset the policy if a trial begins."""
+    """Return the seed and options for the reset of a test episode.
+
+    The policy is reset too, unless it is in the middle of a trial, adapting to one task.
+    """
     trial, episode_in_trial = divmod(number, trial_length(policy))
     options = None
     if policy is not None:
@@ -41,14 +44,14 @@ def begin_episode(env: Env, policy: Policy | None, seed: int, number: int) -> tu
 
 
 def mean_scores(scored: Sequence[Scores]) -> Scores:
-    """Average each score. An episode that does not report success, when others do, has failed."""
+    """Average each score over episodes. One that reports no success, when others do, has failed."""
     keys = sorted({key for scores in scored for key in scores})
     return {key: fmean(scores.get(key, 0.0) for scores in scored) for key in keys}
 
 
 @dataclass(frozen=True)
 class Tester:
-    """Plays and scores the test episodes of one seed in one environment."""
+    """An evaluator that plays and scores a policy's test episodes, for one environment and seed."""
 
     env: FlatEnv
     seed: int
@@ -62,7 +65,11 @@ class Tester:
         return Episode(self.env, seed, self.options or options, self.cap, policy)
 
     def trial(self, policy: Policy, number: int, score: StepScorer | None = None) -> Scores:
-        """Return the scores of a trial's last episode and, if it has several, each one's return."""
+        """Play one evaluation trial, and return the scores of its last episode.
+
+        A trial is one episode, or several for a policy that adapts. Then each one's return is
+        added.
+        """
         length = trial_length(policy)
         episodes = [self._play(policy, number * length + i, score) for i in range(length)]
         if length == 1:
@@ -73,13 +80,13 @@ class Tester:
     def trials(
         self, policy: Policy, count: int, world: World, score: StepScorer | None = None
     ) -> list[Scores]:
-        """Return the scores of the first `count` trials, on every rank. Collective."""
+        """Play `count` evaluation trials, split over the ranks; return all scores. Collective."""
         return self.cap.play_all(count, lambda number: self.trial(policy, number, score), world)
 
     def evaluate(
         self, policy: Policy, count: int, world: World, score: StepScorer | None = None
     ) -> Scores:
-        """Return the mean of each score over `count` trials, on every rank. Collective."""
+        """Evaluate a policy on `count` trials, and return each score's mean. Collective."""
         return mean_scores(self.trials(policy, count, world, score))
 
     def _play(self, policy: Policy, number: int, score: StepScorer | None) -> Scores:

@@ -1,4 +1,4 @@
-"""Each random generator depends on the run's seed and on what it is for, never on the rank."""
+"""Derives each random generator from the run's seed and its purpose, never from the rank."""
 
 from enum import IntEnum
 
@@ -37,5 +37,5 @@ def episode_seed(rng: np.random.Generator) -> int:
 
 
 def constructor_seed(seed: int, instance: str) -> int:
-    """Return the seed for what the constructor of the named environment instance draws."""
+    """Return the seed of the global generators while the named environment is constructed."""
     return episode_seed(seeded_rng(seed, SeedDomain.CONSTRUCTOR, *instance.encode()))

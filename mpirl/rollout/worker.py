@@ -1,4 +1,4 @@
-"""A worker is one environment, one random generator, and one store for the steps that it takes."""
+"""Defines a worker: one environment, one random generator, and a store for the steps it takes."""
 
 from array import array
 from collections.abc import Callable
@@ -22,10 +22,10 @@ class Experience(Protocol):
     """The store in which a worker puts its steps: a replay buffer, or an on-policy rollout."""
 
     def add(self, step: Step) -> None:
-        """Keep one more step."""
+        """Store one environment step in the replay buffer or the rollout."""
 
     def end_episode(self) -> None:
-        """Note that the next step begins a new episode."""
+        """Mark the end of an episode in the store, so that the next step begins a new one."""
 
 
 T = TypeVar("T")
@@ -47,19 +47,22 @@ class WorkerState(Stateful, Generic[T]):
         rng: np.random.Generator,
         shaper_state: dict[str, Any] | None = None,
     ) -> None:
-        """`shaper_state` is what reward shapers keep for this worker, to be saved with it."""
+        """Set up the worker numbered `index`, with its store of experience and its generator.
+
+        `shaper_state` is what reward shapers keep for this worker, to be saved with it.
+        """
         self.index = index
         self.experience = experience
         self.rng = rng
         self.shaper_state = shaper_state or {}
 
     def start(self, folder: Path) -> bool:
-        """Get ready to work, and tell whether it goes on exactly as it was saved."""
+        """Prepare the worker for training, and tell whether it resumes exactly as it was saved."""
         return True
 
 
 class Worker(WorkerState[E]):
-    """A worker that steps in its own environment.
+    """A worker, which steps its own copy of the environment and stores and logs the steps.
 
     Simulators cannot be pickled, so an episode in progress is saved as its seed and actions.
     """
@@ -78,7 +81,10 @@ class Worker(WorkerState[E]):
         choose_options: Callable[["Worker[E]"], Options] = lambda _: None,
         shares_simulator: bool = False,
     ) -> None:
-        """With `shares_simulator`, tests and other stages use the worker's simulator too."""
+        """Set up a worker that steps `env`, stores the steps and reports episodes to `log`.
+
+        With `shares_simulator`, tests and other stages use the worker's simulator too.
+        """
         super().__init__(index, experience, rng, shaper_state)
         self.env = env
         self.log = log
@@ -91,7 +97,10 @@ class Worker(WorkerState[E]):
         self.options: Options = None  # of the reset that began the episode in progress
 
     def start(self, folder: Path) -> bool:
-        """Begin the first episode, or rebuild a saved one. Return false if rebuilding failed."""
+        """Begin the worker's first episode, or on a resume replay the one that was in progress.
+
+        Return false if that episode could not be rebuilt.
+        """
         self.log.open(folder / f"{self.index}.0.monitor.csv")
         saved_seed = self._episode_seed
         is_rebuilt = saved_seed is not None and self._rebuild_episode(saved_seed)
@@ -135,7 +144,7 @@ class Worker(WorkerState[E]):
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned. The simulator catches up only in `start`."""
+        """Restore the worker from a checkpoint. Its episode is replayed only later, in `start`."""
         super().load_state_dict(state)
         self._actions = array("f", state["actions"].numpy().tobytes())
         self.env.obs = state["obs"].numpy().copy()
@@ -155,7 +164,10 @@ class Worker(WorkerState[E]):
         self._resets_seen = Boundary.resets
 
     def _rebuild_episode(self, seed: int) -> bool:
-        """Repeat the episode's actions from its seed, and tell whether it is as it was."""
+        """Rebuild the episode in progress by replaying its actions from its seed.
+
+        Return whether that led to the same observation and return as before.
+        """
         if self.log.length > MAX_REPLAYED_STEPS:
             return False
         expected = self.env.obs

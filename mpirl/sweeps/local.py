@@ -1,4 +1,4 @@
-"""Running the points of a sweep on this machine's cores, a few at a time."""
+"""Trains the runs of a sweep on this machine's cores, a few at a time."""
 
 import ctypes
 import os
@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1  # asks Linux to signal a process when its parent dies
 
 
 class LocalRunner:
-    """Runs points as child processes, `jobs` at a time and each on `ranks` MPI ranks.
+    """Trains a sweep's runs as child processes, `jobs` at a time, each on `ranks` ranks.
 
     `failed` collects the points that ended with an error. One stopped by a signal has not failed.
     """
@@ -36,7 +36,7 @@ class LocalRunner:
         self.failed: list[SweepPoint] = []
 
     def run(self, points: Iterable[SweepPoint]) -> None:
-        """Train the unfinished points. On a signal, running ones save and stop, and none starts."""
+        """Train the sweep's unfinished runs. On a signal, they save and stop, and no more start."""
         waiting = deque(point for point in points if not point.is_finished())
         running: dict[subprocess.Popen[bytes], SweepPoint] = {}
         told_to_stop = False
@@ -53,7 +53,7 @@ class LocalRunner:
                 self._report(running.pop(child), child.returncode, told_to_stop, len(waiting))
 
     def _start(self, point: SweepPoint) -> subprocess.Popen[bytes]:
-        """Start or resume a point's run, with its output appended to a file in its folder."""
+        """Start or resume one run of the sweep, appending its output to a file in its folder."""
         prctl = ctypes.CDLL(None).prctl
         train = [sys.executable, "-m", "mpirl.run", *point.flags]
         point.folder.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ class LocalRunner:
         return child
 
     def _report(self, point: SweepPoint, status: int, told_to_stop: bool, waiting: int) -> None:
-        """Print how a point ended, and remember it if it failed."""
+        """Print how one run of the sweep ended, and remember it if it failed."""
         if status == 0:
             print(f"finished {point.name}; {waiting} waiting", flush=True)
         elif status == STOPPED_EARLY or told_to_stop:  # maybe before it could catch the signal
@@ -85,7 +85,7 @@ class LocalRunner:
 
 
 def _last_error(log: Path) -> str:
-    """Return the last error line that mpirl wrote to a point's output, or an empty text."""
+    """Return the last error line in the output of a sweep's run, or an empty text."""
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
         lines = file.read().decode(errors="replace").splitlines()

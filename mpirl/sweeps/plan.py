@@ -35,7 +35,7 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class SearchRange:
-    """The interval from which a search draws a setting: whole numbers if both ends are ints."""
+    """The range from which a hyperparameter search draws a setting; whole if both ends are ints."""
 
     low: int | float
     high: int | float
@@ -44,7 +44,7 @@ class SearchRange:
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """The checked options of a sweep. `np` is the number of MPI ranks of each point."""
+    """The validated options of a hyperparameter sweep. `np` is the number of MPI ranks per run."""
 
     settings: SweepOptions  # the training flags that all points share
     grid: dict[str, list[Any]] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class SweepPlan:
 
     @classmethod
     def from_options(cls, options: SweepOptions) -> "SweepPlan":
-        """Check `options`, and split them into the sweep's own and those passed on to training."""
+        """Build a sweep's plan from `options`, split into its own and those for training."""
         hints = get_type_hints(cls, include_extras=True)
         own = {name: options[name] for name in hints if name in options and name != "settings"}
         settings = {name: v for name, v in options.items() if name not in (*own, "log_path")}
@@ -101,14 +101,14 @@ class SweepPlan:
 
     @property
     def score_direction(self) -> Direction | None:
-        """Which way the score is better, or None if the user did not say and mpirl cannot know."""
+        """Whether the sweep's score is to be maximized or minimized, or None if that is unknown."""
         if self.direction:
             return self.direction
         # Without a key, the score is a success rate or a return.
         return known_direction(self.key) if self.key else "maximize"
 
     def score_key(self, runs: Sequence[LoggedRun]) -> str:
-        """Return the logged key by which `runs` are compared: the plan's, or else the default."""
+        """Return the metric by which a sweep's runs are compared: the user's or a default."""
         if self.key and not any(run.has(self.key) for run in runs):
             raise UsageError(
                 f"no run has logged {self.key}: add --resume, with a --key from "
@@ -118,7 +118,10 @@ class SweepPlan:
 
 
 def merge_options(earlier: SweepOptions, later: SweepOptions) -> SweepOptions:
-    """Override `earlier` options by `later` ones, which also decide whether a setting varies."""
+    """Merge two sets of a sweep's options, of which the `later` override the `earlier`.
+
+    A setting that `later` names is fixed or varied as `later` has it.
+    """
     earlier = _normalized_options(earlier)
     later = _normalized_options(later)
     if "key" in earlier and later.get("key", earlier["key"]) != earlier["key"]:
@@ -185,7 +188,7 @@ def _underscored(options: Mapping[str, Any]) -> SweepOptions:
 
 
 def _seeds(value: Any, hint: Any) -> list[int]:
-    """Return the seeds that `value` lists, or those from 0 if it is a count."""
+    """Parse a sweep's seeds, which are given as a list or as a count that starts from seed 0."""
     seeds = literal(value)
     if isinstance(seeds, list | tuple) and seeds:
         return list(dict.fromkeys(check_value("seeds", seeds, hint)))
@@ -193,7 +196,7 @@ def _seeds(value: Any, hint: Any) -> list[int]:
 
 
 def _choices(name: str, values: Any) -> list[Any]:
-    """Return the distinct values that setting `name` varies over: 1e-3 and 0.001 are one."""
+    """Return the distinct values that a sweep tries for setting `name`: 1e-3 and 0.001 are one."""
     if not isinstance(values, list) or not values or "" in values:
         raise UsageError(f"{name} needs a list of values to vary over, not {values!r}")
     distinct = {}
@@ -208,7 +211,7 @@ def _choices(name: str, values: Any) -> list[Any]:
 
 
 def _range(name: str, table: SweepOptions) -> SearchRange:
-    """Check the table of low, high and log that a search has for setting `name`."""
+    """Validate the low, high and log of the range in which a search draws setting `name`."""
     ends = table.get("low"), table.get("high")
     if table.keys() - {"low", "high", "log"} or not all(type(end) in (int, float) for end in ends):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""The points of a sweep: single runs, each in a folder named after its settings and seed."""
+"""Defines the single runs (points) of a sweep, each in a folder named by its settings and seed."""
 
 import hashlib
 import json
@@ -34,11 +34,11 @@ class SweepPoint:
 
     @property
     def flags(self) -> list[str]:
-        """The point's training flags, except --log_path."""
+        """The command-line flags that train this run of the sweep, except --log_path."""
         return [f"--{name}={value}" for name, value in self.options.items()]
 
     def check(self) -> None:
-        """Raise the UsageError that the run would raise at its start, as for an invalid value."""
+        """Validate this run's settings and folder, and raise the error that its start would."""
         try:
             settings = self._settings
             if self.folder.is_dir():
@@ -47,7 +47,7 @@ class SweepPoint:
             raise UsageError(f"{self.name}: {error}") from error
 
     def is_finished(self) -> bool:
-        """Whether the run has used up the plan's budget of steps, which a resume may raise."""
+        """Tell whether this run of the sweep has taken all of its steps; a resume may add more."""
         with suppress(UsageError):  # its own launch will say what is wrong
             steps = _steps_done(self.folder)
             return steps is not None and steps >= self._settings.num_timesteps
@@ -68,7 +68,7 @@ class SweepPoint:
 
 
 def grid_points(plan: SweepPlan, folder: Path) -> list[SweepPoint]:
-    """Return a grid's points seed by seed, so that a sweep cut short has tried every setting."""
+    """Return all runs of a grid sweep, seed by seed, so that even a part tries every setting."""
     settings = [
         dict(zip(plan.grid, values, strict=True)) for values in product(*plan.grid.values())
     ]
@@ -77,7 +77,7 @@ def grid_points(plan: SweepPlan, folder: Path) -> list[SweepPoint]:
 
 
 def seed_points(values: SweepOptions, plan: SweepPlan, folder: Path) -> list[SweepPoint]:
-    """Return a point for each of the plan's seeds, with these `values` of the varied settings."""
+    """Return a sweep's runs for one choice of `values` of the varied settings, one per seed."""
     options = {name: _as_text(value) for name, value in (plan.settings | values).items()}
     group = Path(_folder_name(",".join(f"{name}={options[name]}" for name in sorted(values))))
     names = {seed: group / f"seed={seed}" for seed in plan.seeds}
@@ -104,7 +104,7 @@ def finished_run_folders(folder: Path, except_for: set[Path]) -> list[Path]:
 
 
 def _steps_done(folder: Path) -> int | None:
-    """Return how much of its last stage's budget a run has used, or None without a checkpoint."""
+    """Return the steps of a run's last training stage by its newest checkpoint, or None."""
     checkpoint = read_newest_checkpoint(folder)
     return checkpoint.learner["stages"][-1]["done"] if checkpoint else None
 
@@ -114,7 +114,7 @@ def _as_text(value: Any) -> str:
 
 
 def _folder_name(text: str) -> str:
-    """Make a name that needs no quotes in a shell. If it loses characters, a hash is added."""
+    """Turn text into a folder name that is safe in a shell, with a hash if it loses characters."""
     name = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII)[:_LONGEST_NAME]
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
     return name if name == text else f"{name}-{digest}"

@@ -49,17 +49,20 @@ class Search:
         )
 
     def points(self) -> list[SweepPoint]:
-        """Return the points of all trials so far, once each: two trials may be alike."""
+        """Return the runs of all the search's trials so far, once each: two trials may be alike."""
         points = (point for trial in self._trials() for point in self._points(trial))
         return list({point.name: point for point in points}.values())
 
     @property
     def is_finished(self) -> bool:
-        """Whether all planned trials have ended, with a score or with a failure."""
+        """Whether all planned trials of the search have ended, with a score or with a failure."""
         return sum(trial.state.is_finished() for trial in self._trials()) >= self._plan.trials
 
     def run(self, runner: LocalRunner) -> None:
-        """Finish an earlier launch's trials, then run new ones in rounds that fill the cores."""
+        """Run the hyperparameter search: finish begun trials, then draw and run new ones.
+
+        New trials run in rounds that fill the cores.
+        """
         trials_per_round = math.ceil(runner.jobs / len(self._plan.seeds))
         while True:
             failed = {point.name for point in runner.failed}
@@ -79,7 +82,7 @@ class Search:
                 self._draw_trial()
 
     def describe_best(self) -> str:
-        """Return a line that names the best trial's score and flags."""
+        """Return a line with the score and the flags of the hyperparameter search's best trial."""
         scored = [(self._score(trial), self._values(trial)) for trial in self._trials()]
         known = [(score, values) for score, values in scored if score is not None]
         if not known:
@@ -89,7 +92,7 @@ class Search:
         return printable(f"best of {len(scored)} trials, {score:.4g}: {flags}")
 
     def _draw_trial(self) -> None:
-        """Draw the settings of a new trial, and add it to the journal."""
+        """Have Optuna draw the settings of a new trial, and add it to the search's journal file."""
         # Seeded by the trial's number, so that a resumed search does not draw the same again.
         sampler = optuna.samplers.TPESampler(seed=len(self._study.trials), constant_liar=True)
         # The journal's own values are stale if a resume changed the budget, the seeds, the key or
@@ -118,7 +121,7 @@ class Search:
         return self._scores[trial.number]
 
     def _trials(self) -> list[FrozenTrial]:
-        """Return the journal's trials, except any that was killed while it was being drawn."""
+        """Return the search's stored trials, except any that was killed while being drawn."""
         return [trial for trial in self._study.trials if trial.params.keys() == self._space.keys()]
 
     def _points(self, trial: FrozenTrial) -> list[SweepPoint]:
@@ -133,7 +136,7 @@ class Search:
 
 
 def _distribution(values: list[Any] | SearchRange) -> BaseDistribution:
-    """Return Optuna's form of a setting's list or range."""
+    """Return the Optuna distribution for a searched setting's list of values or range."""
     if isinstance(values, list):  # as text, since Optuna stores no tables or lists
         return CategoricalDistribution([json.dumps(value, default=str) for value in values])
     if isinstance(values.low, int) and isinstance(values.high, int):

@@ -1,4 +1,4 @@
-"""A sweep in its folder: checking its points, running them here, and comparing the results."""
+"""Carries out a hyperparameter sweep: checks its runs, trains them here and compares them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +26,7 @@ TABLE = "compare.csv"
 
 
 class Sweep:
-    """A plan together with its folder. Creating one checks every point, and starts none."""
+    """A hyperparameter sweep with its folder. Creating one checks every run, and starts none."""
 
     def __init__(self, folder: Path, options: SweepOptions) -> None:
         self.folder = folder
@@ -45,7 +45,7 @@ class Sweep:
             point.check()
 
     def points(self) -> list[SweepPoint]:
-        """Return all points of a grid, or those that a search has drawn so far."""
+        """Return all runs of a grid sweep, or those that a search has drawn so far."""
         return self._grid if self._search is None else self._search.points()
 
     def store_plan(self) -> None:
@@ -53,7 +53,7 @@ class Sweep:
         write_plan_file(self.folder, self._options)
 
     def run_here(self, jobs: int | None) -> int:
-        """Run the unfinished points on this machine, `jobs` at a time. Return how many failed."""
+        """Train the sweep's unfinished runs here, `jobs` at a time, and return how many failed."""
         runner = LocalRunner(self.plan.np, jobs)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ class Sweep:
         return len(runner.failed)
 
     def compare(self) -> bool:
-        """Print and store the table of finished runs. Return whether the whole plan is finished.
+        """Print and store a table of the sweep's finished runs; return whether all are finished.
 
         Unfinished points are only listed, since a score from mid-run is no final one.
         """
@@ -85,7 +85,7 @@ class Sweep:
         return finished == points and (self._search is None or self._search.is_finished)
 
     def _write_table(self, finished: list[SweepPoint]) -> None:
-        """Print and store the table of the `finished` points and of earlier plans' runs."""
+        """Print and store the comparison of the sweep's `finished` runs and its earlier ones."""
         current = find_runs(point.folder for point in finished)
         runs = current + self._earlier_runs(current)
         if not runs:
@@ -101,7 +101,7 @@ class Sweep:
         print(f"\n{as_table(rows)}", end="")
 
     def _earlier_runs(self, current: list[LoggedRun]) -> list[LoggedRun]:
-        """Return the finished runs in the folder that are not among the `current` ones."""
+        """Return the finished runs in the sweep's folder that are no longer in its plan."""
         folders = finished_run_folders(self.folder, except_for={run.path for run in current})
         # A grid with one more setting runs an earlier point again in a folder of another name.
         # That is the same seed, which must not count twice.
@@ -111,7 +111,10 @@ class Sweep:
         return list(distinct.values())
 
     def _check_against(self, earlier: SweepPlan) -> None:
-        """Refuse a change to a search's space, and name begun points that the plan abandons."""
+        """Check a resumed sweep against its earlier plan.
+
+        A change to a search's space is refused, and begun runs that the new plan drops are named.
+        """
         old, new = earlier.search, self.plan.search
         changed = [name for name in old | new if old.get(name) != new.get(name)]
         if changed:
@@ -139,7 +142,7 @@ class Sweep:
         return self._search
 
     def _extremes(self) -> Iterator[SweepPoint]:
-        """Yield points to check that together have every choice and range end of a search."""
+        """Yield sample runs for validating a search, which cover every choice and range end."""
         ends = {
             name: values if isinstance(values, list) else [values.low, values.high]
             for name, values in self.plan.search.items()

@@ -1,1 +1,1 @@
-"""This package carries out one launch of a run: its folder, the loop and the checkpoints."""
+"""This package carries out a training run: its folder, the training loop and the checkpoints."""

@@ -1,4 +1,4 @@
-"""The banner: the summary of its algorithm, hardware and counts that a run prints at its start."""
+"""Builds the summary of its algorithm, hardware and counts that a run prints at its start."""
 
 from dataclasses import fields
 
@@ -20,7 +20,10 @@ def _bytes(state: object) -> int:
 
 
 def banner(loop: Loop) -> str:
-    """Return the banner. Its table has the settings that count per worker and are in use."""
+    """Return the summary that a run prints at its start: algorithm, hardware, folder and counts.
+
+    Its table has the settings that count per worker and are in use.
+    """
     job, settings, world = loop.job, loop.settings, loop.world
     checkpoint = sum(
         _bytes(stage.state_dict()) + stage.worker_bytes * settings.workers for stage in loop.stages

@@ -1,4 +1,7 @@
-"""A checkpoint on disk is a numbered folder with one file for the learner and one per worker."""
+"""Saves and reads a run's checkpoints.
+
+A checkpoint on disk is a numbered folder with one file for the learner and one per worker.
+"""
 
 import os
 import shutil
@@ -111,7 +114,7 @@ class Checkpoints:
         return None
 
     def _listed(self) -> list[Path]:
-        """List the numbered folders as rank 0 sees them, oldest first. Collective."""
+        """List the run's checkpoint folders as rank 0 sees them, oldest first. Collective."""
         found = (path for path in self.folder.glob("*") if path.name.isdecimal())
         return self._world.broadcast_object(sorted(found, key=lambda path: int(path.name)))
 
@@ -120,7 +123,7 @@ class Checkpoints:
             return CHECKPOINT_FILE.read(path)["state"]
 
     def _publish(self, unfinished: Path, final: Path) -> None:
-        """Give a finished checkpoint its number, and remove all but the newest whole ones."""
+        """Rename a fully written checkpoint to its number, and remove outdated or damaged ones."""
         _sync_folder(unfinished)
         unfinished.rename(final)
         _sync_folder(self.folder)

@@ -46,7 +46,7 @@ class ClipRecorder:
         return make_env(settings.env, kwargs, seed, live_normalizers=is_live)
 
     def record_if_due(self, loop: Loop) -> None:
-        """Record a clip of the loop's policy if its steps have reached the next interval."""
+        """Record a video clip of the policy, if training has reached a step where one is due."""
         steps = loop.steps
         if self._due is None:  # the first call of this launch
             self._due = math.ceil(steps / self._interval) * self._interval

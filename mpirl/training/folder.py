@@ -30,7 +30,7 @@ _BOOKKEEPING = (PARAMS, LOCK_FILE, "checkpoints", "heartbeats")
 
 
 def belongs_to_run(path: Path) -> bool:
-    """Tell whether a run may write to `path`, which is relative to its folder."""
+    """Tell whether `path`, relative to a run folder, is a name that the run uses for its files."""
     return (
         not path.parts or path.parts[0] in _BOOKKEEPING or bool(_RESULTS.fullmatch(path.parts[0]))
     )
@@ -41,7 +41,7 @@ def _results(folder: Path) -> list[Path]:
 
 
 def _sign_of_use(folder: Path) -> Path | None:
-    """Return a file that a new run would replace or add to, if there is one.
+    """Return a file of earlier results in a folder, which a new run would alter, or None.
 
     A script may have pointed the logger here already, so text and empty files do not count.
     """
@@ -51,7 +51,7 @@ def _sign_of_use(folder: Path) -> Path | None:
 
 
 def require_no_sweep(folder: Path) -> None:
-    """Refuse to begin a run in a sweep's folder, or in that of one of its groups of seeds."""
+    """Refuse to begin a single run in a sweep's folder, or in a folder of one setting's seeds."""
     if os.path.exists(folder / PARAMS):
         return
     is_group = os.path.exists(folder.parent / SWEEP_PLAN) and any(folder.glob("seed=*"))
@@ -91,7 +91,10 @@ def experiment_settings(settings: Settings) -> list[str]:
 
 
 def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, Any]]:
-    """Return the old and new value of each setting that alters the experiment in `folder`."""
+    """Compare `settings` with those of the run in `folder`; return each change as (old, new).
+
+    Only settings that define the experiment count.
+    """
     old = read_config(folder / PARAMS)
     new = plain(settings)
     fixed = experiment_settings(settings)
@@ -152,7 +155,7 @@ class PolicyFiles(Stateful):
         self._best: dict[str, Any] = {}
 
     def forget_best(self) -> None:
-        """Drop the best score, so that the next policy becomes the best."""
+        """Forget the best test score so far, so that the next policy is saved as the best."""
         self._best_score = []
 
     def add(self, policy: Policy | None, epoch: int, scores: Scores) -> None:
@@ -175,7 +178,7 @@ class PolicyFiles(Stateful):
             self._write(name, snapshot)
 
     def write_current(self, policy: Policy | None) -> None:
-        """Bring the latest and the best in line with a checkpoint, just saved or just loaded."""
+        """Rewrite the latest and best policy files to match a checkpoint just saved or loaded."""
         if policy is not None:
             latest = policy.snapshot()
             self._write(LATEST_POLICY, latest)

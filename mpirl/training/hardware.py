@@ -1,4 +1,4 @@
-"""These functions fit torch to the ranks' cores, devices and instruction sets."""
+"""Chooses torch's threads, device, precision and kernels to suit the ranks' hardware."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A run's first state comes from its own checkpoint, from another run or from a policy file."""
+"""Loads the state that training starts from: a checkpoint, another run or a policy file."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -21,9 +21,10 @@ from mpirl.training.loop import Loop
 
 
 def load_first_state(loop: Loop) -> State | None:
-    """Resume, fork or load a policy, as the settings ask. No file changes. Collective.
+    """Load the state that training starts from, without changing any file. Collective.
 
-    Return the logger's saved state if the run was resumed, and otherwise None.
+    As the settings ask, that is the run's own checkpoint, another run's or a policy file. Return
+    the logger's saved state if the run was resumed, and otherwise None.
     """
     settings = loop.settings
     notes = loop.job.notes
@@ -45,7 +46,7 @@ def load_first_state(loop: Loop) -> State | None:
 
 
 def _start_from_policy(loop: Loop, path: str) -> None:
-    """Give the last stage the weights of a policy file, which must fit its networks."""
+    """Start the run's policy from the weights in a policy file, which must fit its networks."""
     stage = loop.stages[-1]
     assert stage.policy is not None
     policy = _load_for_actor(StoredPolicy(path), stage.policy.actor)
@@ -63,7 +64,7 @@ def _start_from_policy(loop: Loop, path: str) -> None:
 
 
 def _load_for_actor(stored: StoredPolicy, actor: nn.Module) -> Policy:
-    """Load a policy. If its network is the user's, a copy of the run's `actor` takes the weights.
+    """Load a stored policy; a user-defined network's weights go into a copy of the run's `actor`.
 
     So nothing that the file names is imported, and the copy must act as the file's actor did.
     """
@@ -80,7 +81,7 @@ def _load_for_actor(stored: StoredPolicy, actor: nn.Module) -> Policy:
 
 
 def _fork(loop: Loop, source: Path) -> list[str]:
-    """Start from the checkpoint of the run in `source`, and return notes for the user. Collective.
+    """Warm-start from the checkpoint of another run, and return notes for the user. Collective.
 
     With W new workers, old worker j leaves its transitions to new worker j mod W.
     """

@@ -55,7 +55,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _require_abandoned(path: Path, flock_covers: str) -> None:
-    """Refuse a lock whose counter still moves, unless `flock` has ruled on its holder's host."""
+    """Refuse a run folder if a job on another host still renews the counter in its lock file.
+
+    A holder on the host `flock_covers` is not watched, since `flock` has shown that it is gone.
+    """
     seen = _read(path)
     if seen and seen.split()[0] != flock_covers:
         deadline = time.monotonic() + WATCH_SECONDS
@@ -66,7 +69,7 @@ def _require_abandoned(path: Path, flock_covers: str) -> None:
 
 
 def _renew(path: Path, holder: str, released: threading.Event) -> None:
-    """Advance the lock's counter until it is released, and end the job if another took it."""
+    """Keep renewing a run folder's lock until it is released; end the job if another took it."""
     for count in itertools.count(1):
         if released.wait(RENEW_SECONDS):
             return

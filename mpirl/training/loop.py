@@ -1,4 +1,4 @@
-"""One training loop runs the cycles, epochs and checkpoints of every stage of every algorithm."""
+"""The training loop that all algorithms share, with its tests, logging and checkpoints."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -67,17 +67,17 @@ class Loop(Stateful):
 
     @property
     def stage(self) -> Stage:
-        """The stage that is being trained."""
+        """The current stage of training; an algorithm has one stage, or several in sequence."""
         return self.stages[self.stage_number]
 
     @property
     def policy(self) -> Policy | None:
-        """The run's policy, which is that of the last stage; None if it trains only a model."""
+        """The policy that the run's last training stage learns; None if it trains only a model."""
         return self.stages[-1].policy
 
     @property
     def updates(self) -> int:
-        """The number of updates so far, summed over the stages."""
+        """The number of learning updates so far, summed over all stages of training."""
         return sum(stage.updates for stage in self.stages)
 
     @property
@@ -87,13 +87,13 @@ class Loop(Stateful):
 
     @property
     def finished(self) -> bool:
-        """Whether the last stage has spent its budget, and the log has its final row."""
+        """Whether training is complete: its budget is spent, and the log has its final row."""
         is_spent = self.stage is self.stages[-1] and self.stage.done >= self.stage.budget
         logged = (self.row.get("total/steps"), self.row.get("total/updates"))
         return is_spent and logged == (self.steps, self.updates)
 
     def run(self) -> str | None:
-        """Train to the end of the budget, or return why the run stopped before. Collective."""
+        """Train until the budget of steps is spent, or return why it stopped early. Collective."""
         self._clock = self._saved_at = time.monotonic()
         cut_short = self.stage.done >= self.stage.budget  # by a resume with a smaller budget
         reason = self._run_stage(evaluate_first=self.epoch == 0 or cut_short)
@@ -107,7 +107,7 @@ class Loop(Stateful):
         return None if self.finished else reason
 
     def _run_stage(self, *, evaluate_first: bool) -> str | None:
-        """Train the current stage to its budget, or return why it stopped before. Collective."""
+        """Run the current training stage to its end, or return why it stopped early. Collective."""
         stage = self.stage
         self._start_workers()
         if evaluate_first:
@@ -130,7 +130,7 @@ class Loop(Stateful):
         return None
 
     def _run_cycle(self, limit: int) -> None:
-        """Run one cycle of the current stage. Collective."""
+        """Run one training cycle, such as collecting steps and then updating. Collective."""
         stage = self.stage
         updates_before = stage.updates
         with self._schedules[self.stage_number].applied():
@@ -154,9 +154,10 @@ class Loop(Stateful):
             )
 
     def _agree_on_stop(self) -> tuple[str | None, bool]:
-        """Return the reason to stop now, if any, and whether a checkpoint is due. Collective.
+        """Agree among the ranks on whether to stop training or to save a checkpoint. Collective.
 
-        Clocks and signals differ by rank, so what one rank asks for, all do.
+        Return the reason to stop now, if any, and whether a checkpoint is due. Clocks and signals
+        differ by rank, so what one rank asks for, all do.
         """
         settings = self.settings
         now = time.monotonic()
@@ -175,7 +176,7 @@ class Loop(Stateful):
         return None, checkpoint_due
 
     def _end_epoch(self) -> None:
-        """Test the policy, save it and log a row, which the callback may add to. Collective."""
+        """End an epoch: test and save the policy, log a row and call the callback. Collective."""
         stage = self.stage
         job = self.job
         with job.stopwatch.timing("test"):
@@ -192,7 +193,10 @@ class Loop(Stateful):
         self.epoch += 1
 
     def _log_with_callback(self, row: LogRow) -> None:
-        """Hand a row to the callback, and write it with the values that this logs. Collective."""
+        """Pass an epoch's log row to the user's callback, then write the row. Collective.
+
+        Values that the callback logs are added to the row.
+        """
         log = logger.get_current()
         self.row = row
         try:
@@ -228,7 +232,7 @@ class Loop(Stateful):
         return self.world.broadcast_object(logger.get_current().take_row())
 
     def _warn_of_absent_info_keywords(self) -> None:
-        """Name the `info_keywords` that the last stage's first epoch has not logged."""
+        """Warn of `info` keys that the user asked to log, but that the first epoch never saw."""
         stage = self.stage
         is_first_epoch = stage is self.stages[-1] and 0 < stage.done <= stage.epoch_length
         absent = [key for key in self.settings.info_keywords if f"info/{key}" not in self.row]
@@ -236,7 +240,7 @@ class Loop(Stateful):
             logger.warn(f"info_keywords: so far, info has held no number for {', '.join(absent)}")
 
     def _read_clock(self) -> None:
-        """Add the time since the last reading to `seconds`, by rank 0's clock. Collective."""
+        """Update the total training time, `seconds`, by rank 0's clock. Collective."""
         before = self._clock
         self._clock = time.monotonic()
         self.seconds += self.world.broadcast_object(self._clock - before)

@@ -1,4 +1,4 @@
-"""`--play` shows the policy after training, as in baselines."""
+"""Implements `--play`, which shows the policy acting after training, as in baselines."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""A progress bar shows a stage's time left, if the output goes to a terminal."""
+"""Shows a progress bar with the time left in training, if the output goes to a terminal."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def on_a_terminal() -> bool:
 
 @contextmanager
 def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Show a stage's progress on rank 0. Yield a function to call with the latest log row."""
+    """Show a training progress bar on rank 0; yield a function that updates it from a log row."""
     shown = [stage.job.prefix + key for key in _SHOWN]
     with tqdm(
         total=stage.budget,

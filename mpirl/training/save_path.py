@@ -1,4 +1,4 @@
-"""The copy of a run's final policy that `--save_path` asks for, and which files it may replace.
+"""Writes the copy of a run's final policy that `--save_path` asks for, sparing other files.
 
 The copy records the settings that made it. A later launch replaces it only if it repeats or
 continues that experiment, so no other run's policy and no file of the user's is ever lost.
@@ -25,7 +25,7 @@ _STARTING_POINTS = ("load_path", "init_from")
 
 
 class SavePath:
-    """Checks and writes the file that `settings.save_path` names, for the run in `folder`.
+    """Checks and writes the copy of a run's final policy at `settings.save_path`.
 
     Create it before the launch writes to the folder, while that still tells a resume from a start.
     """
@@ -45,7 +45,7 @@ class SavePath:
         }
 
     def require_harmless(self) -> None:
-        """Refuse a path at which the policy would take the place of something else."""
+        """Refuse a --save_path at which the final policy would overwrite something else."""
         if self._is_latest_policy:  # which gets the final policy anyway
             return
         if self._path.is_dir():
@@ -54,7 +54,10 @@ class SavePath:
             raise UsageError(f"save_path {self._path} {loss}: choose another name")
 
     def prepare(self) -> None:
-        """Refuse now what would fail when the run is over, and take over the run's own file."""
+        """Check before training that the final policy can be written to --save_path.
+
+        If the file there is the run's own but has no record of its settings, it is given one.
+        """
         self.require_harmless()
         if self._is_latest_policy:
             return
@@ -65,7 +68,7 @@ class SavePath:
             self._write(content, done=0)
 
     def save(self, policy: Policy, done: int) -> None:
-        """Write `policy`, which has been trained for `done` of the run's budget."""
+        """Write the final policy to --save_path. `done` is how many steps it was trained for."""
         if not self._is_latest_policy:
             self._write(policy.snapshot(), done)
 
@@ -76,7 +79,7 @@ class SavePath:
         POLICY_FILE.write(self._path, content | {_MADE_BY: record}, self._is_own)
 
     def _what_would_be_lost(self) -> str | None:
-        """Say what writing to the path would destroy, or return None if it is harmless."""
+        """Say what writing the policy to --save_path would destroy, or return None if nothing."""
         path = _located(self._path)
         folder = self._folder.resolve()
         if path.is_relative_to(folder) and belongs_to_run(path.relative_to(folder)):
@@ -97,7 +100,10 @@ class SavePath:
         return {name: Path(path) for name, path in paths.items() if path is not None}
 
     def _is_own(self, path: Path) -> bool:
-        """Tell whether this launch repeats or continues the run whose policy is at `path`."""
+        """Tell whether the policy file at `path` is of this same experiment, and may be replaced.
+
+        It is if this launch repeats or continues the run that wrote it.
+        """
         content = _read_policy(path)
         if content is None:
             return False
@@ -114,7 +120,10 @@ class SavePath:
 
 
 def _located(path: Path) -> Path:
-    """Resolve the links among a path's folders. A link in its own place would be replaced."""
+    """Resolve the symbolic links among a path's folders, but not a link at the path itself.
+
+    Such a link would be replaced by a write, and not followed.
+    """
     return path.parent.resolve() / path.name
 
 

@@ -1,4 +1,4 @@
-"""`mpirl.train` carries out one launch of a run, from its options to its result."""
+"""Implements `mpirl.train`, which sets up a training run from its options and carries it out."""
 
 import shlex
 import time
@@ -114,7 +114,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
 
 
 def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: ExitStack) -> Job:
-    """Choose the device and the backend, make the environment and fix the settings. Collective."""
+    """Set up what training needs: device, backend, environment and final settings. Collective."""
     with together(world):
         device = choose_device(resolver["device"], world)
         seed = constructor_seed(resolver["seed"], FIRST_INSTANCE)
@@ -144,7 +144,10 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
 def _normalizing_in_place_of_wrappers(
     settings: Settings, env: Boundary, notes: list[str]
 ) -> Settings:
-    """Turn on mpirl's own normalizers where the boundary has switched off the environment's."""
+    """Return settings that turn on mpirl's normalization in place of normalizing wrappers.
+
+    mpirl has switched those wrappers off, since their statistics cannot be saved.
+    """
     needed: dict[str, Any] = {
         name: True for name in env.required_settings if name in vars(settings)
     }
@@ -183,7 +186,10 @@ def _clip_recorder(job: Job, folder: Path) -> Callable[[Loop], None]:
 
 
 def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> None:
-    """Load the first state, and only then bring the folder's files in line with it. Collective."""
+    """Load the state that training starts from, then set up the run folder and logs. Collective.
+
+    No file changes until that state has loaded.
+    """
     world = loop.world
     folder = loop.folder
     logger_state = load_first_state(loop)
@@ -202,7 +208,7 @@ def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> Non
 
 
 def _train(loop: Loop, save_path: SavePath | None) -> None:
-    """Run the loop, write the final files and say how the run ended. Collective."""
+    """Run the training loop, write the final files and print how the run ended. Collective."""
     stopped_by = None if loop.finished else loop.run()
     is_over = stopped_by in (None, BY_CALLBACK)
     if save_path is not None and loop.policy is not None and is_over:
@@ -215,7 +221,7 @@ def _train(loop: Loop, save_path: SavePath | None) -> None:
 
 
 def _closing_line(loop: Loop, stopped_by: str | None) -> str:
-    """Tell the user where the results are, or how to continue a run that stopped early."""
+    """Return a run's last message: where the results are, or how to resume after an early stop."""
     if stopped_by is not None:
         return (
             f"stopped by {stopped_by} at step {loop.steps}; "
