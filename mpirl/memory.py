@@ -47,7 +47,7 @@ def process_memory() -> float:
 
 @dataclass
 class _Limit:
-    """One limit on memory, and how much of it is spoken for."""
+    """A memory limit, such as a node's or a GPU's, and the bytes reserved against it so far."""
 
     place: str  # completes "... need 9 GB of memory", with {} for the limit
     limit: float
@@ -68,7 +68,7 @@ def _gigabytes(size: float) -> str:
 
 
 class MemoryBudget:
-    """The sum of what a rank has reserved, held against the limits of its node, process and GPU.
+    """A tally of the memory that a rank has reserved, checked against node, process and GPU limits.
 
     Every rank of a node is taken to reserve the same, so no communication is needed.
     """
@@ -82,7 +82,10 @@ class MemoryBudget:
     def reserve(
         self, size: int, what: str, advice: str, workers: int | None, on_device: bool
     ) -> None:
-        """Add a part to the sums, or refuse it. See the function `reserve`."""
+        """Count `size` bytes against the memory limits, or raise an error if they do not fit.
+
+        The function `reserve` explains the arguments.
+        """
         if workers is None:
             in_process, on_node = 1, self._world.local_size
         else:
@@ -100,7 +103,10 @@ _budget: ContextVar[MemoryBudget | None] = ContextVar("memory budget", default=N
 
 @contextmanager
 def counting_memory(world: World, gpu_bytes: int | None = None) -> Iterator[None]:
-    """Add up all that the block reserves. Outside such a block, each part is judged alone."""
+    """Add up all memory reservations within the block, so that their sum must fit the limits.
+
+    Outside such a block, each reservation is judged alone.
+    """
     token = _budget.set(MemoryBudget(world, gpu_bytes))
     try:
         yield
@@ -111,7 +117,7 @@ def counting_memory(world: World, gpu_bytes: int | None = None) -> Iterator[None
 def reserve(
     size: int, what: str, advice: str = "", *, workers: int | None = None, on_device: bool = False
 ) -> None:
-    """Raise a `TooLargeError` unless there is room for `size` more bytes on every rank.
+    """Raise a `TooLargeError` unless every rank has memory for `size` more bytes.
 
     With `workers`, the job's number of workers, each of them needs that many bytes instead.
     `on_device` marks tensors that lie on the GPU if the run has one. In the message, `what` is the
@@ -122,5 +128,5 @@ def reserve(
 
 
 def reserve_test_episodes(count: int, flag: str) -> None:
-    """Count the scores of `count` test episodes, all of which every rank gathers."""
+    """Refuse `count` test episodes unless memory has room for their scores on every rank."""
     reserve(count * _SCORES_BYTES, f"the scores of {count:,} test episodes", f"lower --{flag}")

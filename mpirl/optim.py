@@ -101,11 +101,14 @@ class MpiOptimizer(Stateful):
         self._set_gradient([None] * len(self.parameters))
 
     def step(self) -> None:
-        """Step along the gradient that `backward` left. Collective."""
+        """Take an Adam step along the gradient from `backward`, averaged over ranks. Collective."""
         self._step_along([p.grad for p in self.parameters])
 
     def minimize(self, loss: Tensor) -> None:
-        """Step down `loss`, computing no gradient for other parameters than these. Collective."""
+        """Backpropagate `loss`, and take an Adam step along the ranks' mean gradient. Collective.
+
+        No gradient is computed for other parameters than this optimizer's.
+        """
         self._step_along(gradients_into(self._gradient_views, loss, self.parameters))
 
     def _step_along(self, gradients: Iterable[Tensor | None]) -> None:
@@ -120,7 +123,9 @@ class MpiOptimizer(Stateful):
         torch.autograd.graph.increment_version(self.parameters)
 
     def _step(self, held_elsewhere: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Take one step along `_gradient`. A captured graph calls this anew in each replay.
+        """Average the gradient over the ranks, and apply Adam.
+
+        A captured graph calls this anew in each replay.
 
         `held_elsewhere` pairs each parameter that lives outside `_weights`, such as in another
         optimizer's vector, with its place in this one.
@@ -197,14 +202,17 @@ class MpiOptimizer(Stateful):
         )
 
     def _log_norm(self, norm: float, grad_clip: float) -> None:
-        """Add to the means over all optimizers and, given a `log_name`, to this one's own."""
+        """Log the gradient's norm, and whether it was clipped.
+
+        The values enter the means over all optimizers and, given a `log_name`, this one's own.
+        """
         for suffix in ("", f"/{self.log_name}") if self.log_name else ("",):
             logger.logkv_mean(f"gradnorm{suffix}", norm)
             if grad_clip != math.inf:
                 logger.logkv_mean(f"gradclipfrac{suffix}", float(norm > grad_clip))
 
     def _set_gradient(self, gradients: Iterable[Tensor | None]) -> None:
-        """Bring gradients into the flat vector, unless `backward` wrote them there already."""
+        """Copy the parameters' gradients into one flat vector, unless they are there already."""
         triples = zip(self.parameters, self._gradient_views, gradients, strict=True)
         for parameter, view, gradient in triples:
             if gradient is None:
@@ -224,7 +232,10 @@ class MpiOptimizer(Stateful):
 
     @cached_property
     def _rank_share(self) -> float:
-        """This rank's share in the mean gradient. Collective, so it waits for the first step."""
+        """This rank's weight in the gradient's average over the ranks, as a fraction.
+
+        It is collective, so it is computed only at the first step.
+        """
         total = self._world.allreduce(np.array([self._rank_weight], dtype=float)).item()
         if total == 0:
             raise ValueError("at least one rank needs a positive weight")

@@ -1,4 +1,4 @@
-"""The optional C extension, which takes over the passes of an MLP and Adam's step."""
+"""Faster updates on CPUs: optional C kernels for MLPs and Adam, and graph capture."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,5 +12,5 @@ else:
 
 
 def usable_isas() -> tuple[str, ...]:
-    """The instruction sets that both the build and this CPU have, the fastest last."""
+    """Return the instruction sets that both the C kernels and this CPU have, fastest last."""
     return native.paths() if BUILT else ()

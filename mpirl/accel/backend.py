@@ -12,7 +12,7 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class ComputeBackend:
-    """What computes the networks, and in which precision."""
+    """The choice of what computes the networks, torch or the C kernels, and of the precision."""
 
     kernels: str = "torch"  # or the instruction set of the C kernels: avx2 or avx512
     bfloat16: bool = False  # for the products from one hidden layer to the next
@@ -27,11 +27,11 @@ class ComputeBackend:
 
     @property
     def precision(self) -> str:
-        """The precision, as `--precision` spells it."""
+        """The floating-point format of updates, as `--precision` spells it: bf16 or fp32."""
         return "bf16" if self.bfloat16 else "fp32"
 
     def in_float32(self) -> "ComputeBackend":
-        """Return this backend without bfloat16, as it is used for acting."""
+        """Return this compute backend with bfloat16 turned off, as it is used for acting."""
         return replace(self, bfloat16=False)
 
 
@@ -42,7 +42,7 @@ current_backend = _current.get
 
 @contextmanager
 def computing_with(backend: ComputeBackend) -> Iterator[None]:
-    """Make `backend` the current one within the block."""
+    """Run the networks with this compute backend (kernels and precision) within the block."""
     token = _current.set(backend)
     try:
         yield

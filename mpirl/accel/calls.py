@@ -1,7 +1,7 @@
-"""Watches which Python functions a recorded call runs, through the interpreter's profiling hook.
+"""Watches which Python functions an update calls while graph capture records it.
 
-It notes the calls whose effect a replay would miss, and the names that the code uses, which tell
-`python_state.py` where to look.
+It uses the interpreter's profiling hook. It notes the calls whose effect a replay of the graph
+would miss, and the names that the code uses, which tell `python_state.py` where to look.
 """
 
 import dis
@@ -27,7 +27,10 @@ _MOVE_IT = "move it to before_update"
 
 
 class CallWatcher:
-    """Collects, over all recordings of one function, the code that they have run."""
+    """A profiling hook that collects the code which a function runs under graph capture.
+
+    It accumulates over all the times that the function is recorded.
+    """
 
     def __init__(self) -> None:
         self.names: set[str] = set()  # of the attributes and globals that this code mentions
@@ -36,11 +39,11 @@ class CallWatcher:
 
     @property
     def functions_seen(self) -> int:
-        """The number of different functions whose names have been collected."""
+        """The number of different Python functions that were seen to run during graph capture."""
         return len(self.authors_code) + len(self._network_code)
 
     def line_that_uses(self, name: str) -> str:
-        """Return "file:line" where the author's code assigns to a name, or else first reads it."""
+        """Return "file:line" where the algorithm assigns to a name, or else first reads it."""
         uses = [
             (not use.opname.startswith("STORE"), f"{code.co_filename}:{use.positions.lineno}")
             for code in self.authors_code
@@ -50,7 +53,7 @@ class CallWatcher:
         return min(uses, key=lambda use: use[0])[1] if uses else "the update"
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        """Take one event of `sys.setprofile`."""
+        """Handle an event of `sys.setprofile`: note the call, and whether it prevents capture."""
         if current_recording.get() is None:
             return
         if event == "call":
@@ -101,7 +104,10 @@ def _refuse(what: str, frame: FrameType) -> None:
 
 
 def _is_signal_handling(frame: FrameType) -> bool:
-    """Tell whether a frame runs for a signal's handler, which is given the frame it interrupts."""
+    """Tell whether a stack frame runs inside a signal handler.
+
+    A handler is recognized by its argument, the frame that it interrupts.
+    """
     while frame.f_back is not None and module_of(frame) != "mpirl.accel.graph":
         if any(value is frame.f_back for value in frame.f_locals.values()):
             return True
@@ -110,7 +116,10 @@ def _is_signal_handling(frame: FrameType) -> bool:
 
 
 def _takes_memory_for_replays(caller: FrameType) -> bool:
-    """Tell whether this is code of mpirl's that hands a tensor's memory to `record_call`."""
+    """Tell whether a caller is mpirl's own code, which may take a tensor's memory in capture.
+
+    Such code hands the memory to `record_call`, so replays of the graph repeat its work.
+    """
     module = module_of(caller)
     return module.startswith("mpirl.") and "record_call" in caller.f_globals
 

@@ -36,7 +36,7 @@ _FREE_RESTARTS = 3
 
 @dataclass
 class _Branch(Generic[T]):
-    """One form that the function takes, such as TD3's update with or without the actor."""
+    """The captured graph of one path through a function, such as TD3's update without the actor."""
 
     graph: CapturedGraph[T]  # its latest recording
     calls: int = 1
@@ -48,12 +48,19 @@ class _Branch(Generic[T]):
 
 
 class GraphCapture(Generic[T]):
-    """Calls a function of one tensor, or of one batch, through captured graphs where it can."""
+    """A wrapper that speeds up a function by recording its tensor operations and replaying them.
+
+    The function takes one tensor or one batch. Where a replay is not safe, it runs eagerly.
+    """
 
     def __init__(
         self, function: Callable[[Any], T], *, enabled: bool = True, watch_each_call: bool = True
     ) -> None:
-        """Without `watch_each_call`, call `check_again` after any code that may affect it."""
+        """Wrap `function` for graph capture. Nothing is recorded before the first call.
+
+        Each call first checks whether a Python value that the function reads has changed. Without
+        `watch_each_call` it does not, so call `check_again` after any code that may change one.
+        """
         self._function, self._enabled, self._watch_each_call = function, enabled, watch_each_call
         self.obstacle: str | None = None  # why the function runs eagerly: where, what, and a cure
         self._watcher = CallWatcher()
@@ -62,7 +69,10 @@ class GraphCapture(Generic[T]):
         self.replays = self._restarts = 0
 
     def __call__(self, argument: Any) -> T:
-        """Return the function's result, whose tensors the next call may overwrite."""
+        """Call the wrapped function, or replay its captured graph, and return the result.
+
+        The next call may overwrite the result's tensors.
+        """
         backend = current_backend()
         if backend.isa is None:
             return self._function(argument)
@@ -82,13 +92,13 @@ class GraphCapture(Generic[T]):
         return self._record(argument, branch)
 
     def check_again(self) -> None:
-        """Have the next call of each form recorded, and compared with its graph."""
+        """Have each captured graph verified at its next use, by recording the function anew."""
         self._forget_outdated_graphs()
         for branch in self._branches:
             branch.next_check = 0
 
     def give_up(self, obstacle: str) -> None:
-        """Run the function eagerly from now on."""
+        """Turn off graph capture for the function, which runs eagerly from now on."""
         self.obstacle, self._enabled = self.obstacle or obstacle, False
         self._branches, self._state = [], None
 
@@ -99,7 +109,7 @@ class GraphCapture(Generic[T]):
         return None
 
     def _forget_outdated_graphs(self) -> None:
-        """Start again if a Python value that the graphs may hold as a constant has changed."""
+        """Drop the captured graphs if a Python value that they may hold as a constant changed."""
         name = self._state and self._state.changed_value()
         if not name:
             return
@@ -141,7 +151,10 @@ class GraphCapture(Generic[T]):
         return PythonState(self._function, watcher.authors_code.values(), watcher.names)
 
     def _effect_on(self, before: PythonState) -> str | None:
-        """Return what the call has done to Python's state, with the line and the cure."""
+        """Describe a Python side effect of the call that prevents graph capture, if it had one.
+
+        The text names the line and the cure.
+        """
         line_that_uses = self._watcher.line_that_uses
         if name := before.changed_value():
             return (
@@ -158,7 +171,7 @@ class GraphCapture(Generic[T]):
         return None
 
     def _abandon(self, obstacle: str, branch: _Branch[T] | None) -> None:
-        """Run eagerly from now on. If replays may have missed the obstacle, end the run."""
+        """Give up graph capture. End the run if earlier replays may have missed the `obstacle`."""
         if branch is not None and branch.was_replayed:
             raise TrainingError(
                 f"{obstacle}. Earlier updates were replayed from a captured graph and may have "

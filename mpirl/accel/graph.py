@@ -1,4 +1,4 @@
-"""A captured graph: one recorded call, which can be compared with another and be replayed."""
+"""A captured graph: the tensor operations of one function call, kept to be replayed."""
 
 import gc
 import sys
@@ -23,11 +23,11 @@ aten = torch.ops.aten
 
 
 class TensorRecord:
-    """A dataclass whose tensors are the inputs of a captured function, such as a batch."""
+    """The base of dataclasses, such as a batch, whose tensors can be a captured graph's inputs."""
 
 
 def input_tensors(argument: Any) -> list[Tensor]:
-    """List the tensors of a function's argument: a tensor, or a record or dict of them."""
+    """List the tensors in a function's argument: a tensor, or a dataclass or dict of them."""
     if isinstance(argument, Tensor):
         return [argument]
     tensors = []
@@ -40,7 +40,7 @@ def input_tensors(argument: Any) -> list[Tensor]:
 
 
 def with_copied_tensors(argument: Any) -> Any:
-    """Return the argument with contiguous copies of its tensors."""
+    """Copy a tensor, or a dataclass or dict of tensors, making each tensor contiguous."""
     if isinstance(argument, Tensor):
         return argument.clone(memory_format=torch.contiguous_format)
     if isinstance(argument, dict):
@@ -52,7 +52,7 @@ def with_copied_tensors(argument: Any) -> Any:
 
 
 class CapturedGraph(Generic[T]):
-    """Calls a function once, and keeps its operations and every tensor that they touched."""
+    """A replayable record of one function call: its operations, and every tensor they touched."""
 
     def __init__(self, function: Callable[[Any], T], argument: Any, watcher: CallWatcher) -> None:
         self.recording = Recording(with_copied_tensors(argument))
@@ -71,13 +71,13 @@ class CapturedGraph(Generic[T]):
                 sys.setprofile(None)
 
     def fits(self, argument: Any, inputs: list[Tensor]) -> bool:
-        """Tell whether a call with this argument takes the same branches, at the same size."""
+        """Tell whether this captured graph can serve a call: same input size, same branches."""
         if inputs[0].shape != self._inputs[0].shape:
             return False
         return all(ask(argument) == answer for ask, answer in self.recording.conditions)
 
     def replay(self, inputs: list[Tensor]) -> T:
-        """Overwrite the tensors of `result` with those for other inputs, and return it."""
+        """Run the captured operations on new inputs, and return `result`, overwritten in place."""
         steps = self._steps
         for place, tensor in zip(self._input_arrays, inputs, strict=True):
             place[...] = tensor.numpy()
@@ -87,7 +87,10 @@ class CapturedGraph(Generic[T]):
         return self.result
 
     def first_difference(self, other: "CapturedGraph[T]") -> str | None:
-        """Return the line at which another recording's operations or constants first differ."""
+        """Compare two captured graphs, and return the source line where they first differ.
+
+        Both operations and constants count. For equal graphs it returns None.
+        """
         pairs = zip_longest(self._signature, other._signature, fillvalue=(None, "the update"))
         for (mine, _), (theirs, line) in pairs:
             if mine != theirs:
@@ -102,7 +105,11 @@ class CapturedGraph(Generic[T]):
 
     @cached_property
     def _signature(self) -> list[tuple[Any, str]]:
-        """What each operation does to which memory, and its line. The result comes last."""
+        """A description of the captured graph, by which it is compared with another.
+
+        It says what each operation does to which memory, and its source line. The result comes
+        last.
+        """
         return list(self._describe_operations())
 
     def _describe_operations(self) -> Iterator[tuple[Any, str]]:

@@ -17,7 +17,7 @@ _torch_layer_norm = functional.layer_norm
 
 @contextmanager
 def layer_norm_by_kernels() -> Iterator[None]:
-    """Within the block, `nn.LayerNorm` uses the kernels if the current backend has them.
+    """Within the block, let mpirl's C kernels compute `nn.LayerNorm`, if they are in use.
 
     It swaps the function that the module calls. Swapping modules instead would change their types,
     on which users' code and policy files rely.
@@ -75,7 +75,10 @@ class _LayerNorm(torch.autograd.Function):
 def _differentiable_gradients(
     x: Tensor, gain: Tensor, d_y: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute in torch what `layer_norm_backward` in C does."""
+    """Compute LayerNorm's gradients in torch, so that they can be differentiated again.
+
+    They are those of `layer_norm_backward` in C.
+    """
     centred = x - x.mean(dim=-1, keepdim=True)
     inverse_std = (centred.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
     z, d_z = centred * inverse_std, d_y * gain

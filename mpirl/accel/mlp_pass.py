@@ -1,4 +1,4 @@
-"""A stack of MLPs as one operation of autograd."""
+"""Runs the forward and backward pass of an MLP ensemble in C, as one autograd operation."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -18,7 +18,9 @@ _wanted: ContextVar[dict[int, Tensor | None] | None] = ContextVar("wanted", defa
 def gradients_into(
     places: Sequence[Tensor], loss: Tensor, parameters: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
-    """As `autograd.grad`. The kernels skip all other weights, and write into `places` if they can.
+    """Return the gradients of `loss` with respect to `parameters`, as `autograd.grad` does.
+
+    The C kernels skip all other weights, and write into the tensors `places` if they can.
 
     Autograd does not tell a Python operation which of its gradients are wanted.
     """
@@ -40,7 +42,10 @@ def _place_for_gradient(flat: Tensor) -> Tensor | None:
 
 
 def run_mlp(path: str, sizes: tuple[int, ...], members: int, flat: Tensor, x: Tensor) -> Tensor:
-    """The first `members` rows of `flat` on `x` [B, inputs]. Shape [members, B, outputs]."""
+    """Run an ensemble of MLPs on `x` [B, inputs] in the C kernels, giving [members, B, outputs].
+
+    Each row of `flat` holds the weights of one MLP, and only the first `members` rows run.
+    """
     if torch.is_grad_enabled() and (flat.requires_grad or x.requires_grad):
         return _Pass.apply(flat, x, (path, sizes, members, len(x)))
     return _forward((path, sizes, members, len(x)), flat, x, None)[0]
@@ -49,7 +54,7 @@ def run_mlp(path: str, sizes: tuple[int, ...], members: int, flat: Tensor, x: Te
 def _forward(
     call: Any, flat: Tensor, x: Tensor, hidden: Any
 ) -> tuple[Tensor, tuple[Any, Any, Any]]:
-    """The outputs, and the arrays that the backward pass reads."""
+    """Run the MLPs' forward pass in C. Return the outputs, and the arrays that backward reads."""
     _, sizes, members, rows = call
     y = torch.empty(members, rows, sizes[-1], dtype=torch.float32)
     arrays = flat.detach().numpy()[:members], x.detach().contiguous().numpy(), hidden

@@ -1,4 +1,6 @@
-"""Torch's small operations as numpy calls, which cost less and write into a given result.
+"""Replaces torch's small operations by cheaper numpy calls when a captured graph is replayed.
+
+Each call writes into a given result.
 
 Only operations that round once, or not at all, are here. numpy gives the same bits for those as
 torch does, which does not hold for sums, `exp` or `tanh`.
@@ -21,7 +23,10 @@ def _ufunc(function: np.ufunc) -> Callable[..., ReplayStep]:
 
 
 def _unscaled(function: np.ufunc) -> Callable[..., ReplayStep | None]:
-    """torch fuses a factor `alpha` into the addition, and so rounds otherwise than numpy."""
+    """Translate torch's add or subtract into a numpy call, but only if its `alpha` is 1.
+
+    torch fuses any other factor into the addition, and so rounds differently from numpy.
+    """
     return lambda out, a, b, alpha=1: partial(function, a, b, out) if alpha == 1 else None
 
 
@@ -86,7 +91,10 @@ _MAKERS: dict[Any, Callable[..., ReplayStep | None]] = {
 
 
 def _for_numpy(value: Any) -> Any:
-    """Turn tensors into arrays, and numbers into float32, in which torch would apply them."""
+    """Convert a torch operation's argument for numpy: tensors to arrays, numbers to float32.
+
+    torch would apply the numbers in float32 too.
+    """
     if isinstance(value, list):
         return [*map(_for_numpy, value)]
     if isinstance(value, Tensor):
@@ -97,7 +105,10 @@ def _for_numpy(value: Any) -> Any:
 def numpy_step(
     op: Any, out: Tensor, args: Any, kwargs: dict[str, Any], operands: list[Tensor]
 ) -> ReplayStep | None:
-    """Return a call that computes `op` into `out` from what its `operands` hold by then, if any."""
+    """Return a numpy call that computes the torch operation `op` into `out`, or None if none can.
+
+    The call reads whatever the `operands` hold at the time that it runs.
+    """
     make = _MAKERS.get(op) or _MAKERS.get(op.overloadpacket)
     dtypes = {tensor.dtype for tensor in (out, *operands)}
     # The gradient of a minimum counts its ties, and divides by the count.

@@ -1,4 +1,4 @@
-"""Writes down each operation that torch runs, in the forward and in the backward pass."""
+"""Records each operation that torch runs, forward and backward, for graph capture."""
 
 import sys
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def _aliases(value: Any) -> Any:
 
 
 class OperationRecorder(TorchDispatchMode):
-    """While it is entered, it adds torch's operations to the current recording."""
+    """A torch dispatch mode that adds each operation to the graph that is being captured."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class OperationRecorder(TorchDispatchMode):
     def _operation(
         self, op: Any, args: Any, kwargs: dict[str, Any], result: Any
     ) -> Operation | None:
-        """Return what a replay must repeat of this call, if anything."""
+        """Return a torch call as an entry of the captured graph, or None if it gets none."""
         if op is aten.lift_fresh.default:
             self._from_python.add(memory_of(result))
             return Operation(op, (result.detach(),), {}, authors_line(sys._getframe()))
@@ -90,7 +90,7 @@ class OperationRecorder(TorchDispatchMode):
         return Operation(op, _aliases(args), own_kwargs, authors_line(sys._getframe()), fresh)
 
     def _obstacle(self, op: Any, args: Any, result: Any, tensors: list[Tensor]) -> str | None:
-        """Return why this call cannot be replayed, or None if it can."""
+        """Return why a captured graph could not replay this torch call, or None if it could."""
         if not isinstance(result, Tensor | list | tuple | None):
             is_number = isinstance(result, bool | int | float)
             return READS_A_VALUE if is_number else f"uses {op}, which cannot be replayed"
@@ -109,6 +109,6 @@ class OperationRecorder(TorchDispatchMode):
 
 
 def _indexes_by_position(op: Any, args: Any) -> bool:
-    """Tell whether this is indexing by integers, which unlike a mask gives a fixed shape."""
+    """Tell whether a torch operation indexes by integers, which unlike a mask fixes the shape."""
     masks = torch.bool, torch.uint8
     return op is aten.index.Tensor and all(t.dtype not in masks for t in tensors_in(args[1]))

@@ -1,4 +1,4 @@
-"""A snapshot of the Python values that a captured function can reach.
+"""Detects changes to the Python values that a function can reach, to keep graph capture safe.
 
 If the function changes one of them, a replay would miss that. If something else changes one, the
 graph may hold the old value as a constant. The snapshot follows only the names that the function's
@@ -27,12 +27,15 @@ _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 
 
 class PythonState:
-    """The attributes, globals, items and arrays that are reachable from some roots, as they are."""
+    """A snapshot of the attributes, globals, items and arrays that a function can reach.
+
+    Graph capture uses it to detect that one of them has changed.
+    """
 
     def __init__(
         self, function: object, namespaces: Iterable[Mapping[str, Any]], names: Collection[str]
     ) -> None:
-        """Start from a function, and from the globals of the code that it runs."""
+        """Snapshot the Python values reachable from a function and from its code's globals."""
         self._names, self._seen = names, set[int]()
         # A slot holds one object. These lists are parallel, so that one pass in C checks them all.
         self._getters: list[Callable[[Any], Any]] = []
@@ -50,7 +53,7 @@ class PythonState:
             self._visit_namespace(namespace)
 
     def changed_value(self) -> str | None:
-        """Return the name of a value that is no longer what it was, or None."""
+        """Return the name of a Python value that has changed since the snapshot, or None."""
         for measure, before, name in self._probes:
             if measure() != before:
                 return name
@@ -62,7 +65,7 @@ class PythonState:
         return next(self._changed_slots(), None)
 
     def used_generator(self) -> str | None:
-        """Return the name of a generator of numpy's or Python's that has been drawn from."""
+        """Return the name of a numpy or Python random generator used since the snapshot."""
         for measure, before, name in self._generators:
             if measure() != before:
                 return name
@@ -95,7 +98,7 @@ class PythonState:
         self._generators.append((measure, measure(), name))
 
     def _visit(self, value: Any, name: str) -> None:
-        """Add all that can change within a value. `name` is that under which the code knows it."""
+        """Add the mutable parts of a value to the snapshot, under the `name` that code uses."""
         if isinstance(value, _CONSTANTS) or id(value) in self._seen:
             return
         self._seen.add(id(value))
@@ -158,7 +161,7 @@ class PythonState:
         self._visit_namespace(vars(function))
 
     def _visit_namespace(self, namespace: Mapping[str, Any]) -> None:
-        """Add the variables of a module or class that the code mentions."""
+        """Snapshot those variables of a module or class that the captured function mentions."""
         for name in self._mentioned(namespace):
             if isinstance(namespace[name], _DEFINITIONS):
                 self._visit(namespace[name], name)

@@ -1,4 +1,4 @@
-"""The recording in progress, and the calls through which code tells it what torch cannot see."""
+"""Holds the graph that is being captured, and lets code add work that torch cannot see."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -25,7 +25,7 @@ def is_authors(module: str) -> bool:
 
 
 def authors_line(frame: FrameType | None) -> str:
-    """Return "file:line" of the innermost frame of the recorded call that runs an author's code."""
+    """Return "file:line" of the innermost algorithm code on the stack, during graph capture."""
     while frame is not None and module_of(frame) != "mpirl.accel.graph":
         if is_authors(module_of(frame)):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -35,7 +35,7 @@ def authors_line(frame: FrameType | None) -> str:
 
 @dataclass(frozen=True)
 class Operation:
-    """One thing that a replay must repeat: an operation of torch's, or a `record_call`."""
+    """One entry of a captured graph: a torch operation, or a call made through `record_call`."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -47,7 +47,7 @@ class Operation:
 
 @dataclass
 class Recording:
-    """What one call of a function did."""
+    """What graph capture saw in one function call: operations, branch conditions and obstacles."""
 
     argument: Any
     operations: list[Operation] = field(default_factory=list)
@@ -60,7 +60,7 @@ current_recording: ContextVar[Recording | None] = ContextVar("recording", defaul
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """Hide the block from the recording."""
+    """Pause graph capture within the block, so that its operations are not recorded."""
     token = current_recording.set(None)
     try:
         yield
@@ -69,7 +69,10 @@ def unrecorded() -> Iterator[None]:
 
 
 def record_call(action: Callable[..., object], *arguments: Any) -> None:
-    """Call `action` now, and again in each replay. It is for work that torch cannot see."""
+    """Call `action` now, and again in each replay of the graph that is being captured, if any.
+
+    It is for work that torch cannot see.
+    """
     recording = current_recording.get()
     if recording is None:
         action(*arguments)
@@ -80,14 +83,17 @@ def record_call(action: Callable[..., object], *arguments: Any) -> None:
 
 
 def branch_on(question: Callable[[Any], T], argument: Any) -> T:
-    """Return `question(argument)`, and replay the graph only for arguments with the same answer."""
+    """Evaluate a branch condition, `question(argument)`, in a way that graph capture can follow.
+
+    The graph that is being captured will be replayed only for arguments with the same answer.
+    """
     if recording := current_recording.get():
         recording.conditions.append((question, question(recording.argument)))
     return question(argument)
 
 
 def prevent_replay(what: str, frame: FrameType | None = None) -> None:
-    """Note that the recorded function does something which a replay would miss.
+    """Mark the graph that is being captured as unusable, since a replay would miss something.
 
     `what` completes "file:line ...", and ends with the cure if there is one.
     """

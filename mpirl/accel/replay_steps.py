@@ -1,4 +1,4 @@
-"""Turns each recorded operation into the cheapest call that gives the same bits."""
+"""Turns each operation of a captured graph into the cheapest call that gives the same bits."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +30,10 @@ _METHODS = {
 
 
 def replay_step(operation: Operation) -> ReplayStep | None:
-    """Return a call that repeats the operation into its recorded outputs, if one is needed."""
+    """Return a call that repeats a captured graph's operation into the same output tensors.
+
+    It returns None for an operation that need not be repeated.
+    """
     op, args, kwargs = operation.function, operation.args, operation.kwargs
     if not isinstance(op, torch._ops.OpOverload):
         return partial(op, *args)
@@ -48,7 +51,7 @@ def replay_step(operation: Operation) -> ReplayStep | None:
 
 
 def _shortcuts(operation: Operation) -> Iterator[ReplayStep]:
-    """Yield calls that may write an operation's result straight into its place, cheapest first."""
+    """Yield candidate calls that redo a torch operation into its output tensor, cheapest first."""
     op: Any = operation.function
     args, kwargs = operation.args, operation.kwargs
     is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -72,7 +75,7 @@ def _shortcuts(operation: Operation) -> Iterator[ReplayStep]:
 
 
 def _mean(values: Tensor, out: Tensor, out_array: np.ndarray, count: int) -> None:
-    """Do what `torch.mean` does, whose division takes longer than its sum."""
+    """Write the mean of a tensor into `out`, faster than `torch.mean`, whose division is slow."""
     torch.sum(values, None, out=out)
     out_array /= out_array.dtype.type(count)
 

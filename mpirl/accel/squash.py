@@ -1,4 +1,4 @@
-"""The tanh-Gaussian head as one operation of autograd."""
+"""Samples SAC's tanh-squashed Gaussian in the C kernels, as one autograd operation."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from mpirl.accel.recording import record_call
 
 
 class Squash(torch.autograd.Function):
-    """`tanh_gaussian` of an MLP's output [1, B, means and log deviations], with their clamp."""
+    """An autograd operation that samples a tanh-squashed Gaussian and its log-probability in C.
+
+    It is `tanh_gaussian` of an MLP's output [1, B, means and log deviations], with their clamp.
+    """
 
     @staticmethod
     def forward(ctx: Any, head: Tensor, noise: Tensor, limits: tuple[float, float]) -> Any:

@@ -1,4 +1,4 @@
-"""Every name under which a setting can be given, and how its value becomes the stored one.
+"""The aliases under which settings can be given as flags, and how their values are converted.
 
 A setting has its own name, may have a second one for the total over all workers, and may have
 others from OpenAI baselines, such as `polyak` for 1 - `tau`.
@@ -19,7 +19,7 @@ _SHARED_BY_NUM_ENV = ("num_timesteps", "batch_size", "buffer_size")
 
 
 class RunValues(Protocol):
-    """What a translation may read: other settings' final values, and some facts of the run."""
+    """The interface through which a flag's conversion reads other settings and facts of the run."""
 
     @property
     def ranks(self) -> int:
@@ -41,7 +41,10 @@ Translation = Callable[[Any, RunValues], Any]
 
 @dataclass(frozen=True)
 class DividedCount:
-    """What a translation returns for a total that is divided into equal parts, rounding up."""
+    """A count, such as a total batch size, that is divided into equal parts, rounding up.
+
+    An alias returns it when it converts a total into a setting's value per worker.
+    """
 
     name: str  # of the flag that gave the total
     total: int
@@ -49,7 +52,7 @@ class DividedCount:
 
     @property
     def each(self) -> int:
-        """The size of one part."""
+        """The total divided by the number of parts, rounded up."""
         return (self.total + self.parts - 1) // self.parts
 
 
@@ -59,7 +62,10 @@ def _unchanged(value: Any, _: RunValues) -> Any:
 
 @dataclass(frozen=True)
 class Alias:
-    """A name under which one or more settings can be given. A setting's own name is one too."""
+    """A flag name that sets one or more settings, with the function that converts its value.
+
+    A setting's own name is an alias too.
+    """
 
     name: str
     stores: tuple[str, ...]  # the settings that get the translated value
@@ -139,7 +145,7 @@ _TRANSLATED = (
         ("demo_share",),
         PositiveCount,
         lambda rows, run: rows / (run["batch_size"] * (run.num_env or 1)),
-        "Samples among the batch_size of a batch that are demonstrations. It sets demo_share.",
+        "Number of samples in each batch that are drawn from demonstrations. It sets demo_share.",
     ),
     Alias(
         "hindsight",
@@ -153,7 +159,7 @@ _TRANSLATED = (
         ("tau",),
         Annotated[float, Interval(ge=0, lt=1)],
         lambda kept, _: round(1 - kept, 12),
-        "Fraction of its weights that a target network keeps when it moves. It sets tau to "
+        "Fraction of its weights that a target network keeps in each soft update. It sets tau to "
         "1 - polyak.",
     ),
     Alias(
@@ -177,7 +183,7 @@ _TRANSLATED = (
         ("epoch_steps",),
         PositiveCount,
         lambda rollouts, run: rollouts * run["nsteps"],
-        "Rollouts between two rows of the log. It sets epoch_steps.",
+        "On-policy rollouts between two rows of the progress log. It sets epoch_steps.",
         reads=("nsteps",),
     ),
     _updates_per_cycle("n_batches"),
@@ -238,7 +244,7 @@ def aliases_of(algorithm: type[Settings]) -> dict[str, Alias]:
         if about.get("total"):
             own.append(_total_alias(name, about["total"], hints[name]))
     renamed = [
-        Alias(old, (new,), hints.get(new), help=f"baselines' name for --{new}.")
+        Alias(old, (new,), hints.get(new), help=f"OpenAI baselines' name for --{new}.")
         for old, new in _RENAMED.items()
     ]
     aliases = {alias.name: alias for alias in own}

@@ -98,7 +98,7 @@ def plain(settings: Settings) -> dict[str, Any]:
 
 
 def totals(settings: Settings) -> dict[str, float]:
-    """Return the whole job's value of each setting that counts per worker, by the total's name."""
+    """Return the sum over all workers of each per-worker setting, by the name of its total flag."""
     return {
         total: total_of(setting.name, getattr(settings, setting.name), settings.workers)
         for setting in fields(settings)

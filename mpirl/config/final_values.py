@@ -1,4 +1,4 @@
-"""Where a flag's final value is decided: the order of the sources, and how they are merged.
+"""Decides each setting's final value, by merging defaults, presets, files and flags in order.
 
 Nothing here reads a file or changes an object. `sources.py` fills the layers.
 """
@@ -16,7 +16,7 @@ from mpirl.errors import UsageError
 
 @dataclass(frozen=True)
 class SourceLayers:
-    """The options that each source gives, from the weakest source to the strongest."""
+    """The settings given by each source (defaults, preset, files, flags), weakest first."""
 
     # The defaults of the algorithm's dataclass, and one worker per rank.
     defaults: Overrides = field(default_factory=dict)
@@ -43,12 +43,12 @@ class SourceLayers:
 
     @property
     def typed_by_user(self) -> Overrides:
-        """The options that the user wrote for this launch."""
+        """The settings that the user gave for this launch, as flags or in a --config file."""
         return self.config_file | self.flags
 
 
 def merge_layers(layers: SourceLayers) -> Overrides:
-    """Return for each setting the option of the last, and so strongest, layer that has one."""
+    """Merge the sources of settings: the strongest source that gives a setting decides it."""
     merged: Overrides = {}
     for source in fields(layers):
         merged |= getattr(layers, source.name)
@@ -57,7 +57,7 @@ def merge_layers(layers: SourceLayers) -> Overrides:
 
 @dataclass(frozen=True)
 class FinalValues:
-    """The values of merged layers: `values[name]` is what the setting holds, per worker.
+    """A lookup of each setting's final value, per worker, once all sources have been merged.
 
     The winning option is translated from the alias under which it was given, as from a total or
     from `polyak`, when it is read. So `env` can be read before the environment exists, whose time
@@ -74,7 +74,7 @@ class FinalValues:
         return self.value_of(name, self.options[name])
 
     def value_of(self, name: str, option: OptionValue) -> Any:
-        """Return what the setting `name` holds if `option` is the one that wins."""
+        """Convert a flag's value, given under any alias, into that of the setting `name`."""
         value = option.alias.translate(option.value, self)
         if isinstance(value, DividedCount):
             value = value.each
@@ -95,7 +95,10 @@ class FinalValues:
 
     @property
     def time_limit(self) -> int:
-        """The steps after which the environment truncates an episode. Reading it may play some."""
+        """The steps after which the environment truncates an episode.
+
+        Reading it may play some episodes, to measure it.
+        """
         limit = self.measure_time_limit()
         if limit is None:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Checks the names and values that one source gives: flags, keywords, a file or a preset."""
+"""Checks the names and values of settings from one source: flags, keywords, a file or a preset."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ from mpirl.errors import UsageError
 
 @dataclass(frozen=True)
 class OptionValue:
-    """A checked value as a source gave it, with the alias that translates it for its setting."""
+    """A setting's value as a flag, file or preset gave it, with the alias that converts it."""
 
     alias: Alias
     value: Any
@@ -37,7 +37,10 @@ Overrides = dict[str, OptionValue]
 def check_options(
     options: Mapping[str, Any], aliases: Mapping[str, Alias], source: str = ""
 ) -> Overrides:
-    """Check one source's options, and return them as a layer. Errors begin with its `source`."""
+    """Validate the settings from one source, such as a file, and return them by setting name.
+
+    Error messages begin with `source`.
+    """
     try:
         layer: Overrides = {}
         for name, value in _with_overrides(options):
@@ -69,7 +72,10 @@ def _adapter_for(hint: Any) -> TypeAdapter[Any]:
 
 
 def check_value(name: str, value: Any, hint: Any) -> Any:
-    """Return `value` as the type `hint`. A text that does not fit as it is is read as a literal."""
+    """Validate a setting's `value`, and convert it to the type `hint`.
+
+    A text that does not fit the type is parsed as a JSON or Python literal, and tried again.
+    """
     require_shallow(value, name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -106,7 +112,7 @@ def check_path(name: str, value: Any) -> Path:
 
 
 def literal(value: Any, name: str = "a value") -> Any:
-    """Return what JSON or Python would make of a text. Nothing is evaluated."""
+    """Parse a text as a JSON or Python literal, or else return it as it is. No code is run."""
     if isinstance(value, str):
         if value.lower() == "none":
             return None
@@ -123,14 +129,14 @@ def literal(value: Any, name: str = "a value") -> Any:
 
 
 def _with_overrides(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """List the options, and those that are nested in baselines' `override_params`."""
+    """List the given settings as (name, value), with those inside baselines' `override_params`."""
     options = dict(options)
     nested = options.pop("override_params", None) or {}
     return [*options.items(), *check_value("override_params", nested, dict[str, Any]).items()]
 
 
 def _check_option(name: str, value: Any, aliases: Mapping[str, Alias]) -> OptionValue | None:
-    """Check one option. Return None for a flag of baselines that asks for nothing here."""
+    """Validate one flag's name and value. Return None for a baselines flag that can be ignored."""
     if name in aliases:
         alias = aliases[name]
         if isinstance(value, str) and (name, value) in FORMULAS:

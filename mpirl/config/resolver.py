@@ -1,4 +1,4 @@
-"""Builds a run's settings from the final values, and refuses the flags that make no sense."""
+"""Builds a run's settings from flags, files and presets, and refuses flags that make no sense."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -17,7 +17,9 @@ from mpirl.settings.networks import NETWORK_SOURCES
 
 @dataclass(frozen=True)
 class SettingsResolver:
-    """Gives the settings that some flags ask for. `resolver[name]` is one final value, per worker.
+    """An object that works out a run's settings from its flags, files and preset.
+
+    `resolver[name]` is the final value of one setting, per worker.
 
     A few settings depend on the environment's time limit. So a caller reads `env` first, makes the
     environment, and then calls `with_time_limit(...).settings()`.
@@ -28,7 +30,7 @@ class SettingsResolver:
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], ranks: int) -> "SettingsResolver":
-        """Read the flags, and the files and the preset that they lead to, for a job of `ranks`."""
+        """Read the flags, and the files and preset they name, for a job of so many MPI `ranks`."""
         directory = Path.cwd()  # now, since the user's modules and environments may change it
         sources = read_sources(flags, ranks, directory)
         values = FinalValues(merge_layers(sources.layers), sources.aliases, ranks, directory)
@@ -43,7 +45,7 @@ class SettingsResolver:
         return cls(sources, values)
 
     def with_time_limit(self, measure: Callable[[], int | None]) -> "SettingsResolver":
-        """Return a resolver that calls `measure` whenever a setting needs the time limit."""
+        """Return a copy that calls `measure` when a setting needs the episodes' time limit."""
         return replace(self, values=replace(self.values, measure_time_limit=measure))
 
     def __getitem__(self, name: str) -> Any:
@@ -83,7 +85,7 @@ class SettingsResolver:
                 raise UsageError(f"{flag} has an effect only with {condition.text}")
 
     def notes(self, settings: Settings) -> list[str]:
-        """Return the banner's notes on the sources, and on counts in use that were rounded up."""
+        """Return start-up notes on where settings came from, and on counts that were rounded up."""
         notes, layers = list(self.sources.notes), self.sources.layers
         for name, own in layers.variant_defaults.items():
             of_preset = layers.preset[name]

@@ -1,4 +1,4 @@
-"""Reads each source of settings once, into a layer of options.
+"""Reads each source of a run's settings once: defaults, preset, stored runs, files and flags.
 
 Some sources are named by others: a flag names a dataset, whose environment selects the preset. So
 they are read in the order of that dependence. Which of them wins is up to `final_values.py`.
@@ -26,7 +26,7 @@ from mpirl.settings import STAND_IN, Settings, default_of
 
 @dataclass(frozen=True)
 class Sources:
-    """All that was read for one launch: its algorithm, and a layer of options for each source."""
+    """The algorithm of a launch, and the settings from each source: flags, files and preset."""
 
     algorithm: type[Settings]
     aliases: dict[str, Alias]
@@ -90,7 +90,7 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
 
 
 def _read_config_flag(flags: Mapping[str, Any]) -> tuple[dict[str, Any], ParamsFile | None]:
-    """Read --config. Return the options of a file that the user wrote, or else the stored run."""
+    """Read the --config file: either settings that the user wrote, or a run's params.json."""
     if flags.get("config") is None:
         return {}, None
     path = check_path("config", flags["config"])
@@ -122,7 +122,7 @@ def _defaults(algorithm: type[Settings], aliases: dict[str, Alias], ranks: int) 
 
 
 def _implied_cycle(typed: Overrides, aliases: dict[str, Alias]) -> Overrides:
-    """Return the length that baselines gives a cycle, if the user counts something in cycles."""
+    """Return baselines' length of a training cycle, if a flag such as n_batches needs it."""
     layer: Overrides = {}
     for option in typed.values():
         layer |= check_options(IMPLIED_CYCLE.get(option.alias.name, {}), aliases)
@@ -130,7 +130,10 @@ def _implied_cycle(typed: Overrides, aliases: dict[str, Alias]) -> Overrides:
 
 
 def _named_run(algorithm: type[Settings], values: FinalValues) -> Overrides:
-    """Return the settings inherited from runs that settings name, as `RunOf` declares."""
+    """Return the settings inherited from an earlier run that a flag such as --meta_run names.
+
+    `RunOf` declares which settings those are.
+    """
     layer: Overrides = {}
     for setting in fields(algorithm):
         run_of = setting.metadata.get("run_of")
@@ -146,7 +149,9 @@ def _named_run(algorithm: type[Settings], values: FinalValues) -> Overrides:
 
 
 def _dataset_task(algorithm: type[Settings], values: FinalValues, chosen: Overrides) -> Overrides:
-    """Return the environment that a dataset names, unless the user or a stored run has `chosen`.
+    """Return the environment settings that a run takes from its dataset or demonstration file.
+
+    Those that the user or a stored run has `chosen` are left alone.
 
     Offline training without an environment gets a stand-in that has the dataset's spaces.
     """

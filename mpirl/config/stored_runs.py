@@ -30,14 +30,17 @@ class ParamsFile:
         return "format_version" in self.options and made_with == (alg, preset)
 
     def for_algorithm(self, alg: str, aliases: dict[str, Alias]) -> "ParamsFile":
-        """Return what carries over to `alg`. From another algorithm, only shared settings do."""
+        """Return the stored run's settings that apply to `alg`, which may be another algorithm."""
         if self.options.get("alg", alg) == alg:
             return self
         unknown = self.options.keys() - {*aliases, *RECORD_KEYS}
         return ParamsFile(self.path, _without(self.options, {*unknown, "preset"}))
 
     def layer(self, algorithm: type[Settings], aliases: dict[str, Alias]) -> Overrides:
-        """Return the stored settings. On another number of workers, counts keep their totals."""
+        """Return a stored run's settings, checked and ready to merge with the other sources.
+
+        On another number of workers, the counts per worker change so that their totals stay.
+        """
         layer = self._checked(aliases)
         if "workers" not in self.options:
             return layer
@@ -51,7 +54,7 @@ class ParamsFile:
         return layer
 
     def notes(self, algorithm: type[Settings], aliases: dict[str, Alias]) -> Iterator[str]:
-        """Yield a note for each recorded total that someone has edited, which has no effect."""
+        """Yield a note for each total in params.json that was edited, since that has no effect."""
         recorded = self.options.get("totals")
         if "workers" not in self.options or not isinstance(recorded, dict):
             return
@@ -77,7 +80,7 @@ def params_as_config(path: Path, params: dict[str, Any]) -> ParamsFile:
 
 
 def earlier_run(asked: Mapping[str, Any]) -> ParamsFile | None:
-    """Read the run that the options `asked` resume, or else the one that they fork, if any."""
+    """Read the settings of the run that the flags `asked` resume or else fork, if there is one."""
     if check_value("resume", asked.get("resume", False), bool):
         folder = asked.get("log_path") or os.environ.get("OPENAI_LOGDIR")
         if not folder:
@@ -101,7 +104,7 @@ def earlier_run(asked: Mapping[str, Any]) -> ParamsFile | None:
 
 
 def _keeping_total(option: OptionValue, stored_workers: int, total_alias: Alias) -> OptionValue:
-    """Return a stored count per worker as an option whose total holds for any number of workers."""
+    """Make a stored per-worker setting rescale with the number of workers, keeping its total."""
 
     def translate(value: Any, run: RunValues) -> Any:
         if run["workers"] == stored_workers:

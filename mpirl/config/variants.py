@@ -1,4 +1,4 @@
-"""How a variant, a user's copy or subclass of a built-in algorithm, gets that one's presets.
+"""Gives a variant, a user's copy or subclass of a built-in algorithm, the original's presets.
 
 A comparison with the original is fair only if both have the same recipe. But what the user wrote
 into the variant is the point of the comparison, so a default of theirs wins over the preset.

@@ -1,1 +1,4 @@
-"""What algorithms are built on: the job, stages, learners and batches. It knows no method."""
+"""The training machinery that all algorithms share: the job, stages, learners and batches.
+
+It contains no particular algorithm.
+"""

@@ -18,7 +18,7 @@ _SCALARS_PER_STEP = 8  # the same, for each step of an n-step return
 
 
 def reserve_batches(job: Job, rows: int, networks: object, flags: str, *, steps: int = 1) -> None:
-    """Count against the machine's memory a batch of `rows` transitions per worker.
+    """Refuse a batch of `rows` transitions per worker unless memory has room for it.
 
     The estimate includes the batch's pass through `networks`: a torch module, or a learner or a
     list that holds some. Each row reads `steps` consecutive transitions from a buffer. `flags` is
@@ -45,7 +45,7 @@ def _modules_in(part: object) -> Iterator[nn.Module]:
 
 
 def _activations_per_row(module: nn.Module) -> int:
-    """Return how many values a module computes for one row, which the backward pass keeps."""
+    """Return how many activations a module keeps for the backward pass, per sample."""
     if isinstance(module, MLP | ImageEncoder):
         return module.activations_per_row
     return module.out_features if isinstance(module, nn.Linear) else 0

@@ -1,4 +1,4 @@
-"""The environments of a stage: those that its workers step in, and that of its tests."""
+"""Makes the environments of a training stage: one for each worker, and one for test episodes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -33,7 +33,7 @@ class EnvFactory:
     live_normalizers: bool = False  # see `make_env`
 
     def make(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
-        """Make an instance with these keyword arguments. Messages call it `name`."""
+        """Make an instance of the environment with these keywords. Messages call it `name`."""
         seed = constructor_seed(self.settings.seed, name)
         made = make_env(self.settings.env, kwargs, seed, live_normalizers=self.live_normalizers)
         env = FlatEnv(self.cleanup.enter_context(made), name)
@@ -45,7 +45,7 @@ class EnvFactory:
         return env
 
     def make_for_training(self, name: str) -> FlatEnv:
-        """Make an instance of the training task, or reuse the first if only one can be open."""
+        """Make a training environment, or reuse the first if a process can open only one."""
         try:
             return self.make(self.settings.env_kwargs, name)
         except UsageError as error:
@@ -56,7 +56,10 @@ class EnvFactory:
             return FlatEnv(self.first.env, name)
 
     def make_tester(self) -> Tester:
-        """Make what plays the test episodes: in the first instance, unless tests differ."""
+        """Make the object that plays test episodes.
+
+        It uses the first instance of the environment, unless `eval_env_kwargs` asks for another.
+        """
         settings, env = self.settings, FlatEnv(self.first.env, "a test episode")
         if settings.eval_env_kwargs:
             env = self.make(settings.env_kwargs | settings.eval_env_kwargs, env.name)
@@ -65,7 +68,7 @@ class EnvFactory:
 
 @dataclass(frozen=True)
 class Environments:
-    """Where a stage trains and where it is tested. A method may change the first alone."""
+    """The training and test environments of a stage. An algorithm may change the former alone."""
 
     factory: EnvFactory
     tester: Tester
@@ -76,32 +79,32 @@ class Environments:
 
     @classmethod
     def of(cls, factory: EnvFactory, goal_task: GoalTask | None = None) -> "Environments":
-        """Return the environments of a stage that trains on the task as it is."""
+        """Return the training and test environments for the run's task, without any wrapper."""
         tester = factory.make_tester()
         return cls(factory, tester, factory.first, factory.make_for_training, None, goal_task)
 
     def training_in(
         self, make: Callable[[str], FlatEnv], goal_task: GoalTask | None = None
     ) -> "Environments":
-        """Return environments with the same tests, whose workers step in `make(name)`."""
+        """Return a copy whose training environments come from `make(name)`. Tests are unchanged."""
         example = make(self.example.name)
         return replace(self, example=example, make_for_training=make, given_goal_task=goal_task)
 
     def wrapped(
         self, wrap: Callable[[FlatEnv], FlatEnv], goal_task: GoalTask | None = None
     ) -> "Environments":
-        """Return environments with the same tests, whose workers step through a wrapper."""
+        """Return a copy whose training environments are wrapped by `wrap`. Tests are unchanged."""
         return self.training_in(lambda name: wrap(self.make_for_training(name)), goal_task)
 
     def augmented(
         self, augmenter: ObservationAugmenter, goal_task: GoalTask | None = None
     ) -> "Environments":
-        """Return environments whose workers see what `augmenter` makes of the observations."""
+        """Return a copy whose training environments have `augmenter` extend each observation."""
         wrapped = self.wrapped(lambda env: AugmentedEnv(env, augmenter), goal_task)
         return replace(wrapped, augmenter=augmenter)
 
     def require_goals(self) -> None:
-        """Refuse an environment on which hindsight cannot work."""
+        """Refuse an environment without goals, on which hindsight replay cannot work."""
         if not has_goals(self.example):
             raise UsageError(
                 f"{env_name(self.factory.settings.env)} has no goals: hindsight needs observations "
@@ -110,7 +113,10 @@ class Environments:
 
     @cached_property
     def goal_task(self) -> GoalTask:
-        """The task's rewards and endings for any goal. The first use plays some random steps."""
+        """The object that computes the task's rewards and terminations for any goal.
+
+        The first use plays some random steps.
+        """
         self.require_goals()
         task = self.given_goal_task or GoalTask(self.example)
         self.factory.notes.extend(task.notes)

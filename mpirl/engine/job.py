@@ -1,4 +1,4 @@
-"""What a run offers its stages: its settings, its ranks, its hardware and its environments."""
+"""The context that a run gives its training stages: settings, ranks, hardware and environments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,9 @@ S = TypeVar("S", bound=Settings)
 
 @dataclass(frozen=True)
 class Job:
-    """The context in which a stage runs. An algorithm's `stages` gets it, and passes it on.
+    """The context of a training stage: the run's settings, ranks, device and environments.
+
+    An algorithm's `stages` gets it, and passes it on.
 
     It never changes. A stage that needs another one makes it with `dataclasses.replace`.
     """
@@ -51,12 +53,12 @@ class Job:
 
     @property
     def prefix(self) -> str:
-        """The prefix of the stage's log keys. Keys without one speak of the run's own task."""
+        """The prefix of this training stage's log keys. Keys of the run's own task have none."""
         return f"{self.name}/" if self.name else ""
 
     @property
     def env(self) -> FlatEnv:
-        """An instance of the training task that belongs to no worker."""
+        """An instance of the training environment that belongs to no worker."""
         return self.envs.example
 
     @property
@@ -70,7 +72,7 @@ class Job:
         return image_shape(self.env.layout)
 
     def settings_as(self, group: type[S]) -> S:
-        """Return the settings, typed as a group that the calling code needs them to include."""
+        """Return the run's settings as the type `group`, or refuse if they are of another."""
         if not isinstance(self.settings, group):
             raise UsageError(
                 f"the settings of {self.settings.alg} must derive from {group.__name__}"
@@ -82,7 +84,7 @@ class Job:
         self.envs.require_goals()
 
     def require_actions(self, *, discrete: bool) -> None:
-        """Refuse an environment whose actions are of the other kind."""
+        """Refuse an environment unless its actions are discrete, or continuous, as asked."""
         if discrete != self.is_discrete:
             needed = (
                 "a Discrete action space" if discrete else "continuous actions (a Box of floats)"
@@ -94,7 +96,7 @@ class Job:
     def for_stage(
         self, name: str, settings: Settings, env: FlatEnv, goal_task: GoalTask | None = None
     ) -> "Job":
-        """Return the job of an earlier stage that has its own settings, task and random seed."""
+        """Return the context for a pre-training stage with its own settings, task and seed."""
         seed = episode_seed(seeded_rng(self.settings.seed, SeedDomain.STAGE, *name.encode()))
         settings = replace(settings, seed=seed)
         factory = replace(self.envs.factory, settings=settings, first=env)
@@ -105,7 +107,7 @@ class Job:
         return torch.from_numpy(array).to(self.device)
 
     def columns(self, parts: Sequence[Rows], *names: str) -> list[torch.Tensor]:
-        """Return a tensor for each named column, which holds the rows of all `parts`."""
+        """Join several tables of transitions, and return a tensor for each named column."""
         return [self.tensor(np.concatenate([rows[name] for rows in parts])) for name in names]
 
     def mean_over_workers(self, values: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ A = TypeVar("A", bound=Actor)
 
 
 def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
-    """Make the normalizer that the settings describe, for the job's observations."""
+    """Make the observation normalizer that the run's settings describe."""
     rules, layout = InputRules.of(job.settings), job.env.layout
     if (rules.relative_goals or not rules.observe_achieved_goal) and not layout.goal_size:
         raise UsageError("relative_goals and observe_achieved_goal need an environment with goals")
@@ -43,7 +43,7 @@ def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
 
 
 class Kit:
-    """What a learner builds its networks and optimizers with.
+    """A factory of the actors, critics and optimizers of a learner, sized for the environment.
 
     All ranks draw the first weights from the same generator, so they start alike. Actors and
     critics get the network that the settings name. In its place, a learner may pass as `network` a
@@ -51,7 +51,10 @@ class Kit:
     """
 
     def __init__(self, job: Job, *, image: tuple[int, ...] | None = None) -> None:
-        """With the shape of an `image`, the networks take pixels, which are not standardized."""
+        """Set up the factory of networks and optimizers for a run's environment and settings.
+
+        With the shape of an `image`, the networks take pixels, which are not standardized.
+        """
         self.job, self.device, self.image = job, job.device, image
         self.action_size = job.env.actions.size
         self.rng = seeded_rng(job.settings.seed, SeedDomain.SHARED)
@@ -61,7 +64,7 @@ class Kit:
 
     @cached_property
     def normalizer(self) -> Normalizer:
-        """What turns the environment's observations into the networks' inputs."""
+        """The module that turns the environment's observations into the networks' inputs."""
         return make_normalizer(self.job, standardize=self.image is None)
 
     @cached_property
@@ -70,7 +73,10 @@ class Kit:
         return self.normalizer.size
 
     def resized(self, obs_size: int, action_size: int) -> "Kit":
-        """Return a kit for networks of other inputs and actions, which shares this one's `rng`."""
+        """Return a copy of this network factory for other observation and action sizes.
+
+        The copy shares this one's `rng`.
+        """
         kit = copy(self)
         kit.normalizer, kit.obs_size, kit.action_size = self.normalizer, obs_size, action_size
         return kit
@@ -149,7 +155,7 @@ class Kit:
         return self.job.mean_over_workers(np.array([value])).item()
 
     def require_networks_used(self) -> None:
-        """Refuse a setting that names a network which the learner has not built."""
+        """Refuse a flag such as --network if the algorithm built no network from it."""
         if not isinstance(self._settings, ArchitectureSettings):
             return
         for role in ("actor_network", "critic_network"):
@@ -161,9 +167,10 @@ class Kit:
                 )
 
     def _factory(self, given: NetworkSource | None, setting: str) -> NetworkFactory | None:
-        """Return the factory that the learner has `given`, or else that of the named `setting`.
+        """Return the function that builds an actor's or a critic's network.
 
-        None stands for the built-in MLP.
+        That is the one which the learner has `given`, or else that of the named `setting`. None
+        stands for the built-in MLP.
         """
         if callable(given):
             return NetworkFactory.unnamed(given, {})
@@ -186,6 +193,6 @@ class Kit:
         return factory
 
     def _build(self, factory: NetworkFactory, replaced: MLP) -> Ensemble:
-        """Make networks with the inputs, outputs and members of an MLP, seeded from `rng`."""
+        """Build custom networks to replace an MLP ensemble of the same shape, seeded from `rng`."""
         with seeded_global_rngs(self.job, int(self.rng.integers(2**63))):
             return factory.build(replaced.sizes[0], replaced.sizes[-1], len(replaced.flat))

@@ -1,4 +1,4 @@
-"""What on- and off-policy learners share: an update from a batch, and the stage that calls it."""
+"""The base classes of on- and off-policy learners, their batches, and the stages that run them."""
 
 import re
 from abc import ABC, abstractmethod
@@ -45,7 +45,7 @@ def _add_metric(key: str, value: Tensor | float) -> float:
 
 
 def captured(update: F) -> F:
-    """Ask for a learner's `update` to be recorded once and then replayed, which is faster.
+    """Mark a learner's `update` for graph capture: it is recorded once, then replayed faster.
 
     A replay gives the same bits. If the update does something that a replay would miss, it runs
     eagerly, and a line in the log says where and why. The request holds only for the class that
@@ -57,7 +57,10 @@ def captured(update: F) -> F:
 
 @dataclass(frozen=True)
 class UpdateFacts:
-    """The plain numbers that come with a batch. They are equal on all ranks."""
+    """Facts about a gradient update: its number, the run's progress, and if rewards are sparse.
+
+    They come with the update's batch, and are equal on all ranks.
+    """
 
     number: int = 1
     progress: float = 0.0
@@ -66,7 +69,7 @@ class UpdateFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class BaseBatch(TensorRecord):
-    """What every batch says about the update that it is for."""
+    """The base of training batches, which tells the update's number and the run's progress."""
 
     facts: UpdateFacts = UpdateFacts()
 
@@ -78,7 +81,7 @@ class BaseBatch(TensorRecord):
 
     @property
     def progress(self) -> float:
-        """The fraction of the budget that was spent before this update, from 0 to 1."""
+        """The fraction of the training budget that was spent before this update, from 0 to 1."""
         prevent_replay("reads batch.progress; read it in before_update")
         return self.facts.progress
 
@@ -96,10 +99,16 @@ class BaseLearner(SavesAttributes, ABC):
 
     @abstractmethod
     def update(self, batch: Any) -> Metrics:
-        """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+        """Take one gradient step on a batch, and return scalars to log.
+
+        Collective: all ranks must step alike.
+        """
 
     def before_update(self, batch: Any) -> None:
-        """Run before each update, and never from a graph: the place for schedules and counters."""
+        """Do any Python-side work before each gradient update, such as schedules and counters.
+
+        This hook always runs as written: graph capture never replays it.
+        """
 
     def log(self, key: str, value: Tensor | float) -> None:
         """Log the mean of a value under `key`, from anywhere within or before an update."""
@@ -108,7 +117,7 @@ class BaseLearner(SavesAttributes, ABC):
 
 
 class LearnerStage(Stage):
-    """A stage that passes batches to a learner's `update`, and keeps the metrics for the log."""
+    """A training stage that passes batches to a learner's `update`, and logs the metrics."""
 
     saved = (*Stage.saved, learned("learner", by_part=True), learned("normalizer"))
 
@@ -159,7 +168,10 @@ class LearnerStage(Stage):
 
     @contextmanager
     def learning(self, first_update: int) -> Iterator[Mapping[str, list[float]]]:
-        """Prepare for a block of updates, and yield the place that gets each metric's values."""
+        """Set up kernels and seeds for a series of gradient updates, and collect their metrics.
+
+        It yields the mapping that gets each metric's values.
+        """
         self._name_new_optimizers()
         token = _metrics.set(defaultdict(list))
         try:
@@ -182,7 +194,10 @@ class LearnerStage(Stage):
         """Return which worker gave which rows of a batch."""
 
     def update(self, batch: BaseBatch) -> dict[str, float]:
-        """Within `learning`, let the learner take a step, and return its metrics. Collective."""
+        """Have the learner take one gradient step on a batch, and return its metrics.
+
+        Call it within `learning`. Collective.
+        """
         token = current_rows.set(self.rows_of(batch))
         try:
             with self.train_mode:
@@ -214,7 +229,7 @@ class LearnerStage(Stage):
             shaper.write_files(folder)
 
     def _name_new_optimizers(self) -> None:
-        """Name each optimizer after its attribute: `self.low.actor_optimizer` is `low/actor`."""
+        """Name each optimizer for the log: `self.low.actor_optimizer` becomes `low/actor`."""
         if self._optimizers_seen == MpiOptimizer.count_made:
             return
         self._optimizers_seen = MpiOptimizer.count_made

@@ -1,4 +1,4 @@
-"""Finds what has changed within a learner since its constructor ran, and does the same to another.
+"""Finds what has changed in a learner since its constructor ran, for checkpoints to restore.
 
 A resume runs the constructor again, which gives it all that has not changed. Objects that the
 constructor made are then changed in place, so whatever refers to them still does. What could not
@@ -39,7 +39,7 @@ _OF_A_FUNCTION = "__qualname__", "__code__"
 
 
 class LearnerChanges:
-    """Remembers a newly constructed learner, to tell later how it has changed.
+    """A tracker of how a learner has changed since its construction, for saving and resuming.
 
     The objects that it holds at that time are the *originals*, each known by its name. The values
     of the shared state are no part of the changes: load them after `apply`.
@@ -63,12 +63,18 @@ class LearnerChanges:
                 self._digests[name] = {key: _digest(part) for key, part in record.items()}
 
     def check(self) -> None:
-        """Raise the `UsageError` that `records` would, without copying any tensor or array."""
+        """Raise a `UsageError` if the learner holds something that no checkpoint could save.
+
+        It is the error that `records` would raise, but no tensor or array is copied.
+        """
         for _ in self._present_records(with_values=False):
             pass
 
     def records(self) -> dict[str, Record]:
-        """Return the changes as tensors and plain data, by the names of the changed objects."""
+        """Return how the learner has changed since its construction, for a checkpoint.
+
+        The changes are tensors and plain data, by the names of the changed objects.
+        """
         changes = {}
         for name, record in self._present_records(with_values=True):
             if name in self._digests:
@@ -80,11 +86,11 @@ class LearnerChanges:
         return changes
 
     def apply(self, records: Mapping[str, Record]) -> None:
-        """Make the changes in `records` to the learner, which has not been trained yet."""
+        """Restore a checkpoint's changes, `records`, to a newly constructed learner."""
         RecordReader(self._originals, self._classes, self._device).read(records)
 
     def _present_records(self, *, with_values: bool) -> Iterator[tuple[str, Record]]:
-        """Yield the name and the whole record of each object that the learner now holds."""
+        """Yield the name and the serialized state of each object that the learner now holds."""
         found = [(name, v) for name, v in reachable_from(self._learner) if not is_immutable(v)]
         original_names = self._names_of_originals(found)
         # Functions and classes are found again by their own names, so they need no record.
@@ -111,7 +117,7 @@ class LearnerChanges:
             yield names[id(value)], record
 
     def _names_of_originals(self, found: list[tuple[str, Any]]) -> dict[int, str]:
-        """Return the name of each original by its `id`, or by that of its replacement.
+        """Map the `id` of each object that the learner's constructor made to its saved name.
 
         A network or an optimizer that is made anew, as in a reset, takes the name of the one
         whose place it has taken, and so do its parts.
@@ -130,7 +136,10 @@ class LearnerChanges:
 
 
 def _can_replace(value: Any, original: Any, *, is_part: bool) -> bool:
-    """Tell whether a resume may give the state of `value` to `original`, and use that instead."""
+    """Tell whether a learner's new object can be saved as the `original` that it replaced.
+
+    A resume then gives the state of `value` to `original`, and uses that instead.
+    """
     if type(value) is not type(original):
         return False
     if isinstance(value, nn.Module):
@@ -143,7 +152,10 @@ def _can_replace(value: Any, original: Any, *, is_part: bool) -> bool:
 
 
 def _essence(value: Any, name: str, names: Mapping[int, str]) -> Any:
-    """Return the state of an original that no record can restore, and which so must not change."""
+    """Return a fingerprint of the state in a learner's object that no checkpoint can restore.
+
+    That state must not change after the constructor.
+    """
     if isinstance(value, Optimizer):
         if isinstance(value, MpiOptimizer):
             groups = [value.parameters]
@@ -180,7 +192,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _as_view(tensor: Tensor, bases: list[Tensor], names: Mapping[int, str]) -> Record:
-    """Return the field that makes a new tensor share an original's memory again, if it does."""
+    """Describe a tensor as a view of one of `bases`, if it is, so a resume shares their memory."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     span = sum((size - 1) * stride for size, stride in steps)
     for base in bases:

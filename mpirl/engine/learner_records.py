@@ -1,4 +1,4 @@
-"""Writes the objects within a learner as records of tensors and plain data, and reads them back.
+"""Serializes the objects within a learner as tensors and plain data, and reads them back.
 
 A *record* describes one object that can change, as a dict of fields. A field whose key begins with
 a dot is an attribute. Values in a record are *encoded*: a scalar stands for itself, and anything
@@ -50,7 +50,7 @@ _IMMUTABLES: dict[str, tuple[type, Callable[[Any], Any], Callable[..., Any]]] = 
 
 
 def cannot_save(name: str, value: Any, reason: str, cure: str) -> UsageError:
-    """Return the error that refuses a part of a learner by its name."""
+    """Return the error which says that a checkpoint cannot hold a named part of a learner."""
     return UsageError(
         f"a checkpoint cannot hold the learner's {name} ({type(value).__name__}), since {reason}: "
         f"{cure}. If a resume may make the attribute anew, list its name in `not_saved`, a tuple "
@@ -59,13 +59,13 @@ def cannot_save(name: str, value: Any, reason: str, cure: str) -> UsageError:
 
 
 def is_immutable(value: Any) -> bool:
-    """Tell whether a value is stored by what it equals, since nothing can change it in place."""
+    """Tell whether a value is immutable, so that a checkpoint stores it by value."""
     kinds = (kind for kind, _, _ in _IMMUTABLES.values())
     return type(value) in SCALAR_TYPES or isinstance(value, (tuple, np.generic, *kinds))
 
 
 def has_record(value: Any) -> bool:
-    """Tell whether a record can describe all of an object's state."""
+    """Tell whether all of an object's state can be serialized for a checkpoint."""
     if isinstance(value, np.ndarray):
         return type(value) is np.ndarray and not value.dtype.hasobject
     if isinstance(value, Tensor | Container | Generator):
@@ -82,16 +82,20 @@ def _find_definition(module: str, name: str, classes: Classes) -> Any:
 
 
 class RecordWriter:
-    """Describes objects as records, in which they refer to each other by name."""
+    """A serializer of a learner's objects for a checkpoint. They refer to each other by name."""
 
     def __init__(
         self, names: Mapping[int, str], classes: Classes, without_values: Collection[int]
     ) -> None:
-        """`names` and `without_values` go by `id`. Records of the latter leave out their bulk."""
+        """Set up a serializer for the objects in `names`, which maps their `id` to their name.
+
+        For an object whose `id` is in `without_values`, tensor and array values and its
+        `state_dict` are left out.
+        """
         self._names, self._classes, self._without_values = names, classes, without_values
 
     def contents(self, value: Any, name: str) -> Record:
-        """Return what is to be put into an object of the same class, to make it equal this one."""
+        """Serialize an object's attributes and contents, to be loaded into one of its class."""
         record = {
             f".{key}": self._encode(part, f"{name}.{key}")
             for key, part in attributes_of(value).items()
@@ -119,7 +123,7 @@ class RecordWriter:
         return record
 
     def new_object(self, value: Any, name: str) -> Record:
-        """Return the record of an object that the learner's constructor does not make."""
+        """Serialize an object made after the learner's constructor, so a resume can recreate it."""
         if not has_record(value):
             raise cannot_save(name, value, "its state cannot be read", "keep plain data instead")
         record = {"class": self._encode(type(value), name)} | self.contents(value, name)
@@ -167,14 +171,17 @@ class RecordWriter:
 
 
 class RecordReader:
-    """Brings objects to the state in their records, and makes those that do not exist yet."""
+    """A deserializer that restores a learner's objects from a checkpoint, creating missing ones."""
 
     def __init__(self, objects: Mapping[str, Any], classes: Classes, device: torch.device) -> None:
-        """`objects` are those that exist, by name. Tensors from a GPU go to `device`."""
+        """Prepare to restore a checkpoint into the learner's existing `objects`, given by name.
+
+        Tensors from a GPU go to `device`.
+        """
         self._objects, self._classes, self._device = dict(objects), classes, device
 
     def read(self, records: Mapping[str, Record]) -> None:
-        """Apply the records. Those of objects that the learner no longer has are left out."""
+        """Restore the learner's objects from saved records, skipping those it no longer has."""
         for name, record in records.items():
             if "layout" in record and name in self._objects:  # first, since views may be made of it
                 self._objects[name].data = self._zeros(record, self._objects[name].device)
@@ -188,7 +195,7 @@ class RecordReader:
                 fill(value, record)
 
     def _make(self, record: Record) -> Any:
-        """Return an object of the record's class, whose contents are still to be filled in."""
+        """Create an empty object of the class that a checkpoint's record names, to be filled in."""
         kind = self._decode(record["class"])
         if "view" in record:
             base, stride, offset = record["view"]

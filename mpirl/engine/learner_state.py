@@ -1,4 +1,4 @@
-"""Finds the state in a learner's attributes, so that its author has to declare none.
+"""Finds what a checkpoint must save in a learner's attributes, so its author declares nothing.
 
 A checkpoint holds that state in two parts:
 
@@ -49,7 +49,7 @@ class SavesAttributes(Stateful):
     not_saved: ClassVar[tuple[str, ...]] = ()  # such as an open file; a resume makes them anew
 
     def declared_state(self) -> Declaration:
-        """Declare the attributes that all ranks share."""
+        """List the attributes that are equal on all ranks, which a checkpoint stores once."""
         # A fork leaves plain numbers alone, since they may follow from settings that have changed.
         return tuple(
             Inherited(name) if holds_arrays(value) else name
@@ -58,7 +58,10 @@ class SavesAttributes(Stateful):
         )
 
     def load_state_dict(self, state: State) -> None:
-        """Restore the shared attributes that `state` holds. The others stay as they are."""
+        """Load from a checkpoint's `state` the attributes that are equal on all ranks.
+
+        The others stay as they are.
+        """
         for name in self.saved_names():
             if name in state:
                 # Copied, since torch's optimizers would keep the tensors that map the file.
@@ -84,7 +87,7 @@ def _is_plain_data(stored: Any) -> bool:
 
 
 def in_shared_state(value: Any) -> Iterator[Any]:
-    """Yield the tensors, and the owners of a `state_dict`, whose values a learner's own holds."""
+    """Yield the tensors and other objects whose values a learner's `state_dict` already saves."""
     if isinstance(value, nn.Module):
         keys = value.state_dict().keys()
         for named_tensors in (value.named_parameters, value.named_buffers):
@@ -99,7 +102,7 @@ def in_shared_state(value: Any) -> Iterator[Any]:
 
 
 def is_constant(value: Any) -> bool:
-    """Tell whether an object is taken to hold no state, as settings, functions and the kit are."""
+    """Tell whether checkpoints skip an object as stateless, like settings, functions or a `Kit`."""
     if isroutine(value) or isinstance(
         value, Settings | Kit | type | ModuleType | Enum | partial | weakref.ref
     ):
@@ -145,7 +148,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def reachable_from(
     learner: SavesAttributes, skip: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[tuple[str, Any]]:
-    """Yield each object within a learner once, with its name.
+    """Yield each object that can be reached from a learner's attributes once, with its name.
 
     A name is the shortest way to the object, such as `self.history['loss']`.
     """
@@ -195,7 +198,10 @@ def optimizers_of(learner: SavesAttributes) -> dict[str, Optimizer]:
 
 
 def _holds_no_optimizer(value: Any) -> bool:
-    """Spot stock networks and long histories, which would make a search in each cycle slow."""
+    """Tell whether the search for a learner's optimizers can skip an object, to save time.
+
+    It skips torch's and mpirl's own networks, and long lists of other things.
+    """
     if isinstance(value, nn.Module):
         return type(value).__module__.startswith(("mpirl.", "torch."))
     is_long = isinstance(value, list | deque) and len(value) > _LONG_LIST

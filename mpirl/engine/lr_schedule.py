@@ -37,7 +37,10 @@ class LearningRateSchedule:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Set the rates for the cycle in the block. A learner that sets them too is refused."""
+        """Set the scheduled learning rates for the training that happens within the block.
+
+        A learner that sets them too is refused.
+        """
         if self._name == "constant":
             yield
             return

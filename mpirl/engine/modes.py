@@ -9,10 +9,10 @@ from mpirl.nets.dropout import draw_dropout_by_worker
 
 
 class TrainMode:
-    """A context in which a learner's modules have the modes that the learner left them in.
+    """A context manager that puts a learner's networks in train mode for its updates.
 
-    That is train mode, but for target networks and whatever else the learner put in eval mode.
-    From this object's creation on, all are in eval mode outside it: for acting, tests and saving.
+    Target networks, and whatever else the learner put in eval mode, stay in eval mode. From this
+    object's creation on, all are in eval mode outside it: for acting, tests and saving.
     """
 
     def __init__(self, learner: SavesAttributes) -> None:
@@ -32,7 +32,7 @@ class TrainMode:
         self._leave_train_mode()
 
     def notice_new_networks(self) -> None:
-        """Take in any network that the learner has made anew, as methods with resets do."""
+        """Extend the train/eval switching to networks that the learner has newly made."""
         if self._present_networks() != self._networks:
             self._find_modules()
 

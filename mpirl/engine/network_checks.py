@@ -48,7 +48,7 @@ def check_networks(job: Job, policy: Policy, modules: Sequence[nn.Module]) -> No
 
 
 def require_equal_buffers(modules: Sequence[nn.Module], world: World) -> None:
-    """End a run in which a buffer has come to differ between the ranks. Collective.
+    """End a run in which a torch module's buffer differs between the ranks. Collective.
 
     This finds what `check_networks` cannot: it does not know the inputs of a learner's own critic.
     """
@@ -79,7 +79,7 @@ def _diverging_buffer(name: str) -> UsageError:
 def _require_no_batch_statistics(
     job: Job, modules: Sequence[nn.Module], input_sizes: dict[nn.Module, int]
 ) -> None:
-    """Refuse batch normalization, and buffers that two different batches leave different."""
+    """Refuse BatchNorm and other data-dependent module buffers, which would differ by rank."""
     for module in modules:
         if isinstance(module, _BatchNorm):
             raise UsageError(
@@ -138,7 +138,7 @@ def _require_round_trip(job: Job, actor: nn.Module, inputs: int) -> None:
 
 
 def _cure(description: dict[str, Any]) -> str:
-    """Say how to change an actor so that its file holds all of it."""
+    """Return advice on how to change an actor so that a policy file can hold all of it."""
     nodes = description.get("structure", {}).values()
     left_out = [
         f"{node['class'].partition(':')[2]}.{name}"

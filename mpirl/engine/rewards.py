@@ -1,4 +1,4 @@
-"""The one hook through which a method changes the rewards that a learner sees.
+"""Reward shaping: the one hook through which an algorithm changes the rewards it learns from.
 
 On-policy stages pass it each rollout. Off-policy stages pass it the sampled transitions, after
 hindsight has relabelled them. Logged returns are always the environment's own.
@@ -28,28 +28,31 @@ class RawSteps:
 
 
 class RewardShaper(Stateful):
-    """Computes the rewards to learn from, such as the task's plus an exploration bonus."""
+    """The base of objects that change the rewards to learn from, as by an exploration bonus."""
 
     # The settings that name files which its models come from. A fork with other files loads those.
     loaded_by: ClassVar[tuple[str, ...]] = ()
 
     def shape(self, steps: RawSteps) -> Tensor:
-        """Return the new rewards: [B], or [K, B] if each of K critics is to learn its own."""
+        """Return the shaped rewards: [B], or [K, B] if each of K critics is to learn its own."""
         raise NotImplementedError
 
     def observe(self, new_steps: Sequence[Rows]) -> None:
-        """Learn from the steps that each hosted worker has taken in this cycle. Collective."""
+        """Train the reward shaper's models on the steps that were just collected. Collective.
+
+        `new_steps` holds those of each worker on this rank.
+        """
 
     def worker_state(self, index: int) -> dict[str, Any]:
-        """Return what the shaper keeps for one worker, so that it is saved with that worker."""
+        """Return the reward shaper's state for one worker, which is saved with that worker."""
         return {}
 
     def write_files(self, folder: Path) -> None:
-        """Add to the run folder the models that another run could use."""
+        """Save the reward shaper's models to the run folder, for other runs to use."""
 
 
 def shaped_rewards(shapers: Sequence[RewardShaper], steps: RawSteps) -> Tensor:
-    """Apply the shapers in order."""
+    """Return the rewards of `steps` after each reward shaper in turn has changed them."""
     for shaper in shapers:
         steps = replace(steps, reward=shaper.shape(steps))
     return steps.reward

@@ -29,30 +29,36 @@ _EARLY_EPOCHS = 4
 
 
 def early_epoch_length(budget: int) -> int:
-    """Return the length of an epoch in a stage that comes before the last."""
+    """Return the length of an epoch in a pre-training stage: a fixed fraction of its budget."""
     return math.ceil(budget / _EARLY_EPOCHS)
 
 
 def learned(name: str, *, by_part: bool = False, unless_changed: tuple[str, ...] = ()) -> Inherited:
-    """Declare learned state, which a fork takes over unless the networks' inputs have changed."""
+    """Mark an attribute as learned state, which checkpoints save and a forked run inherits.
+
+    A fork leaves it out if the settings of the networks' inputs have changed.
+    """
     return Inherited(name, ("relative_goals", "normalize_observations", *unless_changed), by_part)
 
 
 @dataclass(frozen=True)
 class Fork:
-    """What a stage may take over from the stage of the same name in another run."""
+    """The saved state that a forked run (`--init_from`) may take over from the old run.
+
+    Each training stage gets that of the old run's stage of the same name.
+    """
 
     state: State  # what that stage's ranks shared
     workers_of: Callable[[int], Iterable[State]]  # the old workers that fall to a new one's index
     changed: Collection[str]  # the names of the settings in which the two runs differ
 
     def changes(self, *settings: str) -> bool:
-        """Tell whether any of these settings differs between the runs."""
+        """Tell whether any of these settings differs between a forked run and the old run."""
         return any(name in self.changed for name in settings)
 
 
 class Stage(Stateful, ABC):
-    """A budget of work, which the training loop has it do one cycle at a time.
+    """One phase of training, such as pre-training, which runs in cycles until its budget is spent.
 
     `saved` declares the state that all ranks share, and each of `workers` holds its own. `done`,
     `budget` and `epoch_length` count in a unit that each kind of stage states, such as steps of
@@ -75,12 +81,18 @@ class Stage(Stateful, ABC):
         self._has_reported_cuts = False
 
     def start(self, folder: Path) -> list[int]:
-        """Begin or rebuild the workers' episodes. Return the workers that could not rebuild one."""
+        """Start the workers' episodes, or on a resume rebuild those that were in progress.
+
+        It returns the indices of the workers that could not rebuild theirs.
+        """
         return [worker.index for worker in self.workers if not worker.start(folder)]
 
     @abstractmethod
     def cycle(self, limit: int) -> None:
-        """Collect, then learn, raising `done` by at least 1 and at most `limit`. Collective."""
+        """Run one training cycle: collect steps, then learn. Collective.
+
+        It raises the progress counter `done` by at least 1 and at most `limit`.
+        """
 
     def evaluate(self) -> Scores:
         """Test the policy, and return what is logged under `test/`. Collective."""
@@ -97,11 +109,11 @@ class Stage(Stateful, ABC):
         return scores
 
     def score(self, steps: list[Step]) -> Scores:
-        """Return further scores of a test episode, as means over some of its steps."""
+        """Return extra metrics of a test episode, such as Q, as means over some of its steps."""
         return {}
 
     def statistics(self) -> dict[str, float]:
-        """Return further values for an epoch's row of the log, equal on all ranks. Collective."""
+        """Return the training statistics to log after an epoch, equal on all ranks. Collective."""
         self.settle_success()
         values = {} if self.policy is None else self.policy.normalizer.statistics()
         logs = self._episode_logs()
@@ -118,9 +130,9 @@ class Stage(Stateful, ABC):
         return values
 
     def settle_success(self, *, reported: bool = False) -> None:
-        """Agree on whether the task reports success, and log the failures it kept quiet about.
+        """Agree among the ranks on whether the environment ever reports success. Collective.
 
-        Collective.
+        If it does, training episodes that said nothing about success are logged as failures.
         """
         logs = self._episode_logs()
         reported = reported or any(log.reports_success for log in logs)
@@ -129,7 +141,7 @@ class Stage(Stateful, ABC):
             log.end_epoch(task_reports_success=self.reports_success)
 
     def report_cuts(self, kind: str, reason: str) -> None:
-        """Say once per launch that episodes were cut short."""
+        """Warn, once per launch, that episodes were cut short by a limit on their steps."""
         if self.job.world.rank == 0 and not self._has_reported_cuts:
             logger.warn(f"{kind} episodes were {reason}; {kind}/cut_rate is their share")
         self._has_reported_cuts = True
@@ -139,22 +151,31 @@ class Stage(Stateful, ABC):
         return {}
 
     def rank_state(self) -> State:
-        """Return the state that is neither in `saved` nor a worker's, and may differ by rank."""
+        """Return the part of a checkpoint that may differ from rank to rank.
+
+        That is the state which is neither in `saved` nor a worker's.
+        """
         return {}
 
     def load_rank_state(self, state: State) -> None:
-        """Restore what `rank_state` returned. It is called before `load_state_dict`."""
+        """Restore this rank's own part of a checkpoint, which `rank_state` returned.
+
+        It is called before `load_state_dict`.
+        """
 
     def check_state(self) -> None:
         """Raise a `UsageError` if the stage holds state that a checkpoint could not."""
 
     def start_from_policy(self, policy: Policy) -> None:
-        """Take the weights of a policy that has the same description as `self.policy`."""
+        """Initialize the trained policy with the weights of another of the same architecture."""
         assert self.policy is not None
         self.policy.networks.load_state_dict(policy.networks.state_dict())
 
     def warm_start(self, fork: Fork) -> list[str]:
-        """Take over the `Inherited` state of another run, and return a line on what is not kept."""
+        """Take over the learned state of the run that this one forks from (`--init_from`).
+
+        That is the state declared as `Inherited`. It returns notes on what is not kept.
+        """
         left_out = warm_start(self, fork.state, fork.changed)
         return [f"not kept, since {why}: {', '.join(names)}" for why, names in left_out.items()]
 

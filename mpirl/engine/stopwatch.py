@@ -9,7 +9,7 @@ from mpirl.mpi.world import World
 
 
 class Stopwatch:
-    """Adds up the seconds of each activity, such as "env" or "learn"."""
+    """A timer that adds up the seconds spent in each activity, such as "env" or "learn"."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -25,5 +25,5 @@ class Stopwatch:
         self._seconds["wait"] += waited
 
     def take_seconds(self, activity: str) -> float:
-        """Return the seconds of an activity since the last call."""
+        """Return the seconds spent in an activity since the last call, and reset its timer."""
         return self._seconds.pop(activity, 0.0)

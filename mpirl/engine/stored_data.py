@@ -21,13 +21,16 @@ from mpirl.storage.state import State
 
 
 class StoredData:
-    """The episodes of a file, converted to the spaces of the run's environment.
+    """A dataset of episodes, loaded from a file and converted to the run's environment's spaces.
 
     Checkpoints hold the file's checksum and not its rows, so a resume refuses a changed file.
     """
 
     def __init__(self, job: Job, path: str, *, needs_rewards: bool = True) -> None:
-        """With `needs_rewards`, rewards that are absent or of another task are computed anew."""
+        """Load a dataset file, and check that it fits the run's environment.
+
+        With `needs_rewards`, rewards that are absent or of another task are computed anew.
+        """
         self.path = Path(path)
         name = env_name(job.settings.env)
         episodes = load_episodes(self.path)
@@ -55,7 +58,7 @@ class StoredData:
 
     @cached_property
     def sparse(self) -> bool:
-        """Whether the file has rewards, and each of them is -1 or 0."""
+        """Whether the dataset has rewards, and each of them is -1 or 0."""
         rewards = self.episodes.rewards
         return rewards is not None and bool(((rewards == 0) | (rewards == -1)).all())
 
@@ -67,7 +70,7 @@ class StoredData:
         return range(steps * worker // workers, steps * (worker + 1) // workers)
 
     def state_dict(self) -> State:
-        """Return the file's checksum, for a checkpoint."""
+        """Return the dataset file's checksum, for a checkpoint."""
         return {"checksum": self._checksum}
 
     def load_state_dict(self, state: State) -> None:

@@ -20,7 +20,7 @@ from mpirl.rollout.episodes import Scores
 
 
 class Objective(Protocol):
-    """A supervised loss, and the scores that judge it on held-out examples.
+    """The interface of a supervised task: a training loss, and scores on held-out examples.
 
     Both are means over the rows of this rank's workers. Every worker has equally many rows.
     """
@@ -78,7 +78,7 @@ class FittingStage(Stage):
 
 
 class DatasetStage(FittingStage):
-    """The fitting stage that is a whole run on a dataset.
+    """A supervised training stage that makes up a whole run, such as behaviour cloning.
 
     Budgets in steps count its updates, so a unit of `num_timesteps` is one update for each worker.
     """

@@ -1,4 +1,4 @@
-"""An episode file as examples for supervised learning, and the settings of such learning."""
+"""Turns a dataset of episodes into examples for supervised learning, and declares its settings."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -50,7 +50,10 @@ class SupervisedDataset:
         needs_rewards: bool,
         needs_next_obs: bool = True,
     ) -> None:
-        """With `needs_next_obs`, transitions whose next observation is missing are left out."""
+        """Load a dataset, hold out some episodes, and shard the rest over the workers.
+
+        With `needs_next_obs`, transitions whose next observation is missing are left out.
+        """
         if path is None:
             raise UsageError(f"{job.settings.alg} needs --dataset; mpirl collect records one")
         self._job, seed = job, job.settings.seed

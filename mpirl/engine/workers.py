@@ -1,4 +1,4 @@
-"""Makes the workers that a rank hosts."""
+"""Makes the workers of an MPI rank, each with its own environment, generator and storage."""
 
 from collections.abc import Callable, Sequence
 

@@ -35,7 +35,7 @@ class Actor(nn.Module):
         self.mlp = MLP([*sizes[:-1], sizes[-1] * self.outputs_per_action], rng=rng)
 
     def use_network(self, network: Ensemble) -> None:
-        """Put a network from a factory in the place of the MLP, whose inputs and outputs it has."""
+        """Replace the actor's built-in MLP by a custom network with the same inputs and outputs."""
         self.add_module("mlp", network)
 
     def describe(self) -> dict[str, Any]:
@@ -71,7 +71,10 @@ class GaussianActor(Actor):
 
 
 def squashed(head: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `tanh_gaussian` of a network's means and log standard deviations [1, B, 2 actions]."""
+    """Sample tanh-squashed Gaussian actions and their log-probabilities from a network's output.
+
+    `head` holds the means and log standard deviations, [1, B, 2 actions].
+    """
     if current_backend().isa and not noise.requires_grad:
         return Squash.apply(head, noise, LOG_STD_RANGE)
     mean, log_std = head.squeeze(0).chunk(2, dim=-1)
@@ -109,7 +112,7 @@ class Critics(nn.Module):
         self.mlp = MLP([*sizes, outputs or 1], members=count, rng=rng)
 
     def use_network(self, network: Ensemble) -> None:
-        """Put networks from a factory in the place of the MLP, with its inputs and outputs."""
+        """Replace the critics' built-in MLP by custom networks with the same inputs and outputs."""
         self.add_module("mlp", network)
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class ImageEncoder(nn.Module):
 
 
 def _convolution(channels: int, stride: int, rng: np.random.Generator | None) -> nn.Conv2d:
-    """Make a 3x3 layer. `rng` draws its weights at torch's usual scale, alike on every CPU."""
+    """Make a 3x3 convolution. `rng` draws its weights at torch's usual scale, alike on any CPU."""
     fan_in = 3 * 3 * channels
     reserve_weights(FILTERS * (fan_in + 1), trained=rng is not None)
     layer = nn.Conv2d(channels, FILTERS, 3, stride, padding=1)

@@ -13,7 +13,7 @@ from mpirl.accel.recording import record_call
 
 
 class BatchRows(NamedTuple):
-    """Which worker gave which rows of a batch. Each gave equally many."""
+    """A description of which worker gave which rows of a batch. Each gave equally many."""
 
     total: int  # the number of rows
     rngs: Sequence[np.random.Generator]  # of the workers
@@ -39,7 +39,7 @@ class WorkerDropout(nn.Dropout):
 
 
 def _fill_mask(mask: Tensor, p: float, rows: BatchRows) -> None:
-    """Fill `mask` with 0 at the probability `p`, and elsewhere with 1 / (1 - p)."""
+    """Fill a dropout mask with 0 at the probability `p`, and elsewhere with 1 / (1 - p)."""
     scale = np.float32(1 / (1 - p) if p < 1 else 0)
     # Drawing takes most of the time, so each raw draw of 64 bits decides on several values.
     # 16 bits for each are within 1% of any p from 0.001 on.
@@ -53,7 +53,7 @@ def _fill_mask(mask: Tensor, p: float, rows: BatchRows) -> None:
 
 
 def _split_by_worker(array: np.ndarray, rows: BatchRows) -> list[np.ndarray]:
-    """Return a view of each worker's part, along the first axis that can hold the batch's rows."""
+    """Split an array into a view for each worker, along the first axis that fits the batch."""
     workers = len(rows.rngs)
     for axis, length in enumerate(array.shape):
         if length % rows.total == 0:
@@ -65,7 +65,10 @@ def _split_by_worker(array: np.ndarray, rows: BatchRows) -> list[np.ndarray]:
 
 
 def draw_dropout_by_worker(modules: Iterable[nn.Module]) -> None:
-    """Turn each plain `nn.Dropout` among `modules` into a `WorkerDropout`, in place."""
+    """Make each plain `nn.Dropout` in `modules` draw its masks from the workers' generators.
+
+    It becomes a `WorkerDropout`, in place.
+    """
     for module in modules:
         if type(module) is nn.Dropout:
             module.__class__ = WorkerDropout

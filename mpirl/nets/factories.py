@@ -1,4 +1,4 @@
-"""Networks that a factory builds of torch's modules: the user's own, and the built-in `layer_norm`.
+"""Builds custom networks from factory functions: the user's own, and the built-in `layer_norm`.
 
 A factory is called as `factory(inputs, outputs, **kwargs)`. It returns a module that maps
 [B, inputs] to [B, outputs].
@@ -37,7 +37,7 @@ def layer_norm(
 
 
 class Ensemble(nn.Module):
-    """Independent torch modules with the same inputs, which stand in for the built-in `MLP`.
+    """An ensemble of independent torch modules, which stands in for the built-in `MLP`.
 
     `source` holds the name and the arguments of their factory, if a policy file may name it.
     """
@@ -51,7 +51,10 @@ class Ensemble(nn.Module):
         self.source = source
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        """Map [B, inputs] to [members, B, outputs]. With `members`, only the first so many run."""
+        """Run the ensemble, mapping [B, inputs] to [members, B, outputs].
+
+        With `members`, only the first so many run.
+        """
         return torch.stack([member(x) for member in islice(self.members, members)])
 
 
@@ -72,7 +75,7 @@ class NetworkFactory:
 
     @classmethod
     def named(cls, source: NetworkSource, kwargs: Mapping[str, Any]) -> "NetworkFactory":
-        """Return the factory that a setting or a policy file names, importing it if need be."""
+        """Return the network factory that a setting or a policy file names, importing it."""
         if callable(source):
             name = importable_name(source)
             return cls.named(name, kwargs) if name else cls.unnamed(source, kwargs)
@@ -82,7 +85,7 @@ class NetworkFactory:
 
     @classmethod
     def unnamed(cls, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> "NetworkFactory":
-        """Return the factory of a function that no policy file will name."""
+        """Wrap a function as a network factory that policy files will not refer to by name."""
         inner = getattr(function, "func", function)  # sees through functools.partial
         return cls(getattr(inner, "__name__", type(inner).__name__), function, kwargs)
 

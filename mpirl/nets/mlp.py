@@ -65,7 +65,10 @@ class MLP(nn.Module):
         return list(zip(views[::2], views[1::2], strict=True))
 
     def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        """Map [B, inputs] to [members, B, outputs]. With `members`, only the first so many run."""
+        """Run the ensemble of MLPs, mapping [B, inputs] to [members, B, outputs].
+
+        With `members`, only the first so many run.
+        """
         backend, flat = current_backend(), self.flat
         if len(self.sizes) == 2:  # a linear function, for which the kernels have no code
             ((weight, bias),) = self.layers(members)

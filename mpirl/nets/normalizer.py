@@ -30,11 +30,11 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
 
     def add(self, rows: np.ndarray, world: World) -> None:
-        """Update the moments from each rank's new rows [N, size]. Collective."""
+        """Update the running mean and variance from each rank's new rows [N, size]. Collective."""
         self.merge(*mpi_moments(rows, comm=world))
 
     def merge(self, their_mean: np.ndarray, their_std: np.ndarray, count: int) -> None:
-        """Update the moments from those of `count` further rows (Chan et al. 1979)."""
+        """Merge the mean and std of `count` more rows into the running ones (Chan et al. 1979)."""
         mean, std = (torch.as_tensor(x, device=self.mean.device) for x in (their_mean, their_std))
         self.count += count
         fraction = count / self.count
@@ -50,7 +50,7 @@ class RunningMoments(nn.Module):
 
 @dataclass(frozen=True)
 class InputRules:
-    """The settings that decide how observations become inputs. A policy file holds them."""
+    """The settings for normalizing and clipping observations, as a policy file holds them."""
 
     normalize_observations: bool
     norm_eps: float
@@ -61,7 +61,7 @@ class InputRules:
 
     @classmethod
     def of(cls, settings: object) -> "InputRules":
-        """Take the rules from a run's settings of the same names."""
+        """Take the options of observation normalization from a run's settings."""
         return cls(*(getattr(settings, rule.name) for rule in fields(cls)))
 
 
@@ -84,11 +84,11 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.ones(self.size))
 
     def describe(self) -> dict[str, Any]:
-        """Return the rules as plain data, for a policy file."""
+        """Return the settings of observation normalization as plain data, for a policy file."""
         return asdict(self.rules)
 
     def forward(self, obs: Tensor) -> Tensor:
-        """Return the inputs [..., size] for raw observations [..., layout.size]."""
+        """Normalize raw observations [..., layout.size] into network inputs [..., size]."""
         inputs = self._arrange(obs)
         if not self.rules.normalize_observations:
             return inputs
@@ -96,16 +96,19 @@ class Normalizer(nn.Module):
         return (inputs - self.shift).div_(self.scale).clamp_(-limit, limit)
 
     def add(self, obs: np.ndarray, world: World) -> None:
-        """Update the statistics from each rank's new raw observations. Collective."""
+        """Update the running mean and std from each rank's new raw observations. Collective."""
         if self.rules.normalize_observations:
             self.merge(*mpi_moments(self.arranged(obs), comm=world))
 
     def arranged(self, obs: np.ndarray) -> np.ndarray:
-        """Return observations as they are just before they are standardized."""
+        """Return observations with their goals rearranged and clipped, but not standardized."""
         return self._arrange(torch.from_numpy(obs)).numpy()
 
     def merge(self, mean: np.ndarray, std: np.ndarray, count: int) -> None:
-        """Update the statistics from the mean and std of `count` further `arranged` rows."""
+        """Update the normalization from the mean and std of `count` further observations.
+
+        Those must be in the form that `arranged` returns.
+        """
         if self.rules.normalize_observations:
             self.moments.merge(mean, std, count)
             self.shift.copy_(self.moments.mean)
@@ -123,7 +126,10 @@ class Normalizer(nn.Module):
         }
 
     def _arrange(self, obs: Tensor) -> Tensor:
-        """Drop the achieved goal, make the desired goal relative and clip, as the rules say."""
+        """Prepare raw observations for standardizing, as far as the settings ask for it.
+
+        It drops the achieved goal, makes the desired goal relative, and clips.
+        """
         layout, rules = self.layout, self.rules
         if rules.relative_goals or self.size < layout.size:
             goal = obs[..., layout.desired]

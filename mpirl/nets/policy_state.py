@@ -10,9 +10,9 @@ from mpirl.nets.normalizer import Normalizer
 
 
 class Transition(NamedTuple):
-    """Steps of an environment, as a policy state takes them in. Each field is [..., width].
+    """A batch of environment steps, from which a policy with memory updates that memory.
 
-    Observations and rewards are raw, and actions lie in [-1, 1].
+    Each field is [..., width]. Observations and rewards are raw, and actions lie in [-1, 1].
     """
 
     obs: Tensor
@@ -34,7 +34,7 @@ class Transition(NamedTuple):
 
 
 class PolicyState(nn.Module):
-    """The rule by which a policy remembers earlier steps, and feeds that to its actor.
+    """The base of modules that give a policy a memory of earlier steps, as input to its actor.
 
     What is remembered is one vector per episode, the `memory` [B, size], which starts at zero. The
     caller holds it, and the methods are pure functions of it, so that they can be exported.
@@ -46,25 +46,25 @@ class PolicyState(nn.Module):
     size: int  # of the memory
 
     def __init__(self, **description: Any) -> None:
-        """Keep the arguments that rebuild the subclass, for a policy file."""
+        """Keep the constructor's arguments, so that a policy file can rebuild this module."""
         super().__init__()
         self.description = description
 
     def describe(self) -> dict[str, Any]:
-        """Return the state's `kind` and the arguments that rebuild it, for a policy file."""
+        """Return this memory module's `kind` and constructor arguments, for a policy file."""
         return {"kind": self.kind, **self.description}
 
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:
-        """Return the actor's inputs, from the memory and the raw observations."""
+        """Return the actor's inputs, from the policy's memory and the raw observations."""
         raise NotImplementedError
 
     def after(self, memory: Tensor, step: Transition, normalizer: Normalizer | None) -> Tensor:
-        """Return the memory after one more step."""
+        """Return the policy's memory, updated with one more environment step."""
         raise NotImplementedError
 
 
 class ObservationAugmenter(PolicyState):
-    """A policy state that only appends values to the observation.
+    """A policy's memory module that only appends values, such as a task's latent, to observations.
 
     Once it is trained and frozen, any learner can train on the longer observations.
     """
@@ -73,7 +73,10 @@ class ObservationAugmenter(PolicyState):
     noise_size = 0  # the number of random values that it needs at each step of training
 
     def augmented(self, memory: Tensor, obs: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Return the longer observations. Training passes standard normal noise [B, noise_size]."""
+        """Return the observations, extended by values computed from the policy's memory.
+
+        Training passes standard normal noise [B, noise_size].
+        """
         raise NotImplementedError
 
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:

@@ -8,14 +8,17 @@ from torch import Tensor, nn
 
 
 def probe_inputs(rows: int, size: int, device: torch.device | str = "cpu") -> Tensor:
-    """Return irregular inputs [rows, size] within [-2, 2]. Policy files rely on their values."""
+    """Return fixed, irregular test inputs [rows, size] within [-2, 2], for checking a network.
+
+    Policy files rely on their values.
+    """
     positions = torch.arange(1, rows * size + 1, dtype=torch.float64)
     return (2 * positions.square().sin()).float().view(rows, size).to(device)
 
 
 @contextmanager
 def probing(network: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """Run `network` without gradients in one mode, and afterwards restore its modes and buffers."""
+    """Let the block try out `network` without gradients, and then restore its modes and buffers."""
     modes = {module: module.training for module in network.modules()}
     buffers = [
         (module, name, buffer, buffer.clone())

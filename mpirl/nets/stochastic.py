@@ -42,11 +42,11 @@ class StochasticActor(Actor, ABC):
 
     @abstractmethod
     def head(self, obs: Tensor) -> Tensor:
-        """Return the parameters [B, ...] of the distribution for each observation."""
+        """Return the parameters [B, ...] of the action distribution for each observation."""
 
     @abstractmethod
     def noise(self, rng: np.random.Generator, steps: int) -> np.ndarray:
-        """Return the random numbers [steps, actions] that `draw` needs in so many steps."""
+        """Draw in advance the random numbers [steps, actions] from which actions are sampled."""
 
     @abstractmethod
     def draw(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -58,11 +58,11 @@ class StochasticActor(Actor, ABC):
 
     @abstractmethod
     def entropy(self, head: Tensor) -> Tensor:
-        """Return the entropy [B] of each of the distributions `head`."""
+        """Return the entropy [B] of each action distribution, given its parameters `head`."""
 
     @abstractmethod
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        """Return KL(old || new), shape [B], between two results of `head`."""
+        """Return KL(old || new) [B] between action distributions, given their parameters."""
 
 
 class Gaussian(StochasticActor):

@@ -1,1 +1,1 @@
-"""A trained policy: how it acts, what it remembers, and its file."""
+"""Trained policies: acting with them, saving them to files, and loading them."""

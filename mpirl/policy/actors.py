@@ -1,4 +1,4 @@
-"""How a policy file holds an actor, be it one of mpirl's or the user's own.
+"""Describes an actor network for a policy file, and rebuilds it, be it mpirl's or the user's.
 
 The file's entry "network" has one of three forms:
 
@@ -66,13 +66,13 @@ def summarize_actor(description: Description) -> str:
 
 
 def probe_actions(actor: nn.Module, inputs: int, device: torch.device | str = "cpu") -> Tensor:
-    """Return what an actor of so many inputs gives, in eval mode, for a fixed batch."""
+    """Return an actor's outputs, in eval mode, for a fixed test batch with `inputs` columns."""
     with probing(actor):
         return actor(probe_inputs(_PROBE_ROWS, inputs, device)).cpu().clone()
 
 
 def act_alike(first: Tensor, second: Tensor, *, same_hardware: bool) -> bool:
-    """Tell whether two results of `probe_actions` differ by no more than rounding."""
+    """Tell whether two actors' outputs on the same test batch differ by no more than rounding."""
     if first.shape != second.shape:
         return False
     tolerance = 1e-5 if same_hardware else 1e-3
@@ -83,7 +83,7 @@ def act_alike(first: Tensor, second: Tensor, *, same_hardware: bool) -> bool:
 
 
 def _is_stock_part(part: nn.Module) -> bool:
-    """Tell whether a part of one of mpirl's actors is one that its constructor would rebuild."""
+    """Tell whether a built-in actor's submodule is one that the actor's constructor rebuilds."""
     if isinstance(part, Ensemble):
         return part.source is not None
     if isinstance(part, Actor | nn.ModuleList):  # the members of a team

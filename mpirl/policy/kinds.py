@@ -1,4 +1,4 @@
-"""The classes of actors and policy states that policy files name by their `kind`.
+"""The registry of the actor and memory classes that policy files refer to by a short `kind`.
 
 A class is imported only when a file asks for it, so that loading one method's policy does not
 load every other method's model. Files hold these names, so they must never change.
@@ -27,10 +27,10 @@ POLICY_STATES = {
 
 
 def actor_class(kind: str) -> type[Actor]:
-    """Import and return the class of the actors of this kind."""
+    """Import and return the actor class that a policy file names by this `kind`."""
     return resolve_name(ACTORS[kind])
 
 
 def policy_state_class(kind: str) -> type[PolicyState]:
-    """Import and return the class of the policy states of this kind."""
+    """Import and return the class of a policy's memory that a file names by this `kind`."""
     return resolve_name(POLICY_STATES[kind])

@@ -49,12 +49,12 @@ class StoredPolicy:
             self.network: dict[str, Any] = dict(self.content["network"])
 
     def load(self, *, allow_import: bool = False, actor: nn.Module | None = None) -> Policy:
-        """Build the policy. A given `actor` takes the weights, in place of the described one."""
+        """Build the policy from its file. A given `actor` gets the weights instead of a new one."""
         with self._reporting_faults():
             return policy_from_snapshot(self.content, allow_import=allow_import, actor=actor)
 
     def settings(self) -> dict[str, Any]:
-        """Return the settings under which a run has this policy's inputs and built-in network."""
+        """Return the settings that give a run this policy's normalization and built-in network."""
         with self._reporting_faults():
             settings = dict(self.content["inputs"])
             source = self.network.get("source", {})
@@ -91,7 +91,7 @@ class StoredPolicy:
 def policy_from_snapshot(
     snapshot: dict[str, Any], *, allow_import: bool = False, actor: nn.Module | None = None
 ) -> Policy:
-    """Build the policy that `Policy.snapshot` returned, whatever torch's default dtype is."""
+    """Rebuild a policy from a policy file's content, in float32 whatever torch's default is."""
     layout = ObservationLayout.from_description(snapshot["observations"])
     normalized_layout, policy_state = layout, None
     if snapshot.get("recall"):

@@ -21,7 +21,7 @@ class _PolicyFormat(FileFormat):
     """The format of policy files. Version 2 adds the user's own networks to version 1."""
 
     def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
-        """Write the lowest version that can hold the policy, so that older releases read it."""
+        """Write a policy file in the lowest version that holds it, so older releases read it."""
         version = 1 if has_stock_network(content["network"]) else 2
         super().write(path, content | {"version": version}, may_replace)
 
@@ -48,7 +48,10 @@ class Policy:
         policy_state: PolicyState | None = None,
         layout: ObservationLayout | None = None,
     ) -> None:
-        """Give the environment's `layout` if the policy state adds values to the observations."""
+        """Assemble a policy from a normalizer, an actor, an action space and an optional memory.
+
+        Give the environment's `layout` if the policy state adds values to the observations.
+        """
         self.normalizer = normalizer
         self.actor: Any = actor  # any module from [B, inputs] to [B, actions]
         self.actions = actions
@@ -64,14 +67,17 @@ class Policy:
         return self.actions.to_env(self.act(self.layout.encode(observation)))
 
     def reset(self) -> None:
-        """Forget all that was observed, as before a new task."""
+        """Clear the policy's memory of earlier steps, as before a new task."""
         size = 0 if self.policy_state is None else self.policy_state.size
         self.memory = self._as_row(np.zeros(size))
 
     def observe(
         self, observation: Any, action: Any, reward: float, next_observation: Any, done: bool
     ) -> None:
-        """Tell the policy of one step. `done` says that the episode ends, for whatever reason."""
+        """Update the policy's memory, if it has one, with an environment step.
+
+        `done` says that the episode ends, for whatever reason.
+        """
         if self.policy_state is not None:
             unit_action = self.actions.from_env(np.reshape(action, (1, *self.actions.shape)))
             obs, next_obs = map(self.layout.encode, (observation, next_observation))
@@ -79,7 +85,7 @@ class Policy:
 
     @torch.no_grad()
     def remember(self, *step: Any) -> None:
-        """Do as `observe` does, but from flat observations and an action in [-1, 1]."""
+        """Update the policy's memory with a step of flat observations and an action in [-1, 1]."""
         if self.policy_state is not None:
             transition = Transition(*map(self._as_row, step))
             self.memory = self.policy_state.after(self.memory, transition, self.normalizer)

@@ -49,16 +49,16 @@ def _lacking_consent(name: str) -> MissingCodeError:
 
 
 class _NotPlainError(TypeError):
-    """An attribute's value cannot be stored as data."""
+    """The error for an attribute of a torch module that a policy file cannot store as data."""
 
 
 def class_name(module: nn.Module) -> str:
-    """Return the name of a module's class, as module:Class."""
+    """Return the name of a torch module's class, as module:Class."""
     return f"{type(module).__module__}:{type(module).__qualname__}"
 
 
 def describe_structure(root: nn.Module) -> Structure:
-    """Return the description of a module and of all the modules within it.
+    """Describe a torch module and all its submodules as plain data, for a policy file.
 
     An attribute that is no plain data, such as a lambda or the run's settings, is listed as
     "left_out". That is harmless unless `forward` reads it, which a run checks as it starts.
@@ -84,7 +84,7 @@ def describe_structure(root: nn.Module) -> Structure:
 
 
 def build_structure(structure: Structure, *, allow_import: bool) -> nn.Module:
-    """Build the module that `describe_structure` described, with weights that are yet to load."""
+    """Rebuild a torch module from its description in a policy file, without its weights."""
     modules: dict[str, nn.Module] = {}
     for path, node in structure.items():
         modules[path] = _build_one(node, allow_import)
@@ -100,7 +100,7 @@ def build_structure(structure: Structure, *, allow_import: bool) -> nn.Module:
 
 
 def find_factory(source: dict[str, Any], *, allow_import: bool) -> NetworkFactory:
-    """Return the factory that a policy file names. Only the built-in one needs no consent."""
+    """Return the network factory that a policy file names. A user's needs `allow_import`."""
     if source["factory"] != LAYER_NORM and not allow_import:
         raise _lacking_consent(source["factory"])
     return NetworkFactory.named(source["factory"], source["kwargs"])
@@ -145,7 +145,10 @@ def _build_one(node: dict[str, Any], allow_import: bool) -> nn.Module:
 
 
 def _encode(value: Any, paths: dict[int, str]) -> Any:
-    """Return a number, a text or None as it is, and anything else as {its type: its content}."""
+    """Convert an attribute of a torch module to plain data, for a policy file.
+
+    A number, a text or None stays as it is, and anything else becomes {its type: its content}.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if id(value) in paths:
@@ -203,7 +206,7 @@ def _part_at(root: nn.Module, path: str) -> nn.Module | Tensor:
 
 
 def _encode_tensor(tensor: Tensor) -> dict[str, Any]:
-    """Return a tensor with its values as bytes, so that descriptions can be compared by `==`."""
+    """Serialize a tensor as its shape, dtype and bytes, which can be compared by `==`."""
     flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
     values = flat.view(torch.uint8).numpy().tobytes()
     return {
@@ -234,7 +237,7 @@ def _dtype_named(name: str) -> torch.dtype:
 
 @cache
 def _torch_functions() -> dict[str, Callable[..., Any]]:
-    """Return the functions that a file may name without consent: torch's functions of tensors."""
+    """Return torch's tensor functions, which a policy file may name without `allow_import`."""
     functions = {
         f"torch:{name}": function
         for name, function in vars(torch).items()

@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Condition:
-    """Something that a setting needs in order to have an effect.
+    """A condition under which a setting has an effect, such as another flag being on.
 
     `text` completes "It has an effect only with", and `holds` gets the run's settings.
     """
@@ -21,7 +21,10 @@ class Condition:
 
 
 class EnvCondition(Condition):
-    """A condition that depends on the environment. Its `holds` gets the run's `Job`."""
+    """A condition on the environment under which a setting has an effect.
+
+    Its `holds` gets the run's `Job`.
+    """
 
 
 Conditions = Condition | tuple[Condition, ...]  # all of them must hold
@@ -32,7 +35,10 @@ def _each(conditions: Conditions) -> tuple[Condition, ...]:
 
 
 def conditions_of(algorithm: type, setting: Field[Any]) -> Iterator[Condition]:
-    """Yield a setting's own conditions, and then those that the algorithm's classes add to it."""
+    """Yield the conditions under which a setting has an effect in an algorithm.
+
+    The setting's own come first, and then those that the algorithm's classes add.
+    """
     yield from _each(setting.metadata.get("only_with", ()))
     for base in reversed(algorithm.__mro__):
         yield from _each(vars(base).get("added_conditions", {}).get(setting.name, ()))

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RunOf:
-    """Marks a setting whose value is the folder of a run of `alg`.
+    """A marker for a setting whose value is the folder of an earlier run of the algorithm `alg`.
 
     The settings named in `inherits` then default to the values that they had in that run.
     """
@@ -74,7 +74,9 @@ class SettingsGroup:
         without: Collection["str | type[SettingsGroup]"] = (),
         only_with: Mapping[str, Conditions] | None = None,
     ) -> None:
-        """Let `gamma = 0.9` in a subclass change a default, and keep the type and the help text.
+        """Set up a subclass's inherited settings: change defaults, remove some, add conditions.
+
+        `gamma = 0.9` in a subclass changes a default, and keeps the type and the help text.
 
         `without` lists inherited groups, or names of single settings, that the subclass does not
         offer as flags. They become constants with their default values. `only_with` adds

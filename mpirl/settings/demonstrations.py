@@ -22,7 +22,7 @@ _WEIGHTED = Condition("aux_loss_weight above 0", lambda s: s.aux_loss_weight > 0
 
 @dataclass(frozen=True, kw_only=True)
 class DemonstrationSettings(SettingsGroup):
-    """Recorded episodes that batches draw on, beside the replay buffer."""
+    """Settings for mixing demonstrations into the batches from the replay buffer."""
 
     demo_file: str | None = setting(
         None,
@@ -47,7 +47,7 @@ class DemonstrationSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class CloningSettings(DemonstrationSettings):
-    """The loss by which an actor imitates the actions of demonstrations (Nair et al. 2018)."""
+    """Settings of the actor's behaviour cloning loss on demonstrations (Nair et al. 2018)."""
 
     bc_loss: bool = setting(
         True,

@@ -29,20 +29,21 @@ def importable_name(function: Any) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSettings(Settings):
-    """Settings of the networks that learn by gradients."""
+    """Settings of the networks' hidden layers and of their optimizers."""
 
     hidden: Width | Widths = setting(
-        256, "Width of the hidden layers, or a list with the width of each, such as [400,300]."
+        256,
+        "Width of the networks' hidden layers, or a list of one width each, such as [400,300].",
     )
     layers: Layers = setting(
         2,
-        "Number of hidden layers.",
+        "Number of hidden layers in each network.",
         only_with=Condition("one number for hidden", lambda s: isinstance(s.hidden, int)),
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant",
-        "How the learning rates change over the budget: linear falls to 0 in a straight line, and "
-        "cosine along half a cosine wave. Curiosity and earlier stages keep their own rates.",
+        "How the learning rates decay during training: linear falls to 0 in a straight line, and "
+        "cosine along half a cosine wave. Curiosity models and pre-training keep their own rates.",
     )
     grad_clip: Positive | None = setting(
         None, "Clip the norm of each rank's gradient to this, before the ranks average them."
@@ -69,7 +70,7 @@ class ArchitectureSettings(NetworkSettings):
 
     network: NetworkSource = setting(
         "mlp",
-        "The network of the actor and of each critic: mlp, layer_norm (an MLP with LayerNorm in "
+        "The architecture of the actor and the critics: mlp, layer_norm (an MLP with LayerNorm in "
         "its hidden layers), or module:factory for your own.",
         only_with=Condition(
             "actor_network or critic_network unset",
@@ -77,15 +78,15 @@ class ArchitectureSettings(NetworkSettings):
         ),
     )
     actor_network: NetworkSource | None = setting(
-        None, "The actor's network, if it is another than --network names."
+        None, "The actor's architecture, in place of the one that --network names."
     )
     critic_network: NetworkSource | None = setting(
-        None, "Each critic's network, if it is another than --network names."
+        None, "Each critic's architecture, in place of the one that --network names."
     )
     network_kwargs: dict[str, Any] = setting(
         {},
-        "Keyword arguments for the factories of the networks, as JSON. layer_norm takes `dropout`, "
-        "a probability.",
+        "Keyword arguments, as JSON, for the functions that build the actor's and critics' "
+        "networks. layer_norm takes `dropout`, a probability.",
         only_with=Condition(
             "a network other than mlp",
             lambda s: any(
@@ -97,14 +98,14 @@ class ArchitectureSettings(NetworkSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings(Settings):
-    """Settings of how observations become the inputs of the networks."""
+    """Settings of how observations are normalized and clipped before they enter the networks."""
 
     normalize_observations: bool = setting(
         True, "Standardize observations by their running mean and standard deviation."
     )
     norm_eps: Positive = setting(
         1e-4,
-        "The least standard deviation that an observed value is divided by.",
+        "Lower bound on the standard deviation by which observations are normalized.",
         only_with=_NORMALIZING,
     )
     norm_clip: Positive = setting(
@@ -119,5 +120,5 @@ class InputSettings(Settings):
         "in place of the desired goal.",
     )
     observe_achieved_goal: bool = setting(
-        True, "On a task with goals, give the networks the achieved goal as well."
+        True, "On a task with goals, include the achieved goal in the networks' inputs."
     )

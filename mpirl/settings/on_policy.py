@@ -11,7 +11,7 @@ from mpirl.settings.networks import ArchitectureSettings, InputSettings
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(ArchitectureSettings, InputSettings):
-    """How an on-policy algorithm collects a rollout, and turns its rewards into advantages."""
+    """Settings of how an on-policy algorithm collects rollouts and computes advantages."""
 
     env = "CartPole-v1"
     epoch_steps: PositiveCount = 10_240

@@ -23,7 +23,7 @@ from mpirl.settings.sampling import HindsightSettings, MirrorSettings, PriorityS
 
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings(SettingsGroup):
-    """How replayed rewards are changed before an update. The log shows them unchanged."""
+    """Settings that scale or transform replayed rewards. The log shows them unchanged."""
 
     reward_scale: Positive = setting(
         1.0, "A factor on the rewards that updates learn from. Logged returns are not scaled."
@@ -48,7 +48,7 @@ class ReplaySettings(
     ArchitectureSettings,
     InputSettings,
 ):
-    """How an off-policy algorithm fills its replay buffer, and how its critics learn from it."""
+    """Settings of how an off-policy algorithm fills its replay buffer and trains its critics."""
 
     batch_size: BatchSize = setting(
         256, "Transitions in the batch of each gradient update.", total="total_batch_size"
@@ -74,8 +74,8 @@ class ReplaySettings(
     )
     updates_per_step: Annotated[float, Interval(ge=0, le=10**5)] = setting(
         1.0,
-        "Gradient updates per environment step, which may be a fraction. The total counts the "
-        "steps of all workers, so with W workers it is 1/W of the rate per worker.",
+        "Gradient updates per environment step, which may be a fraction. total_updates_per_step "
+        "counts the steps of all workers, so with W workers it is 1/W of the rate per worker.",
         total="total_updates_per_step",
         only_with=STEPPING,
     )
@@ -90,8 +90,8 @@ class ReplaySettings(
     critic_lr: Positive = setting(1e-3, "The learning rate of the critics, or Q-networks.")
     tau: PositiveShare = setting(
         0.005,
-        "Fraction of the way that a target network moves towards its online network each time. "
-        "With 1, it becomes a copy.",
+        "Fraction of the way that a target network moves towards its online network in each soft "
+        "update. With 1, it becomes a copy.",
     )
     n_step: Annotated[int, Interval(ge=1, le=1000)] = setting(
         1, "Steps of reward that a critic's target sums before it bootstraps (n-step returns)."
@@ -100,6 +100,6 @@ class ReplaySettings(
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(ReplaySettings):
-    """An off-policy actor-critic for continuous actions: a replay buffer, critics and an actor."""
+    """Settings of an off-policy actor-critic algorithm for continuous actions."""
 
     actor_lr: Positive = setting(1e-3, "The learning rate of the actor, or policy network.")

@@ -21,7 +21,7 @@ _PLAYABLE = _POLICY, _ENVIRONMENT
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentSettings(SettingsGroup):
-    """What is trained on which task, and for how long."""
+    """Settings of which algorithm trains on which environment, and for how long."""
 
     alg: str = setting("her", "The algorithm: a built-in name, or module:Class for your own.")
     env: str | Callable[..., Any] = setting(
@@ -63,7 +63,7 @@ class ExperimentSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings(SettingsGroup):
-    """How the policy is tested during training, and what is logged."""
+    """Settings of how the policy is tested during training, and of what is logged."""
 
     epoch_steps: PositiveCount = setting(
         5000,
@@ -98,7 +98,7 @@ class EvaluationSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class SavingAndResumingSettings(SettingsGroup):
-    """Where a run writes its files, what it starts from, and when it saves and stops."""
+    """Settings of where a run writes, what it starts from, and when it saves and stops."""
 
     log_path: str | None = setting(
         None,
@@ -114,8 +114,8 @@ class SavingAndResumingSettings(SettingsGroup):
     )
     init_from: str | None = setting(
         None,
-        "The folder of a run to fork: the new run starts with its settings, and with those of its "
-        "networks and buffers that fit.",
+        "The folder of an earlier run to fork: the new run starts with its settings, and with "
+        "those of its networks and replay buffers that fit.",
         may_change_on_resume=True,
         path=True,
     )
@@ -160,7 +160,7 @@ class SavingAndResumingSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class PlotAndVideoSettings(SettingsGroup):
-    """The pictures and videos that a run makes of itself."""
+    """Settings of a run's learning-curve plot, its videos, and showing the final policy."""
 
     save_plot: bool = setting(
         True,
@@ -196,7 +196,7 @@ class PlotAndVideoSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareSettings(SettingsGroup):
-    """What computes the networks' updates."""
+    """Settings of the device, the kernels and the precision that compute the networks."""
 
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
@@ -212,8 +212,8 @@ class HardwareSettings(SettingsGroup):
     )
     capture: bool = setting(
         True,
-        "Record each update's operations once and replay them, which is faster and gives the same "
-        "bits. It needs the C kernels. Turn it off to step through updates in a debugger.",
+        "Record a gradient update's tensor operations once and replay them, which is faster and "
+        "gives the same bits. It needs the C kernels. Turn it off to use a debugger in updates.",
         may_change_on_resume=True,
     )
     device: Literal["cpu", "cuda"] = setting(
@@ -239,5 +239,8 @@ class Settings(
     based_on: ClassVar[str | None] = None
 
     def stages(self, job: Any) -> Sequence[Any]:
-        """Return the algorithm's stages in order, given the `Job`. It must call no collective."""
+        """Return the algorithm's phases of training, such as pre-training, in order.
+
+        `job` is the run's `Job`. This method must call no collective.
+        """
         raise NotImplementedError

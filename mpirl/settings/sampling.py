@@ -34,7 +34,10 @@ _ANNEALED = Condition("prioritized_replay_beta0 below 1", lambda s: s.prioritize
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 class Mirror(TypedDict, total=False):
-    """A reflection that leaves the task unchanged. Its lists hold indices, counted from 0."""
+    """A mirror symmetry of a task: how it changes observations, goals and actions.
+
+    Its lists hold indices, counted from 0.
+    """
 
     sizes: Annotated[list[Count], Len(3, 3)]  # of the observation, goal and action that it is for
     plane: float  # the coordinate at which the mirror stands
@@ -49,46 +52,46 @@ class Mirror(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class MirrorSettings(SettingsGroup):
-    """Data augmentation by the symmetries of a task."""
+    """Settings of data augmentation by the mirror symmetries of a task."""
 
     mirrors: list[Mirror] = setting(
         [],
-        "Mirror symmetries of the task, as a JSON list. Each one reflects a random half of the "
-        "samples in a batch.",
+        "Mirror symmetries of the task for data augmentation, as a JSON list. Each one reflects a "
+        "random half of the samples in a batch.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class HindsightSettings(SettingsGroup):
-    """Hindsight experience replay, which gives samples goals that were in fact achieved."""
+    """Settings of hindsight experience replay, which relabels samples with achieved goals."""
 
     replay_strategy: Strategy = setting(
         "none",
-        "Where hindsight takes a sample's new goal from: a later state of its episode (future), "
-        "the last one (final) or any one (episode). none turns hindsight off.",
+        "Where hindsight replay (HER) takes a sample's new goal from: a later state of its episode "
+        "(future), the last one (final) or any one (episode). none turns hindsight off.",
     )
     replay_k: NonNegative = setting(
         4.0,
-        "Samples with a hindsight goal for each one that keeps its own: a sample gets a new goal "
-        "with probability k/(k+1).",
+        "The ratio k of relabelled to original samples in hindsight replay: a sample gets a new "
+        "goal with probability k/(k+1).",
         only_with=_HINDSIGHT,
     )
     moving_share: Share = setting(
         0.0,
-        "Fraction of each batch that is drawn only from steps after which the achieved goal, such "
-        "as an object's position, still changes within the episode.",
+        "In hindsight replay, the fraction of each batch that is drawn only from steps after which "
+        "the achieved goal, such as an object's position, still changes within the episode.",
         only_with=(_HINDSIGHT, NOT_PRIORITIZED),
     )
     other_goal_share: Share = setting(
         0.0,
-        "Fraction of the hindsight goals that are desired goals of random episodes, in place of "
-        "goals that were achieved.",
+        "In hindsight replay, the fraction of relabelled samples that get the desired goal of a "
+        "random episode, in place of a goal that was achieved.",
         only_with=_RELABELLING,
     )
     frontier_share: Share = setting(
         0.0,
-        "Fraction of each batch that replays the closest approaches: steps that lead up to the "
-        "achieved goals nearest to desired ones, with those as their goals.",
+        "In hindsight replay, the fraction of each batch that is drawn from steps leading up to "
+        "the achieved goals nearest to desired ones, relabelled with those achieved goals.",
         only_with=(_HINDSIGHT, NOT_PRIORITIZED),
     )
     goal_noise: NonNegative = setting(
@@ -103,22 +106,23 @@ class HindsightSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class PrioritySettings(SettingsGroup):
-    """Prioritized experience replay (Schaul et al. 2016)."""
+    """Settings of prioritized experience replay (Schaul et al. 2016)."""
 
     prioritized_replay: bool = setting(
         False,
-        "Draw transitions in proportion to their priority, (|TD error| + eps)^alpha, and correct "
-        "the loss by importance weights.",
+        "Use prioritized replay: draw transitions in proportion to (|TD error| + eps)^alpha, and "
+        "correct the loss by importance weights.",
     )
     prioritized_replay_alpha: Share = setting(
         0.6,
-        "The exponent alpha in the priority (|TD error| + eps)^alpha. With 0, draws are uniform.",
+        "The exponent alpha in prioritized replay's priority, (|TD error| + eps)^alpha. With 0, "
+        "draws are uniform.",
         only_with=_PRIORITIZED,
     )
     prioritized_replay_eps: Positive = setting(
         1e-3,
-        "The constant eps in the priority (|TD error| + eps)^alpha, which gives every transition "
-        "a chance to be drawn.",
+        "The constant eps in prioritized replay's priority, (|TD error| + eps)^alpha, which gives "
+        "every transition a chance to be drawn.",
         only_with=PRIORITIES_DIFFER,
     )
     prioritized_replay_beta0: Share = setting(

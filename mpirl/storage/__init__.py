@@ -1,1 +1,1 @@
-"""How state is declared, written to versioned files, and upgraded from older formats."""
+"""Saving and loading: declaring an object's state, versioned files, and upgrades of old ones."""

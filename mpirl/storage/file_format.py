@@ -1,4 +1,4 @@
-"""Policies and checkpoints are versioned files of tensors and plain data. Reading runs no code."""
+"""Reads and writes policies and checkpoints as versioned files. Reading one runs no code."""
 
 import zipfile
 from collections.abc import Callable, Mapping
@@ -15,12 +15,12 @@ from mpirl.memory import TooLargeError, reserve
 
 
 class DamagedFileError(UsageError):
-    """A file is missing, cut short, altered or of another kind than expected."""
+    """The error for a policy or checkpoint file that is missing, damaged or of another kind."""
 
 
 @dataclass(frozen=True)
 class FileFormat:
-    """A kind of stored file, which writes its current version and reads all earlier ones.
+    """A versioned file format, such as that of checkpoints, which also reads older versions.
 
     `upgrades[v]` changes content of version v, in place, into version v + 1.
     """
@@ -30,12 +30,15 @@ class FileFormat:
     upgrades: Mapping[int, Callable[[dict[str, Any]], None]] = field(default_factory=dict)
 
     def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
-        """Write `content` with the format's name and version, whole or not at all."""
+        """Write `content` to a file atomically, with the format's name and version."""
         with replacing(path, may_replace) as file:
             torch.save({"format": self.name, "version": self.version, **content}, file)
 
     def read(self, path: Path) -> dict[str, Any]:
-        """Return the content in the present format. Its tensors are mapped from the file."""
+        """Read and verify a file, and return its content upgraded to the current version.
+
+        Its tensors are memory-mapped from the file.
+        """
         try:
             with zipfile.ZipFile(path) as archive:  # torch does not check the checksums
                 packed = [

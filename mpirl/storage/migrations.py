@@ -50,7 +50,7 @@ def _upgrade_worker(worker: State) -> None:
 
 
 def _add_goal_tolerances(state: object) -> None:
-    """Give each hindsight sampler, however deep it lies, a tolerance that has learned nothing."""
+    """Upgrade an old checkpoint: give each hindsight sampler in it a fresh goal tolerance."""
     if isinstance(state, dict):
         if "ends_on_success" in state:
             state["tolerance"] = {"largest_ending": 0.0, "smallest_continuing": math.inf}

@@ -1,4 +1,4 @@
-"""One declaration of an object's state, which saving, resuming and forking all follow.
+"""Lets an object declare once which attributes are saved, for checkpoints, resumes and forks.
 
 State is stored as tensors and plain data, so that reading a checkpoint runs no code.
 """
@@ -18,7 +18,10 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class Inherited:
-    """A saved attribute that a fork (`--init_from`) takes over too, if its shapes still fit."""
+    """A marker for a saved attribute that a forked run (`--init_from`) takes over if it fits.
+
+    It fits if its shapes are unchanged.
+    """
 
     name: str
     unless_changed: tuple[str, ...] = ()  # settings whose change makes the old value useless
@@ -37,7 +40,10 @@ class Stateful:
     saved: ClassVar[Declaration] = ()
 
     def declared_state(self) -> Declaration:
-        """Return `saved`. Override it where the declaration depends on the instance."""
+        """Return the declaration of the attributes that checkpoints save, by default `saved`.
+
+        Override it where the declaration depends on the instance.
+        """
         return self.saved
 
     def saved_names(self) -> list[str]:
@@ -45,17 +51,17 @@ class Stateful:
         return [each if isinstance(each, str) else each.name for each in self.declared_state()]
 
     def state_dict(self) -> State:
-        """Return the state in a form that can be stored. It shares memory with this object."""
+        """Return the saved attributes for a checkpoint. They share memory with this object."""
         return {name: to_stored(getattr(self, name)) for name in self.saved_names()}
 
     def load_state_dict(self, state: State) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the saved attributes from a checkpoint's `state`, as `state_dict` gave it."""
         for name in self.saved_names():
             setattr(self, name, from_stored(getattr(self, name), state[name]))
 
 
 def warm_start(owner: Stateful, old: State, changed: Collection[str]) -> dict[str, list[str]]:
-    """Give `owner` the `Inherited` parts of another run's state `old`.
+    """Load into `owner` the attributes that a forked run inherits from the `old` run's state.
 
     `changed` names the settings in which the two runs differ. Returns the names of the parts that
     were not taken over, grouped by the reason.
@@ -89,7 +95,7 @@ def holds_arrays(value: Any) -> bool:
 
 
 def to_stored(value: Any) -> Any:
-    """Return the storable form of a value. It shares memory with it: a buffer is never copied."""
+    """Convert a value to tensors and plain data for a checkpoint, without copying its memory."""
     if hasattr(value, "state_dict"):
         return value.state_dict()
     if isinstance(value, np.random.Generator):
@@ -106,7 +112,7 @@ def to_stored(value: Any) -> Any:
 
 
 def from_stored(value: Any, stored: Any) -> Any:
-    """Undo `to_stored`, and return the result.
+    """Restore a value from its `stored` form in a checkpoint, and return the result.
 
     That is `value` itself if it can be loaded in place or is equal already, since others may refer
     to it.

@@ -20,7 +20,7 @@ PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
 
 
 def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
-    """Return the name and the options of `alg`'s preset `name`, or by default the one for `env`."""
+    """Return the name and settings of `alg`'s preset `name`, or by default the one for `env`."""
     presets: dict[str, Any] = {}
     for file in PRESET_FILES:
         tables = read_config(file)

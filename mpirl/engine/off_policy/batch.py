@@ -14,7 +14,7 @@ from mpirl.rollout.exploration import Rngs
 
 @dataclass(frozen=True)
 class Batch(BaseBatch):
-    """Transitions from the replay buffers of a rank's workers. Observations are normalized.
+    """A training batch of transitions from a rank's replay buffers, with normalized observations.
 
     With `--n_step`, `reward` is the discounted sum over up to n steps, and `next_obs` and
     `terminated` are those of the last of them. `bootstrap` takes that into account.
@@ -66,7 +66,10 @@ class Batch(BaseBatch):
         return self.reward + gamma * next_value.masked_fill(self.terminated, 0.0)
 
     def mean(self, losses: Tensor) -> Tensor:
-        """Return the weighted mean of losses [B], or for [critics, B] the sum of such means."""
+        """Average per-sample losses [B] over the batch, with prioritized replay's weights if any.
+
+        For losses [critics, B], it returns the sum of the critics' means.
+        """
         return (losses if self.weight is None else losses * self.weight).sum() / len(self.obs)
 
     def mean_loss(self, error: Tensor, loss: Callable[[Tensor], Tensor] = torch.square) -> Tensor:

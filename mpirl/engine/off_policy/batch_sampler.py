@@ -29,7 +29,10 @@ Stacked = dict[str, Tensor]  # each is [updates, B, ...]
 
 
 class BatchSampler:
-    """Draws each hosted worker's minibatch, joins them, normalizes them and scales the rewards."""
+    """A sampler that builds training batches from the replay buffers of a rank's workers.
+
+    It draws each worker's minibatch, joins them, normalizes them and scales the rewards.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class BatchSampler:
     def batches(
         self, numbers: range, facts: UpdateFacts, reward_unit: float, *, anneal: bool
     ) -> Iterator[Batch]:
-        """Yield the batches for the updates of these numbers. Collective.
+        """Yield a replay batch for each gradient update in the range `numbers`. Collective.
 
         Rewards are multiplied by `reward_unit`. With `anneal`, the exponent of prioritized
         replay's weights rises with the number.
@@ -96,7 +99,7 @@ class BatchSampler:
         return worker.experience.minibatches(count, size, worker.rng, demonstrations)
 
     def _one_step_fields(self, rows: Stacked, reward_unit: float) -> Stacked:
-        """Return the fields of batches whose returns are those of one step."""
+        """Turn sampled transitions into a batch's fields: normalized, with 1-step rewards."""
         obs, action, next_obs = rows["obs"], rows["action"], rows["next_obs"]
         reward = self._transform(rows["reward"]).flatten()
         steps = RawSteps(obs.flatten(0, 1), action.flatten(0, 1), reward, next_obs.flatten(0, 1))
@@ -115,7 +118,7 @@ class BatchSampler:
         return fields
 
     def _n_step_fields(self, rows: Stacked, reward_unit: float) -> Stacked:
-        """Return the fields that n-step returns replace or add, or none if n is 1."""
+        """Return the fields of a batch that n-step returns replace or add, or none if n is 1."""
         gamma, n = self._settings.gamma, self._settings.n_step
         if n == 1:
             return {}
@@ -134,7 +137,10 @@ class BatchSampler:
         return fields
 
     def _weights(self, probability: Tensor, updates: int) -> Tensor:
-        """Return the importance weights (N P)^-beta, over the largest on any rank. Collective."""
+        """Return prioritized replay's importance weights, (N P)^-beta. Collective.
+
+        They are divided by the largest on any rank.
+        """
         first_beta = self._settings.prioritized_replay_beta0
         annealed = min(updates / self._settings.prioritized_replay_beta_iters, 1)
         beta = first_beta + (1 - first_beta) * annealed

@@ -1,4 +1,4 @@
-"""The cloning loss on demonstrations, with its Q-filter (Nair et al. 2018)."""
+"""The behaviour cloning loss on demonstrations, with its Q-filter (Nair et al. 2018)."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,10 @@ Value = Callable[[Tensor, Tensor], Tensor]
 
 
 def cloning_error(action: Tensor, batch: Batch, value: Value | None) -> Tensor:
-    """The sum of |action - demonstrated|^2. With `value`, only where it prefers the latter."""
+    """Return the sum of squared distances between the actor's and the demonstrated actions.
+
+    With a critic `value`, only samples count in which it prefers the demonstrated action.
+    """
     assert batch.demo is not None
     counts = batch.demo
     if value is not None:
@@ -24,7 +27,10 @@ def cloning_error(action: Tensor, batch: Batch, value: Value | None) -> Tensor:
 def with_cloning(
     loss: Tensor, action: Tensor, batch: Batch, value: Value, settings: CloningSettings
 ) -> Tensor:
-    """The actor's `loss`, whose `action` it is, and what demonstrations add to it."""
+    """Return the actor's `loss`, weighted together with a behaviour cloning loss on its `action`.
+
+    Without demonstrations or `bc_loss`, it returns `loss` as it is.
+    """
     if batch.demo is None or not settings.bc_loss:
         return loss
     rows = len(action) * settings.demo_share  # on average, so that ranks weigh a row alike

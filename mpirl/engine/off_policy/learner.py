@@ -26,7 +26,10 @@ class Learner(BaseLearner):
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
-        """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+        """Take one gradient step on a replay batch, and return scalars to log.
+
+        Collective: all ranks must step alike.
+        """
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor | None:
         """Return Q(obs, action), shape [B], whose mean over tests is logged as `test/mean_Q`."""
@@ -37,14 +40,14 @@ class Learner(BaseLearner):
         return self.actor
 
     def policy_state(self) -> PolicyState | None:
-        """Return what the saved policy remembers between steps, if anything."""
+        """Return the module by which the saved policy remembers earlier steps, or None."""
         return None
 
     def observe(self, obs: np.ndarray) -> None:
-        """Update the learner's own statistics from a cycle's raw observations. Collective."""
+        """Update the learner's own statistics from newly collected raw observations. Collective."""
 
     def prepare(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Compute the `extras` of many batches at once from the raw sampled columns.
+        """Precompute extra tensors, `Batch.extras`, for many batches from their raw transitions.
 
         The columns and the results are all [batches, B, ...].
         """

@@ -16,7 +16,7 @@ from mpirl.rollout.worker import WorkerState
 
 
 class OfflineStage(ReplayStage):
-    """Updates a learner from a dataset, of which each worker holds a part.
+    """The training stage of offline RL, which learns from a dataset sharded over the workers.
 
     An update stands in for a step of one worker, so `--total_timesteps` counts updates.
     """
@@ -46,7 +46,7 @@ class OfflineStage(ReplayStage):
 
 
 class PretrainingStage(Stage):
-    """Updates a later stage's learner from what its replays hold at the start: demonstrations.
+    """A stage that pre-trains a learner on demonstrations, before any environment step.
 
     Its budget counts updates. The later stage saves all that is learned.
     """

@@ -1,4 +1,4 @@
-"""Puts the workers' replays together from the settings: buffer, sampler, mirrors, priorities."""
+"""Builds each worker's experience replay: its buffer, sampler, symmetries and priorities."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,10 +23,13 @@ from mpirl.settings.sampling import Mirror
 
 
 class ReplayFactory:
-    """Makes the replays of one stage, which share its demonstrations and its mirrors."""
+    """A factory of the workers' replay buffers, which share demonstrations and symmetries."""
 
     def __init__(self, job: Job, contents: SampleContents, *, frames: bool = False) -> None:
-        """With `frames`, observations are images, and a buffer stores each frame once."""
+        """Work out the layout of the replay buffers, and load any demonstrations.
+
+        With `frames`, observations are images, and a buffer stores each frame once.
+        """
         self._job, self._contents = job, contents
         self._settings = settings = job.settings_as(ReplaySettings)
         self._reflections = self._make_reflections()
@@ -52,7 +55,7 @@ class ReplayFactory:
         self.demos = self._load_demonstrations(self.demo_data) if self.demo_data else None
 
     def empty(self) -> Replay:
-        """Make a replay with room for `buffer_size` transitions."""
+        """Make an empty replay buffer, with its sampler, for `buffer_size` transitions."""
         settings = self._settings
         if not self._is_counted:  # the first buffer stands for those of all workers
             size = settings.buffer_size * self.row_bytes
@@ -63,7 +66,10 @@ class ReplayFactory:
         return self._around(self._make_buffer(settings.buffer_size), saves_buffer=True)
 
     def of_dataset(self, data: StoredData, steps: range) -> Replay:
-        """Make a replay of some steps of a dataset. Each launch fills it, so it is not saved."""
+        """Make a replay buffer that is filled with some steps of a dataset.
+
+        Each launch fills it anew, so checkpoints leave it out.
+        """
         return self._around(self._filled(data, steps), saves_buffer=False)
 
     def _filled(self, data: StoredData, steps: range) -> ReplayBuffer:
@@ -113,7 +119,7 @@ class ReplayFactory:
         return possible
 
     def _refuse(self, fault: str, instead: str) -> None:
-        """Raise `fault`, unless the run has begun and so must go on with these settings."""
+        """Raise an error about bad settings, or only note it if the run resumes and must go on."""
         if not self._job.has_checkpoint:
             raise UsageError(fault)
         self._job.notes.append(f"{fault}; {instead}")
@@ -144,7 +150,10 @@ class ReplayFactory:
 
 
 def _with_actuated_components(mirrors: list[Mirror], env: FlatEnv) -> list[Mirror]:
-    """Point each mirror's `object_action` at the components that this object really acts on."""
+    """Adapt mirror symmetries to a task in which the manipulated object has actions of its own.
+
+    Each mirror's `object_action` is pointed at the components that this object really acts on.
+    """
     actuation = optional(env.env, "actuation")
     if not isinstance(actuation, Actuation):
         return mirrors

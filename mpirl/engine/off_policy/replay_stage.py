@@ -1,4 +1,4 @@
-"""The learning half of every off-policy stage: from the workers' replay buffers to updates."""
+"""The part of off-policy training that samples the replay buffers and runs gradient updates."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ _SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its product
 
 
 class ReplayStage(LearnerStage):
-    """A stage whose learner is updated from replay buffers. Subclasses say what fills those."""
+    """The base of training stages that learn from replay buffers. Subclasses fill the buffers."""
 
     saved = (*LearnerStage.saved, learned("reward_moments"), "sparse")
     learner: Learner
@@ -51,7 +51,10 @@ class ReplayStage(LearnerStage):
         shapers: Sequence[RewardShaper] = (),
         image: tuple[int, ...] | None = None,
     ) -> None:
-        """With the shape of an `image`, networks take pixels, and buffers store each frame once."""
+        """Build the learner, the policy and the workers' replay buffers for off-policy training.
+
+        With the shape of an `image`, networks take pixels, and buffers store each frame once.
+        """
         self.settings = settings = job.settings_as(ReplaySettings)
         if settings.n_step > 1 and shapers:
             raise UsageError("n_step must be 1, since the auxiliary reward is that of one step")
@@ -79,7 +82,7 @@ class ReplayStage(LearnerStage):
 
     @abstractmethod
     def make_workers(self) -> Sequence[WorkerState[Any]]:
-        """Make the hosted workers, whose experience comes from `self.replays`."""
+        """Make this rank's workers, each with a replay buffer from `self.replays`."""
 
     def declared_state(self) -> Declaration:
         declared = super().declared_state()
@@ -89,7 +92,7 @@ class ReplayStage(LearnerStage):
         return BatchRows(len(batch.obs), batch.rngs, interleaved=False)
 
     def batches(self, numbers: range, *, anneal: bool = True) -> Iterator[Batch]:
-        """Yield the batches for the updates of these numbers. Collective."""
+        """Yield a replay batch for each gradient update in the range `numbers`. Collective."""
         unit = self.settings.reward_scale
         if self.settings.normalize_rewards:
             unit /= self.reward_moments.root_mean_square()
@@ -97,7 +100,7 @@ class ReplayStage(LearnerStage):
         return self._sampler.batches(numbers, facts, unit, anneal=anneal)
 
     def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
-        """Take the updates of these numbers, and log their mean metrics. Collective."""
+        """Run the gradient updates in the range `numbers`, and log mean metrics. Collective."""
         self._observe_demonstrations()
         if not numbers:
             return
@@ -112,12 +115,15 @@ class ReplayStage(LearnerStage):
             logger.logkv_mean(log_prefix + key, sum(values) / len(values), weight)
 
     def learn_until(self, updates: int) -> None:
-        """Take updates until the stage has taken so many in all. Collective."""
+        """Run gradient updates until their total count reaches `updates`. Collective."""
         self.learn(range(self.updates + 1, updates + 1), self.job.prefix)
         self.updates = max(self.updates, updates)
 
     def observe(self, new_steps: Sequence[Rows]) -> None:
-        """Update the running statistics from each hosted worker's new transitions. Collective."""
+        """Update the observation and reward statistics from new transitions. Collective.
+
+        `new_steps` holds those of each worker on this rank.
+        """
         world = self.job.world
         obs = np.concatenate([rows["obs"] for rows in new_steps])
         self.normalizer.add(obs, world)
@@ -133,7 +139,7 @@ class ReplayStage(LearnerStage):
             self.sparse = bool(world.allreduce(mine, "min").item())
 
     def observe_stored(self, parts: Sequence[tuple[ReplayBuffer, range]]) -> None:
-        """Update the statistics from stored transitions, subsampled evenly to bound memory.
+        """Update the normalization statistics from buffers, subsampled evenly to bound memory.
 
         `parts` holds a buffer and the ids of transitions in it for each hosted worker. Collective.
         """
@@ -161,7 +167,10 @@ class ReplayStage(LearnerStage):
             part.load_state_dict(policy.actor.state_dict())
 
     def _observe_demonstrations(self) -> None:
-        """Before the first update, add the demonstrations to the statistics. Collective."""
+        """Add the demonstrations to the normalization statistics, before the first update.
+
+        Collective.
+        """
         demos, workers = self.replays.demos, self.settings.workers
         if demos and not self.saw_demos:
             self.saw_demos = True

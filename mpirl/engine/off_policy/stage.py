@@ -1,4 +1,4 @@
-"""The cycle of every off-policy algorithm: a fixed number of steps, then the updates now due."""
+"""The off-policy training loop: a fixed number of environment steps, then the updates now due."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class OffPolicyStage(ReplayStage):
         return make_workers(self.job, self.make_experience, self.episode_options, self.shapers)
 
     def make_experience(self, index: int) -> Any:
-        """Make the empty replay of the worker with this index."""
+        """Make the empty replay buffer of the worker with this index."""
         return self.replays.empty()
 
     def episode_options(self, worker: Worker[Any]) -> Options:
@@ -74,7 +74,7 @@ class OffPolicyStage(ReplayStage):
         return self.done < self.settings.start_steps
 
     def act(self, rngs: Rngs) -> np.ndarray:
-        """Return the next action of each hosted worker."""
+        """Return the next training action of each worker on this rank, random during warm-up."""
         if self.warming_up:
             return np.stack([self.job.env.actions.random(rng) for rng in rngs])
         return self.explore(self.current_obs(), rngs)
@@ -99,7 +99,7 @@ class OffPolicyStage(ReplayStage):
         return notes
 
     def why_not_inherit_buffers(self, fork: Fork) -> str | None:
-        """Return the reason why the other run's transitions are of no use here, if there is one."""
+        """Return why a forked run cannot reuse the old run's replay buffers, or None if it can."""
         return "the environment changed" if fork.changes("env", "env_kwargs") else None
 
     def _next_actions(self, _: int) -> np.ndarray:
@@ -108,7 +108,9 @@ class OffPolicyStage(ReplayStage):
         return actions
 
     def _exploration_rngs(self) -> Rngs:
-        """Return the workers' generators, or with `noise_repeat` ones that repeat their draws.
+        """Return the random generator of each worker's exploration noise for this step.
+
+        With `noise_repeat`, they repeat their draws for so many steps.
 
         Those are seeded anew at each step, so they need no place in a checkpoint.
         """

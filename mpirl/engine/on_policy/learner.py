@@ -17,7 +17,7 @@ from mpirl.rollout.exploration import Rngs
 
 @dataclass(frozen=True)
 class RolloutBatch(BaseBatch):
-    """Steps of the latest rollout, with what the policy and the critic said of them at the time."""
+    """A batch of on-policy steps, with their old log-probabilities, values and advantages."""
 
     obs: Tensor  # [B, inputs], normalized
     action: Tensor  # [B, actions], as sampled, or one-hot
@@ -29,18 +29,18 @@ class RolloutBatch(BaseBatch):
 
 @dataclass(frozen=True)
 class Rollout:
-    """The steps that a rank's workers took with the present policy."""
+    """An on-policy rollout: the steps that a rank's workers took with the present policy."""
 
     columns: Mapping[str, Tensor]  # the fields of `RolloutBatch`, each [workers, steps, ...]
     rngs: Rngs  # of those workers
 
     def as_batch(self, stride: int = 1) -> RolloutBatch:
-        """Return all steps as one batch, or with a `stride` only every so many of each worker."""
+        """Return the rollout as one batch, keeping every `stride`-th step of each worker."""
         flat = {name: column[:, ::stride].flatten(0, 1) for name, column in self.columns.items()}
         return RolloutBatch(**flat)  # type: ignore[arg-type]
 
     def minibatches(self, count: int) -> list[RolloutBatch]:
-        """Split all steps into `count` random minibatches.
+        """Split the rollout's steps into `count` random minibatches.
 
         Each worker shuffles its own steps and gives each minibatch a part, so that the minibatches
         do not depend on the number of ranks.
@@ -81,4 +81,7 @@ class OnPolicyLearner(BaseLearner):
 
     @abstractmethod
     def update(self, batch: RolloutBatch) -> Metrics:
-        """Take one step, and return scalars to log. Collective: all ranks must step alike."""
+        """Take one optimization step on a batch of the rollout, and return scalars to log.
+
+        Collective: all ranks must step alike.
+        """

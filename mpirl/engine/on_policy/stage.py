@@ -140,7 +140,7 @@ class OnPolicyStage(LearnerStage):
         return self.learner.actor.outputs(self.normalizer(obs))
 
     def _collect(self) -> list[Rows]:
-        """Return a rollout of each hosted worker."""
+        """Collect a rollout with each worker on this rank, and return the rollouts."""
         actor, workers = self.learner.actor, self.workers
         for worker in workers:
             worker.log.ended = []
@@ -169,7 +169,10 @@ class OnPolicyStage(LearnerStage):
         return [steps | {"reward": reward} for steps, reward in pairs]
 
     def _shape_rewards(self, rollouts: list[Rows]) -> np.ndarray:
-        """Return the shapers' rewards [workers, steps], and then let them learn. Collective."""
+        """Return the rollouts' rewards [workers, steps] after shaping, as by a curiosity bonus.
+
+        The reward shapers then learn from the rollouts. Collective.
+        """
         columns = self.job.columns(rollouts, "obs", "action", "reward", "next_obs", "last")
         obs, action, reward, next_obs, last = columns
         steps = RawSteps(obs, action, reward, next_obs, last.view(len(rollouts), -1))
@@ -181,7 +184,7 @@ class OnPolicyStage(LearnerStage):
 
     @torch.no_grad()
     def _with_advantages(self, rollouts: list[Rows]) -> Rollout:
-        """Add values, advantages, targets and log-probabilities to the steps. Collective."""
+        """Add values, advantages, targets and log-probabilities to the rollouts. Collective."""
         job, settings, actor, critic = (
             self.job,
             self.settings,
@@ -214,7 +217,7 @@ class OnPolicyStage(LearnerStage):
         return Rollout(columns, self._rngs)
 
     def _gather_episodes(self) -> None:
-        """Add the episodes that ended in this rollout, on any rank, to `recent`. Collective."""
+        """Gather the returns and lengths of all ranks' new episodes for the log. Collective."""
         mine = [episode for worker in self.workers for episode in worker.log.ended or ()]
         ended = [episode for part in self.job.world.allgather(mine) for episode in part]
         logger.logkv("train/rollout_episodes", len(ended))

@@ -1,4 +1,4 @@
-"""The steps of one worker's rollout, and their advantages (Schulman et al. 2016)."""
+"""Stores one worker's rollout, and computes its advantages by GAE (Schulman et al. 2016)."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from mpirl.storage.state import Stateful
 
 
 class RolloutStore(Stateful):
-    """Keeps a worker's steps until its rollout is complete.
+    """A buffer that keeps one worker's steps until its on-policy rollout is complete.
 
     It is empty between cycles, so a checkpoint holds only the running discounted return.
     """
@@ -20,14 +20,17 @@ class RolloutStore(Stateful):
         self._discounted = 0.0
 
     def add(self, step: Step) -> None:
-        """Keep one more step."""
+        """Append an environment step to the rollout."""
         self._steps.append(step)
 
     def end_episode(self) -> None:
-        """Do nothing, since the steps themselves say where episodes end."""
+        """Do nothing at an episode's end, since a rollout's steps already mark where those are."""
 
     def take(self) -> Rows:
-        """Remove the steps, and return them as columns. `last` marks any end of an episode."""
+        """Empty the rollout buffer, and return its steps as one array for each field.
+
+        `last` marks any end of an episode.
+        """
         obs, action, reward, next_obs, terminated, truncated, _ = zip(*self._steps, strict=True)
         self._steps = []
         vectors = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
