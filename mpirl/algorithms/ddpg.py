@@ -104,7 +104,7 @@ class DDPGLearner(extend.Learner):
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critic.parameters(), settings.critic_lr)
 
-    @extend.captured
+    @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.Batch) -> extend.Metrics:
         """Step the critic and the actor, and at every `target_interval`-th update the targets."""
         settings = self.settings

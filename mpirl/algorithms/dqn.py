@@ -112,7 +112,7 @@ class DQNLearner(extend.Learner):
         self.target = extend.target_of(self.actor)
         self.optimizer = kit.optimizer(self.actor.parameters(), settings.critic_lr)
 
-    @extend.captured
+    @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.Batch) -> extend.Metrics:
         """Step the Q-network, and at every `target_interval`-th update move the target."""
         loss = self.td_loss(self.actor.values(batch.obs), batch)

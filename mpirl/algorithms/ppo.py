@@ -98,7 +98,7 @@ class PPOLearner(extend.OnPolicyLearner):
             for batch in rollout.minibatches(count):
                 take_update(batch)
 
-    @extend.captured
+    @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.RolloutBatch) -> extend.Metrics:
         """Step both networks on the sum of the losses, less the entropy bonus (equation 9)."""
         settings, actor = self.settings, self.actor

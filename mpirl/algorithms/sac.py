@@ -97,7 +97,7 @@ class SACLearner(extend.Learner):
             given = settings.target_entropy
             self.target_entropy = -kit.action_size if given is None else given
 
-    @extend.captured
+    @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.Batch) -> extend.Metrics:
         """Step the temperature, the critics, the actor and the target critics, in that order."""
         settings = self.settings
@@ -121,7 +121,7 @@ class SACLearner(extend.Learner):
         """Step both critics towards the soft target, and return their loss."""
         target = sac_target(self.actor, self.target_critics, batch, alpha, self.settings.gamma)
         values = self.critics(batch.obs, batch.action)  # [2, B]
-        loss = batch.mean_loss(values - target) / 2  # squared errors, summed over the critics
+        loss = batch.mean_loss(values - target) / 2  # the mean of both critics' MSE
         self.critic_optimizer.minimize(loss)
         return loss
 

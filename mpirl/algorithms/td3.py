@@ -1,5 +1,16 @@
-"""Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1), and offline as TD3+BC (Fujimoto and Gu
-2021).
+"""Twin delayed DDPG (Fujimoto et al. 2018, Algorithm 1).
+
+A critic's errors make the actor seek actions whose value is overestimated. TD3 counters that in
+three ways: it bootstraps from the lesser of two critics, it adds noise to the target action so that
+a narrow peak of Q counts for little, and it updates the actor less often than the critics.
+
+`OffPolicyStage` runs the loop around `TD3Learner.update`:
+
+    take `cycle_steps` steps with the noisy actor (uniformly random ones for `start_steps`)
+    store them in the replay buffer
+    for each update that is due: sample a batch, and call `update(batch)`
+
+The file ends with TD3+BC (Fujimoto and Gu 2021), which learns from a dataset instead.
 """
 
 from dataclasses import dataclass
@@ -10,13 +21,17 @@ from torch import Tensor
 from mpirl import extend
 from mpirl.extend import STEPPING, Condition, NonNegative, PositiveCount, Share, setting
 
-# Offline, the actor imitates the whole batch, and bc_alpha is the only weight.
+# The flags for demonstrations need a run that takes steps: offline, bc_alpha weighs the imitation.
 ONLY_ONLINE = dict.fromkeys(("bc_loss", "q_filter", "prm_loss_weight", "aux_loss_weight"), STEPPING)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TD3(extend.CloningSettings, extend.OffPolicySettings, only_with=ONLY_ONLINE):
-    """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds."""
+    """Twin delayed DDPG. Noise is measured within [-1, 1], whatever the action's bounds.
+
+    Settings that all off-policy algorithms have, such as gamma, tau and the learning rates, are
+    inherited. `--help` lists them.
+    """
 
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noise_eps: NonNegative = setting(
@@ -75,7 +90,10 @@ def td3_actor_loss(critics: extend.Critics, obs: Tensor, action: Tensor) -> Tens
 
 
 class TD3Learner(extend.Learner):
-    """An actor and two critics, each with a target network."""
+    """An actor and two critics, each with a target network.
+
+    The `kit` builds networks that fit the environment, and optimizers that average over the ranks.
+    """
 
     def __init__(self, settings: TD3, kit: extend.Kit) -> None:
         self.settings = settings
@@ -86,13 +104,13 @@ class TD3Learner(extend.Learner):
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critics.parameters(), settings.critic_lr)
 
-    @extend.captured
+    @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.Batch) -> extend.Metrics:
         """Step the critics, and at every `policy_delay`-th update the actor and the targets."""
         settings = self.settings
         target = td3_target(self.target_actor, self.target_critics, batch, settings)
         values = self.critics(batch.obs, batch.action)  # [2, B]
-        critic_loss = batch.mean_loss(values - target) / 2  # squared errors, summed over critics
+        critic_loss = batch.mean_loss(values - target) / 2  # the mean of both critics' MSE
         self.critic_optimizer.minimize(critic_loss)
         metrics = {"loss/critic": critic_loss}
 
@@ -122,7 +140,7 @@ def td3_bc_loss(value: Tensor, action: Tensor, batch: extend.Batch, weight: floa
 class TD3BCLearner(TD3Learner):
     """TD3 whose actor also imitates the actions of a dataset."""
 
-    # Under hindsight the critics learn for all goals, and the actor for those an action served.
+    # Hindsight replaces goals. An action is worth imitating only for a goal that it led towards.
     sample_contents = extend.SampleContents(served_goal=True)
 
     def __init__(self, settings: TD3, kit: extend.Kit) -> None:
