@@ -99,8 +99,9 @@ def kernel_calls(monkeypatch):
     """
     import torch  # not at the top, since most ranks that tests launch never need it
 
-    from mpirl.accel import native
+    from mpirl.accel import mlp_pass
 
+    native = mlp_pass.native  # some tests put an emulating build there
     calls, forward, backward = Counter(), native.forward, native.backward
 
     def counted_forward(*arguments):

@@ -27,6 +27,7 @@ from mpirl.engine.modes import TrainMode
 from mpirl.engine.network_checks import require_equal_buffers
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
+from mpirl.envs.layers import package_of
 from mpirl.mpi.progress import heartbeat
 from mpirl.nets.dropout import BatchRows, current_rows
 from mpirl.optim import MpiOptimizer
@@ -137,10 +138,12 @@ class LearnerStage(Stage):
         with self.train_mode:  # so that checkpoints hold the modes that the learner has chosen
             self._changes = LearnerChanges(learner, job.device)
         kind = type(learner)
+        packages = {package_of(type(part)) for part in (learner, *self.train_mode.modules)}
+        self._has_users_code = not packages <= {"mpirl", "torch"}
         is_captured = hasattr(vars(kind).get("update"), "is_captured")
         self._update = GraphCapture(learner.update, enabled=is_captured)
         self._may_replay = is_captured and job.backend.capture and job.backend.isa is not None
-        if not is_captured and job.backend.isa and not kind.__module__.startswith("mpirl."):
+        if not is_captured and job.backend.isa and package_of(kind) != "mpirl":
             job.notes.append(
                 f"{kind.__name__} runs without graph capture, which is slower; to ask for it, "
                 "give this class an update with the line @extend.captured"
@@ -164,7 +167,8 @@ class LearnerStage(Stage):
             self._changes.apply(state)
 
     def check_state(self) -> None:
-        self._changes.check()
+        if self._has_users_code:  # mpirl's own learners hold nothing that cannot be saved
+            self._changes.check()
 
     @contextmanager
     def learning(self, first_update: int) -> Iterator[Mapping[str, list[float]]]:

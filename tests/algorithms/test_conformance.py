@@ -57,8 +57,8 @@ NUMBERED_POLICIES = {"policy_save_interval": 2}
 ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
 WITH_POLICY.append("follow_object fixed")
-# An export takes seconds. These have continuous, discrete and stochastic actors, and a memory.
-EXPORTED_QUICKLY = {"her", "dqn", "ppo", "pearl"}
+# An export takes seconds. These have continuous, discrete and stochastic actors.
+EXPORTED_QUICKLY = {"her", "dqn", "ppo"}
 # Their policies are of a kind that another algorithm has too.
 EXPORTED_ALIKE = {
     *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
@@ -149,6 +149,8 @@ def spread_runs(request, tmp_path_factory):
     runs = {}
     for ranks, entries in needed.items():
         folder = root / str(ranks)
+        if "pearl_finetune" in entries:  # it starts from the same run on any ranks
+            tiny(folder / "meta_run", "pearl")
         results = mpirl.launch(partial(train, folder, entries), ranks, timeout=500)
         for entry in entries:
             live = [result[entry] for result in results]
@@ -247,6 +249,8 @@ def test_the_kernels_and_their_captured_graphs_agree_with_torch(
     entry, settings, tmp_path, kernel_calls
 ):
     settings = settings | {"workers": 2, "total_updates_per_step": 1}
+    if entry == "pearl_finetune":
+        tiny(tmp_path / "meta_run", "pearl", kernels="torch")
     plain = run(tmp_path / "plain", entry, kernels="torch", **settings).path
     assert not kernel_calls
     tuned = run(tmp_path / "tuned", entry, **settings).path

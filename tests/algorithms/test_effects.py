@@ -31,7 +31,7 @@ from mpirl import UsageError
 from mpirl.algorithms import ALGORITHMS, find_algorithm
 from mpirl.settings.conditions import conditions_of
 
-QUICK = "her"  # most of its settings are those of every algorithm with a replay buffer
+IN_CI = "her"  # most of its settings are those of every algorithm with a replay buffer
 # These run on the learner and the stage of others, so only the settings that they add are tried.
 BUILT_ON = {
     "ddpg": ["her"],
@@ -114,7 +114,7 @@ def names_of(alg):
 def cases(items_of):
     for alg in ALGORITHMS:
         if items := items_of(alg):
-            marks = () if alg == QUICK else pytest.mark.exhaustive
+            marks = pytest.mark.slow if alg == IN_CI else pytest.mark.exhaustive
             yield pytest.param(alg, items, marks=marks, id=alg)
 
 

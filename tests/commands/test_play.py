@@ -82,6 +82,7 @@ def test_a_text_environment_plays_in_the_terminal_and_in_colour_in_a_video(capsy
 
 
 @pytest.mark.skipif(not find_library("EGL"), reason="needs EGL (Debian: libegl1 libgl1-mesa-dri)")
+@pytest.mark.slow
 def test_mujoco_records_without_a_display_or_names_the_cure(mpirun):
     command = ["-m", "mpirl", "play", "--random", "--env=FetchReach-v4", "--video=a.mp4"]
     assert mpirun(None, *command, "--max_steps=2").stderr == ""

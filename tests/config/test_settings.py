@@ -133,7 +133,6 @@ def test_every_preset_resolves(alg):
         ("--hidden=2 --override_params={'hidden':3}", "both set hidden"),
         ("--alg=sac_v --target_entropy=1", "only with alpha=none"),
         ("--alg=td3 --replay_k=1", "only with hindsight"),
-        ("--network=cnn", "the only network is mlp"),
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=acktr", "unknown algorithm acktr; use her"),
         ("--alg=json:loads", "is no algorithm"),

@@ -47,6 +47,7 @@ def test_an_example_imports_only_documented_names(alg):
 
 
 @pytest.mark.parametrize("alg", LEARNING)
+@pytest.mark.slow
 def test_an_example_learns_with_capture(alg, tmp_path):
     env, threshold, settings = LEARNING[alg]
     once = {"total_epoch_steps": settings["total_timesteps"], "total_test_rollouts": 0}

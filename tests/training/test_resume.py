@@ -198,6 +198,7 @@ def test_a_learners_numpy_numbers_and_lists_of_networks_are_saved(tmp_path):
     assert second.parts[0].weight == first.parts[0].weight
 
 
+@pytest.mark.slow
 def test_four_workers_go_from_4_ranks_to_1_to_2_and_lose_nothing(tmp_path):
     """Stopped by a signal within an epoch, so that the ranks hold unwritten sums."""
     settings = {

@@ -1,5 +1,5 @@
 """DDPG-BD (Kilinc, Hu and Montana 2019): DDPG with hindsight, plus an auxiliary reward for a robot
-that moves an object the way a simulated, self-propelled copy of it has learned to move.
+that moves an object the way a simulated, self-moving copy of it has learned to move.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from mpirl.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGBD(HER, ObjectSettings):
-    """DDPG with hindsight, plus a reward for moving an object as a self-propelled copy
+    """DDPG with hindsight, plus a reward for moving an object as a self-moving copy
     learned to.
     """
 

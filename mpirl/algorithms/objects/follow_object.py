@@ -1,5 +1,5 @@
 """The algorithm Follow the Object (Kilinc and Montana 2020): DDPG with hindsight, in which a robot
-trains on easier goals along the path that the manipulated object would take if self-propelled.
+trains on easier goals along the path that the manipulated object would take if self-moving.
 """
 
 from dataclasses import dataclass, replace
@@ -66,7 +66,7 @@ class FollowObject(
     )
     trajectory_episodes: Annotated[int, Interval(ge=2, le=100_000)] = setting(
         400,
-        "Noise-free episodes of a simulated, self-propelled copy of the manipulated object, "
+        "Noise-free episodes of a simulated, self-moving copy of the manipulated object, "
         "recorded to train the model that predicts the object's path to a goal.",
     )
     trajectory_updates: PositiveCount = setting(
@@ -144,7 +144,7 @@ class FollowObject(
         """Build a model that predicts the manipulated object's path, and return its training stages
         and the model.
 
-        The stages train a self-propelled copy of the object, record its paths, and fit the model.
+        The stages train a self-moving copy of the object, record its paths, and fit the model.
         """
         env = object_env(job, views.whole_task)
         if not env.layout.goal_size or job.env.layout.goal_size % env.layout.goal_size:

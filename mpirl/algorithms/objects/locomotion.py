@@ -1,6 +1,6 @@
 """Builds the training stages of an object model, which scores how well a robot moves an object.
 
-First a simulated, self-propelled copy of the object learns to reach goals. Then an inverse model
+First a simulated, self-moving copy of the object learns to reach goals. Then an inverse model
 learns which of its actions explains a motion.
 """
 
@@ -51,7 +51,7 @@ class ObjectSettings(MovingObjectSettings):
     inverse_updates: PositiveCount = setting(
         4000,
         "Gradient updates of the inverse dynamics model, which infers from the manipulated "
-        "object's motion the action that a self-propelled copy of it would have taken.",
+        "object's motion the action that a self-moving copy of it would have taken.",
         only_with=LEARNED,
     )
 
@@ -72,7 +72,7 @@ class ObjectObjective:
     """The supervised training loss and held-out error of one network of an object model, such as
     its inverse dynamics model.
 
-    `error` is computed on hindsight batches from the replay buffers of the self-propelled object.
+    `error` is computed on hindsight batches from the replay buffers of the self-moving object.
     """
 
     model: ObjectModel

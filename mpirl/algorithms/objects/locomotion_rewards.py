@@ -1,5 +1,5 @@
 """Computes a robot's auxiliary rewards for moving objects well, as judged by the frozen networks of
-simulated, self-propelled copies of those objects.
+simulated, self-moving copies of those objects.
 """
 
 from collections.abc import Sequence

@@ -88,13 +88,13 @@ class MADDPG(TeamSettings):
     object_noise_eps: NonNegative = setting(
         0.05,
         "Standard deviation of the exploration noise on the actions of the manipulated object, "
-        "which is simulated as a self-propelled agent in training.",
+        "which is simulated as a self-moving agent in training.",
         only_with=_ACTUATED,
     )
     object_random_eps: Share = setting(
         0.1,
         "Probability of a uniformly random action for the manipulated object, which is simulated "
-        "as a self-propelled agent in training.",
+        "as a self-moving agent in training.",
         only_with=_ACTUATED,
     )
     object_agent: ClassVar[type[LearningObject]] = LearningObject
@@ -150,13 +150,13 @@ class MADDPGBD(TeamSettings, ObjectSettings):
     object_noise_eps: NonNegative = setting(
         0.05,
         "Standard deviation of the exploration noise on the actions of the manipulated object, "
-        "which is simulated as a self-propelled agent in training.",
+        "which is simulated as a self-moving agent in training.",
         only_with=_EXPLORING,
     )
     object_random_eps: Share = setting(
         0.2,
         "Probability of a uniformly random action for the manipulated object, which is simulated "
-        "as a self-propelled agent in training.",
+        "as a self-moving agent in training.",
         only_with=_EXPLORING,
     )
 

@@ -1,4 +1,4 @@
-"""The pre-training stage in which a simulated, self-propelled copy of the manipulated object learns
+"""The pre-training stage in which a simulated, self-moving copy of the manipulated object learns
 to reach goals without the robot. What it learns later guides the robot.
 """
 
@@ -33,20 +33,20 @@ LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None
 
 @dataclass(frozen=True, kw_only=True)
 class MovingObjectSettings(NetworkSettings):
-    """Settings for pre-training a self-propelled copy of the manipulated object to reach goals,
+    """Settings for pre-training a self-moving copy of the manipulated object to reach goals,
     with DDPG and hindsight.
     """
 
     object_timesteps: TwoOrMore = setting(
         20_000,
-        "Environment steps of pre-training, in which a simulated, self-propelled copy of the "
+        "Environment steps of pre-training, in which a simulated, self-moving copy of the "
         "manipulated object learns to reach goals. What it learns then guides the robot.",
         total="total_object_timesteps",
         only_with=LEARNED,
     )
     object_batch_size: PositiveCount = setting(
         256,
-        "Transitions in each update while a simulated, self-propelled copy of the manipulated "
+        "Transitions in each update while a simulated, self-moving copy of the manipulated "
         "object is pre-trained, before the robot learns.",
         total="total_object_batch_size",
         only_with=LEARNED,
@@ -54,13 +54,13 @@ class MovingObjectSettings(NetworkSettings):
     object_hidden: Width = setting(
         64,
         "Width of the hidden layers in the actor, critic and other networks of a simulated, "
-        "self-propelled copy of the manipulated object, which is trained before the robot.",
+        "self-moving copy of the manipulated object, which is trained before the robot.",
         only_with=LEARNED,
     )
     object_layers: Layers = setting(
         3,
         "Number of hidden layers in the actor, critic and other networks of a simulated, "
-        "self-propelled copy of the manipulated object, which is trained before the robot.",
+        "self-moving copy of the manipulated object, which is trained before the robot.",
         only_with=LEARNED,
     )
     object_lr: Positive = setting(
@@ -71,25 +71,25 @@ class MovingObjectSettings(NetworkSettings):
     )
     object_gamma: Share = setting(
         0.98,
-        "The discount factor in pre-training, where a simulated, self-propelled copy of the "
+        "The discount factor in pre-training, where a simulated, self-moving copy of the "
         "manipulated object learns to reach goals.",
         only_with=LEARNED,
     )
     object_noise_eps: NonNegative = setting(
         0.05,
         "Standard deviation of the exploration noise on the actions of the manipulated object, "
-        "which is simulated as a self-propelled agent in training.",
+        "which is simulated as a self-moving agent in training.",
         only_with=LEARNED,
     )
     object_random_eps: Share = setting(
         0.2,
         "Probability of a uniformly random action for the manipulated object, which is simulated "
-        "as a self-propelled agent in training.",
+        "as a self-moving agent in training.",
         only_with=LEARNED,
     )
 
     def object_recipe(self, task: EnvSource) -> HER:
-        """Return the HER settings that pre-train a self-propelled copy of the manipulated object in
+        """Return the HER settings that pre-train a self-moving copy of the manipulated object in
         the environment `task`.
         """
         workers, steps = self.workers, self.object_timesteps
@@ -119,7 +119,7 @@ class MovingObjectSettings(NetworkSettings):
 
 
 def object_env(job: Job, task: EnvSource) -> FlatEnv:
-    """Make the environment in which the manipulated object is self-propelled and needs no robot. It
+    """Make the environment in which the manipulated object is self-moving and needs no robot. It
     is closed when the run ends.
     """
     env = job.envs.factory.cleanup.enter_context(make_env(task, {}))
@@ -127,7 +127,7 @@ def object_env(job: Job, task: EnvSource) -> FlatEnv:
 
 
 class MovingStage(OffPolicyStage):
-    """The pre-training stage in which a simulated, self-propelled copy of the manipulated object
+    """The pre-training stage in which a simulated, self-moving copy of the manipulated object
     learns to reach goals, with DDPG and hindsight.
     """
 
@@ -144,7 +144,7 @@ def moving_stage(
     for_new_goal: ViewForNewGoal | None,
     name: str = "object",
 ) -> MovingStage:
-    """Make the stage that pre-trains a self-propelled copy of the manipulated object to reach goals
+    """Make the stage that pre-trains a self-moving copy of the manipulated object to reach goals
     in the environment `task`, of which `env` is an instance.
     """
     her = job.settings_as(MovingObjectSettings).object_recipe(task)

@@ -1,4 +1,4 @@
-"""Defines, saves and loads the object model: the networks of a simulated, self-propelled object,
+"""Defines, saves and loads the object model: the networks of a simulated, self-moving object,
 which score how well a robot moves the real one.
 """
 
@@ -29,7 +29,7 @@ def locomotion_reward(
     next_z: Tensor,
 ) -> Tensor:
     """Return an auxiliary reward [B] in [-1, 0]: the advantage of the motion that a robot gave an
-    object, over the motion that a trained, self-propelled copy of the object would choose.
+    object, over the motion that a trained, self-moving copy of the object would choose.
 
     With z the object's normalized observation and I an inverse model, it is clip(Q(z, I(z, z')) -
     Q(z, mu(z)), -1, 0) (Kilinc et al. 2019).
@@ -38,7 +38,7 @@ def locomotion_reward(
 
 
 class ObjectModel(nn.Module):
-    """The policy, critic and inverse model of a simulated, self-propelled object that has learned
+    """The policy, critic and inverse model of a simulated, self-moving object that has learned
     to reach goals. Together they score how well a robot moves that object.
 
     The inverse model says which of the object's actions would explain a motion.

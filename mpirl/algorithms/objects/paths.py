@@ -1,4 +1,4 @@
-"""Records the paths of a trained, self-propelled object in noise-free episodes, and defines the
+"""Records the paths of a trained, self-moving object in noise-free episodes, and defines the
 loss of the model that learns to predict them.
 """
 
@@ -23,7 +23,7 @@ HELD_OUT_ROWS = 4096  # predictions that a test makes, over all workers
 
 
 class PathStage(Stage):
-    """The stage that records the paths along which a trained, self-propelled object reaches goals,
+    """The stage that records the paths along which a trained, self-moving object reaches goals,
     as training data for a model that predicts such paths.
 
     Its budget counts episodes. Every rank gets all `paths`, [episodes, horizon + 1, goal_size]. The

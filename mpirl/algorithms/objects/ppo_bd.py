@@ -1,5 +1,5 @@
 """PPO for robot manipulation, with an auxiliary reward for moving the object the way a simulated,
-self-propelled copy of it has learned to move.
+self-moving copy of it has learned to move.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
 
 @dataclass(frozen=True, kw_only=True)
 class PPOBD(PPO, ObjectSettings):
-    """PPO, plus a reward for moving an object as a self-propelled copy learned to. No hindsight."""
+    """PPO, plus a reward for moving an object as a self-moving copy learned to. No hindsight."""
 
     env = "mpirl/PointPush-v0"
     gamma = 0.98

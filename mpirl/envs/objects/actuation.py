@@ -30,7 +30,7 @@ def require_within(name: str, value: Any, low: float, high: float) -> None:
 
 
 class Actuation:
-    """The layout of an action in an environment whose manipulated objects can be self-propelled.
+    """The layout of an action in an environment whose manipulated objects can be self-moving.
 
     An action holds the robot's values and then, if `actuated`, those of each object. An object's
     values overwrite the components `obj_action_type` of its default control, `at_rest`.
@@ -69,7 +69,7 @@ class Actuation:
             raise ValueError("an actuated episode needs an environment made with actuated=True")
 
     def controls(self, action: np.ndarray) -> np.ndarray:
-        """Extract from an action the controls of the self-propelled objects, shape [objects,
+        """Extract from an action the controls of the self-moving objects, shape [objects,
         components]. Components that the action does not set keep their defaults.
         """
         controls = self._at_rest.copy()
@@ -78,13 +78,13 @@ class Actuation:
 
     def places_of(self, components: Sequence[int]) -> list[int]:
         """Return the indices that set the given control components, within the part of an action
-        that drives the self-propelled objects.
+        that drives the self-moving objects.
         """
         in_order = self.components * len(self._at_rest)
         return [place for place, component in enumerate(in_order) if component in components]
 
     def marked(self, observation: np.ndarray) -> np.ndarray:
-        """Append to an observation a flag for whether the manipulated objects are self-propelled in
+        """Append to an observation a flag for whether the manipulated objects are self-moving in
         this episode, if the environment is set to show that.
         """
         return np.append(observation, float(self.active)) if self.observed else observation
@@ -110,7 +110,7 @@ class ObjectAlone(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._views(observation)[0], info
 
     def step(self, action: np.ndarray) -> Any:
-        """Step the environment with an action for the self-propelled object, and a constant one for
+        """Step the environment with an action for the self-moving object, and a constant one for
         the robot.
         """
         observation, *rest = self.env.step(np.concatenate([self._robot_action, action]))

@@ -105,7 +105,7 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
         return -(np.linalg.norm(errors, axis=-1) > THRESHOLD).sum(axis=-1, dtype=np.float32)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return a list of one factory, for the environment in which a self-propelled object learns
+        """Return a list of one factory, for the environment in which a self-moving object learns
         to reach goals without the robot. It serves all of the objects.
 
         In it, the robot's constant action takes the arm out of the way.

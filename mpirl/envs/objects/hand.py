@@ -73,13 +73,13 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         )
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return factories of the environments in which the held object is self-propelled and
+        """Return factories of the environments in which the held object is self-moving and
         learns to reach goals. The Full task has two: for rotation and for translation.
         """
         return [partial(self._object_task, part) for part in self._parts]
 
     def whole_object_task(self) -> ObjectAlone:
-        """Make the environment in which the held object is self-propelled and must reach its whole
+        """Make the environment in which the held object is self-moving and must reach its whole
         goal pose, and not only the rotation or the position.
         """
         return self._object_task(self.task)

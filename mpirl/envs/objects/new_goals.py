@@ -1,7 +1,7 @@
 """Recomputes the goal-dependent values of an observation, such as the offset to the goal, when
 hindsight replay relabels the goal.
 
-This is for the observations (views) of a manipulated object that trains as a self-propelled agent.
+This is for the observations (views) of a manipulated object that trains as a self-moving agent.
 Its environment reports such values only for the episode's real goal. `object_views` computes them
 for any goal, but from a robot's observation, so one is made up that holds the wanted achieved and
 desired goals.

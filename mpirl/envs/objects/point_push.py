@@ -60,7 +60,7 @@ class PointPush(Plane):
 
     def step(self, action: np.ndarray) -> Any:
         """Take an environment step: move the pushers, and move the puck by their pushes, or by its
-        own action in episodes where it is self-propelled.
+        own action in episodes where it is self-moving.
         """
         action = np.clip(action, -1.0, 1.0)
         if self.actuation.active:
@@ -78,7 +78,7 @@ class PointPush(Plane):
         return (np.linalg.norm(achieved - desired, axis=-1) <= THRESHOLD) - 1.0
 
     def object_tasks(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
-        """Return a list of one factory, for the environment in which the puck is self-propelled and
+        """Return a list of one factory, for the environment in which the puck is self-moving and
         learns to reach its goal without being pushed.
         """
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}

@@ -39,7 +39,7 @@ class TwoRobots(FetchObjects):
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
         """Return a list of one factory, for the environment in which the manipulated object is
-        self-propelled and learns to reach its goal without the robots.
+        self-moving and learns to reach its goal without the robots.
         """
         options = {"actuated": True, "obj_action_type": self.actuation.components}
         return [lambda: ObjectAlone(type(self)(**options), 1.0, 50)]
@@ -81,7 +81,7 @@ class HandOver(TwoRobots):
         EzPickle.__init__(self, wide=wide, **options)
 
     def object_tasks(self) -> list[Callable[[], ObjectAlone]]:
-        """Return a list of one factory, for the environment in which the cube is self-propelled and
+        """Return a list of one factory, for the environment in which the cube is self-moving and
         learns to reach its goal without the robots.
         """
         options: Any = {"actuated": True, "obj_action_type": self.actuation.components}

@@ -1,5 +1,5 @@
 """Derives from a robot's environment what each manipulated object would observe as an agent (its
-view), and the environments in which the object is self-propelled.
+view), and the environments in which the object is self-moving.
 
 An environment supplies these itself. For a stock gymnasium-robotics task, they come from mpirl's
 equivalent of it.
@@ -49,7 +49,7 @@ def _twin(env: Any) -> Callable[..., Env] | None:
 
 class ObjectViews:
     """An adapter that treats the manipulated objects of a robot's environment as agents. It
-    computes their observations (views), and makes environments in which they are self-propelled.
+    computes their observations (views), and makes environments in which they are self-moving.
 
     `tasks` holds the factories of those environments. Either one serves all views, or view i
     belongs to task i.
@@ -83,7 +83,7 @@ class ObjectViews:
 
     @property
     def whole_task(self) -> Callable[[], Env]:
-        """The factory of the environment in which one self-propelled object must reach its whole
+        """The factory of the environment in which one self-moving object must reach its whole
         goal, and not only a part such as the rotation.
         """
         task = optional(self._source, "whole_object_task")
@@ -156,7 +156,7 @@ class ObjectViews:
 
 def _mode_place(env: FlatEnv) -> int | None:
     """Return the index of the observed flag that says whether the manipulated object is
-    self-propelled in this episode, or None if there is no such flag.
+    self-moving in this episode, or None if there is no such flag.
     """
     actuation = optional(env.env, "actuation")
     is_observed = isinstance(actuation, Actuation) and actuation.observed

@@ -78,7 +78,7 @@ class WeldedObjects:
 
     def _drive_objects(self, action: np.ndarray) -> None:
         """Move the manipulated objects directly by their part of the action, in episodes where they
-        are self-propelled.
+        are self-moving.
         """
         if self.data.eq_active[self._welds[0]]:
             controls = STEP * self.actuation.controls(action)

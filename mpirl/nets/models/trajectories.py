@@ -19,7 +19,7 @@ MIN_STD = 0.01
 
 
 class TrajectoryModel(nn.Module):
-    """A network F(start, goal, k) that predicts where a self-propelled object is after k steps on
+    """A network F(start, goal, k) that predicts where a self-moving object is after k steps on
     its way to a goal.
 
     If a goal holds a rotation, `quaternion` is the index at which that begins.
