@@ -96,6 +96,11 @@ class MpiOptimizer(Stateful):
                 _moved_parameters[parameter] = True
         self._set_gradient([p.grad for p in self.parameters])
 
+    @property
+    def param_groups(self) -> list["_ParameterGroup"]:
+        """The one group of parameters, so that `param_groups[0]["lr"] = x` works as in torch."""
+        return [_ParameterGroup(self)]
+
     def zero_grad(self) -> None:
         """Set the gradient of every parameter to zero."""
         self._set_gradient([None] * len(self.parameters))
@@ -240,3 +245,18 @@ class MpiOptimizer(Stateful):
         if total == 0:
             raise ValueError("at least one rank needs a positive weight")
         return self._rank_weight / total
+
+
+class _ParameterGroup:
+    """A view of an `MpiOptimizer` as one of torch's parameter groups, with "params" and "lr"."""
+
+    def __init__(self, optimizer: MpiOptimizer) -> None:
+        self._optimizer = optimizer
+
+    def __getitem__(self, key: str) -> Any:
+        return {"params": self._optimizer.parameters, "lr": self._optimizer.lr}[key]
+
+    def __setitem__(self, key: str, value: float) -> None:
+        if key != "lr":
+            raise KeyError(f"of an MpiOptimizer's parameter group, only lr can be set, not {key}")
+        self._optimizer.lr = value

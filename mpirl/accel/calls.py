@@ -5,6 +5,8 @@ would miss, and the names that the code uses, which tell `python_state.py` where
 """
 
 import dis
+import traceback
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,6 +20,7 @@ _HARMLESS = {
     *("torch", "numpy", "mpirl", "builtins", "math", "cmath", "statistics", "numbers", "abc"),
     *("operator", "functools", "itertools", "collections", "contextlib", "dataclasses", "copy"),
     *("enum", "typing", "types", "warnings", "importlib", "frozen_importlib", "collections_abc"),
+    "typing_extensions",
 }
 _BUILTINS_WITH_EFFECTS = {"print", "open", "input", "exec", "eval", "breakpoint"}
 _VALUE_READERS = {"numpy", "tolist", "data_ptr", "untyped_storage", "apply_", "map_"}
@@ -54,7 +57,8 @@ class CallWatcher:
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         """Handle an event of `sys.setprofile`: note the call, and whether it prevents capture."""
-        if current_recording.get() is None:
+        recording = current_recording.get()
+        if recording is None or recording.obstacle:
             return
         if event == "call":
             self._on_python_call(frame)
@@ -64,13 +68,15 @@ class CallWatcher:
     def _on_python_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, module_of(frame)
         if is_authors(module):
-            if code not in self.authors_code and not _is_signal_handling(frame):
+            if code not in self.authors_code and not _is_incidental(frame):
                 self.authors_code[code] = frame.f_globals
                 self._collect_names(code)
         elif module.startswith(_NETWORK_CODE):
             if code not in self._network_code:
                 self._network_code.add(code)
                 self._collect_names(code)
+        elif module.startswith("torch.optim."):
+            _refuse("uses one of torch's optimizers; make it with kit.optimizer", frame)
         elif module.startswith("mpirl.logger"):
             _refuse("calls the logger; use self.log(key, value)", frame)
         elif module.startswith("mpirl.mpi"):
@@ -99,20 +105,18 @@ class CallWatcher:
 
 
 def _refuse(what: str, frame: FrameType) -> None:
-    if not _is_signal_handling(frame):
+    if not _is_incidental(frame):
         prevent_replay(what, frame)
 
 
-def _is_signal_handling(frame: FrameType) -> bool:
-    """Tell whether a stack frame runs inside a signal handler.
-
-    A handler is recognized by its argument, the frame that it interrupts.
-    """
-    while frame.f_back is not None and module_of(frame) != "mpirl.accel.graph":
-        if any(value is frame.f_back for value in frame.f_locals.values()):
-            return True
-        frame = frame.f_back
-    return False
+def _is_incidental(frame: FrameType) -> bool:
+    """Tell whether a stack frame runs for an import or a signal handler, and not for the update."""
+    frames = (caller for caller, _ in traceback.walk_stack(frame))
+    stack = list(takewhile(lambda caller: module_of(caller) != "mpirl.accel.graph", frames))
+    if any("importlib" in module_of(caller) for caller in stack):
+        return True
+    # A handler is recognized by its argument, the frame that it interrupts.
+    return any(value is caller.f_back for caller in stack for value in caller.f_locals.values())
 
 
 def _takes_memory_for_replays(caller: FrameType) -> bool:

@@ -118,7 +118,8 @@ class GraphCapture(Generic[T]):
         if self._restarts > _FREE_RESTARTS + self.replays // _REPLAYS_TO_PAY_OFF:
             self.give_up(
                 f"{self._watcher.line_that_uses(name)} reads {name}, which changes between "
-                "updates; keep it in a tensor, and change that in place, as with fill_"
+                "updates; in before_update, put it in a tensor with fill_, or turn it into a "
+                "value that rarely changes, such as a bool"
             )
 
     def _record(self, argument: Any, branch: _Branch[T] | None) -> T:

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Question = Callable[[Any], Hashable]  # about the argument of a captured function
 
-_LIBRARIES = frozenset({"torch", "numpy", "mpirl", *sys.stdlib_module_names} - {"__main__"})
+_LIBRARIES = {"torch", "numpy", "mpirl", "typing_extensions", *sys.stdlib_module_names} - {
+    "__main__"
+}
 
 
 def module_of(frame: FrameType) -> str:

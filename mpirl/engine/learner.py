@@ -24,7 +24,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.learner_changes import LearnerChanges
 from mpirl.engine.learner_state import Optimizer, SavesAttributes, optimizers_of
 from mpirl.engine.modes import TrainMode
-from mpirl.engine.network_checks import require_equal_buffers
+from mpirl.engine.network_checks import require_averaged_steps, require_equal_buffers
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.envs.layers import package_of
@@ -192,6 +192,7 @@ class LearnerStage(Stage):
         if self._is_first_block:
             self._is_first_block = False
             require_equal_buffers(self.train_mode.modules, self.job.world)
+            require_averaged_steps(self.optimizers(), self.job.world)
 
     @abstractmethod
     def rows_of(self, batch: Any) -> BatchRows:

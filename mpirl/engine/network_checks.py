@@ -1,7 +1,7 @@
 """Refuses networks that would train wrongly or leave a useless policy file, as a run starts."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,6 +63,25 @@ def require_equal_buffers(modules: Sequence[nn.Module], world: World) -> None:
     for on_each_rank in zip(*world.allgather(checksums), strict=True):
         if len(set(on_each_rank)) > 1:
             raise shared(_diverging_buffer(on_each_rank[0][0]))
+
+
+def require_averaged_steps(optimizers: Mapping[str, object], world: World) -> None:
+    """End a run in which one of torch's optimizers has let the ranks drift apart. Collective."""
+    checksums = [
+        (name, [_checksum(p) for group in optimizer.param_groups for p in group["params"]])
+        for name, optimizer in optimizers.items()
+        if isinstance(optimizer, torch.optim.Optimizer)
+    ]
+    if not checksums or world.size == 1:
+        return
+    for (name, first), *others in zip(*world.allgather(checksums), strict=True):
+        if any(sums != first for _, sums in others):
+            raise shared(
+                UsageError(
+                    f"{name} is one of torch's optimizers, which do not average gradients over "
+                    "the ranks: make it with kit.optimizer(parameters, lr)"
+                )
+            )
 
 
 def _checksum(tensor: torch.Tensor) -> int:

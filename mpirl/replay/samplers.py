@@ -321,9 +321,10 @@ class HindsightSampler(UniformSampler):
         )
 
     def _add_continuing(self, obs: np.ndarray, next_obs: np.ndarray, info: np.ndarray) -> None:
-        """Use steps that did not terminate to bound how near to the goal an episode ends.
+        """Note that these steps did not reach their goals, which bounds the goal tolerance above.
 
-        If a step moved the goal, the task may have judged it by either, so the farther one counts.
+        If a step moved the goal, the task may have judged it by the old or by the new goal, so the
+        farther of the two counts.
         """
         layout = self.task.layout
         before, after = (

@@ -86,7 +86,7 @@ class ArchitectureSettings(NetworkSettings):
     network_kwargs: dict[str, Any] = setting(
         {},
         "Keyword arguments, as JSON, for the functions that build the actor's and critics' "
-        "networks. layer_norm takes `dropout`, a probability.",
+        "networks. The built-in network layer_norm takes `dropout`, a probability.",
         only_with=Condition(
             "a network other than mlp",
             lambda s: any(

@@ -20,8 +20,8 @@ from mpirl.training.checkpoints import Checkpoint, Checkpoints
 from mpirl.training.folder import PolicyFiles
 from mpirl.training.progress import progress_bar
 
-LogRow = dict[str, Any]
-Callback = Callable[[LogRow], object]
+EpochRow = dict[str, Any]
+Callback = Callable[[EpochRow], object]
 BY_CALLBACK = "the callback"  # one of the reasons for which a run stops early
 TIMED = ("env", "learn", "test", "save", "wait")  # the activities that are logged under time/
 
@@ -57,7 +57,7 @@ class Loop(Stateful):
         self.policies = PolicyFiles(folder, interval, is_writer=job.world.rank == 0)
         self.stage_number = 0
         self.epoch = 0
-        self.row: LogRow = {}  # the last one logged
+        self.row: EpochRow = {}  # the last one logged
         self.seconds = 0.0  # of training, over all launches
         self._launched = launched
         self._clock = self._saved_at = time.monotonic()
@@ -192,7 +192,7 @@ class Loop(Stateful):
         self._warn_of_absent_info_keywords()
         self.epoch += 1
 
-    def _log_with_callback(self, row: LogRow) -> None:
+    def _log_with_callback(self, row: EpochRow) -> None:
         """Pass an epoch's log row to the user's callback, then write the row. Collective.
 
         Values that the callback logs are added to the row.
@@ -208,7 +208,7 @@ class Loop(Stateful):
         finally:  # a callback may end the run by raising
             log.write_row(self.row if self.world.rank == 0 else {})
 
-    def _gather_row(self, scores: Scores) -> LogRow:
+    def _gather_row(self, scores: Scores) -> EpochRow:
         """Return the epoch's row of the log, averaged over the ranks. Collective."""
         stage = self.stage
         new_steps = self.steps - self.row.get("total/steps", 0)

@@ -36,7 +36,7 @@ from mpirl.training.checkpoints import Checkpoints
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_backend, choose_device, choose_threads, gpu_memory
 from mpirl.training.initial_state import load_first_state
-from mpirl.training.loop import BY_CALLBACK, Callback, LogRow, Loop
+from mpirl.training.loop import BY_CALLBACK, Callback, EpochRow, Loop
 from mpirl.training.playing import play
 from mpirl.training.save_path import SavePath
 
@@ -49,7 +49,7 @@ class Run:
 
     path: Path  # the run folder
     policy: Policy  # the latest one; None for `dynamics`
-    metrics: LogRow  # the last row of the log
+    metrics: EpochRow  # the last row of the log
     finished: bool  # false if a signal, `max_seconds` or the callback stopped it; it can be resumed
 
 

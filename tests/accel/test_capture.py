@@ -318,3 +318,17 @@ def test_a_profiler_goes_on_after_a_recording():
         GraphCapture(torch.neg)(torch.ones(1))
         count_and_fill(Update(), 1)
     assert any(getattr(e.code, "co_name", "") == "count_and_fill" for e in profile.getstats())
+
+
+def test_an_import_during_a_recording_is_no_part_of_it(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import time\nprint(time.time())\nFACTOR = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def update(x):
+        import imported_late
+
+        return x * imported_late.FACTOR
+
+    capture = GraphCapture(update)
+    assert [capture(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
+    assert (capture.obstacle, capture.replays) == (None, 1)

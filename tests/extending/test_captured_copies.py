@@ -29,6 +29,7 @@ EAGER = {
     "a schedule": "actor_loss = actor_loss * min(batch.number / N, 1)",
     "a late schedule": "actor_loss = actor_loss + (batch.progress > 0.8) * action.mean()",
     "a rate": "self.actor_optimizer.lr *= 0.9",
+    "a group's rate": "self.actor_optimizer.param_groups[0]['lr'] *= 0.9",
     "a counter": "self.count += 1\nif self.count == N:\n    actor_loss = -actor_loss",
     "a module's counter": "COUNTS[0] += 1\nif COUNTS[0] == N:\n    actor_loss = -actor_loss",
     "a rare branch": "if batch.number == N:\n    actor_loss = -actor_loss",
@@ -58,13 +59,13 @@ def with_number(snippet, number=11):
     return re.sub(r"\bN\b", str(number), snippet)
 
 
-def edited_copy(folder, snippets):
+def edited_copy(folder, snippets, setup=SETUP):
     """Write the copy, and return its `--alg`. Each is a new module, with its own globals."""
     source = source_of_copy("sac")
     inserted = "".join(textwrap.indent(snippet, " " * 8) + "\n" for snippet in snippets)
     for anchor, text in {
         "LEARNED_ALPHA = ": "import numpy as np\nCOUNTS = [0]\n",
-        "        self.critics = ": SETUP,
+        "        self.critics = ": setup,
         "    @extend.captured": SCHEDULES,
         "        with_demonstrations = ": inserted,
     }.items():
@@ -75,12 +76,12 @@ def edited_copy(folder, snippets):
     return f"{module}:SAC"
 
 
-def run(folder, snippets, **options):
+def run(folder, snippets, setup=SETUP, **options):
     folder.mkdir(exist_ok=True)
     sys.path.insert(0, str(folder))
     try:
         brief = {"total_test_rollouts": 0, "total_epoch_steps": 144}
-        return tiny(folder / "run", edited_copy(folder, snippets), **brief, **options).path
+        return tiny(folder / "run", edited_copy(folder, snippets, setup), **brief, **options).path
     finally:
         sys.path.remove(str(folder))
 
@@ -131,3 +132,27 @@ def test_all_ranks_fall_back_when_one_must(tmp_path):
     assert mpirl.launch(train, 2, timeout=100) == [True, True]
     (said,) = fallback_of(tmp_path / "run")
     assert "reads a tensor's value" in said and str(tmp_path / "1") in said
+
+
+TORCH_SETUP = """\
+        self.offset = torch.zeros(1, requires_grad=True)
+        self.own_optimizer = torch.optim.Adam([self.offset])
+"""
+TORCH_ADAM = """\
+self.own_optimizer.zero_grad()
+(self.offset - batch.action).square().mean().backward()
+self.own_optimizer.step()"""
+
+
+@pytest.mark.slow
+def test_torchs_optimizer_is_named_with_the_cure(tmp_path):
+    (said,) = fallback_of(run(tmp_path / "alone", [TORCH_ADAM], TORCH_SETUP))
+    assert re.search(r"edited_sac_\d+.py:\d+ uses one of torch's optimizers.*kit.optimizer", said)
+    alg = edited_copy(tmp_path, [TORCH_ADAM], TORCH_SETUP)
+
+    def train():
+        sys.path.insert(0, str(tmp_path))
+        tiny(tmp_path / "two", alg)
+
+    with pytest.raises(mpirl.UsageError, match="self.own_optimizer is one of torch's optimizers"):
+        mpirl.launch(train, 2, timeout=100)

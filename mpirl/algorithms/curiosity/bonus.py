@@ -48,7 +48,7 @@ _INPUTS = "obs", "action", "next_obs"
 class Curiosity(RewardShaper):
     """The reward shaper that adds an exploration bonus, and trains the model behind it.
 
-    Its job has a seed of its own, so the policy draws the same random numbers as without it.
+    It has a random seed of its own, so the policy draws the same numbers as without it.
     """
 
     saved = ("model", "optimizer", "_is_informed")
