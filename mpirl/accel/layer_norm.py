@@ -23,7 +23,7 @@ def layer_norm_by_kernels() -> Iterator[None]:
     on which users' code and policy files rely.
     """
     before = functional.layer_norm
-    functional.layer_norm = _layer_norm  # type: ignore[assignment]
+    functional.layer_norm = _layer_norm
     try:
         yield
     finally:
@@ -45,7 +45,7 @@ def _layer_norm(
     )
     if is_usual and current_backend().isa:
         return _LayerNorm.apply(input, weight, bias, eps)
-    return _torch_layer_norm(input, normalized_shape, weight, bias, eps)  # type: ignore[arg-type]
+    return _torch_layer_norm(input, normalized_shape, weight, bias, eps)
 
 
 def _arrays(*tensors: Tensor) -> list[Any]:

@@ -178,6 +178,8 @@ def declared(alg):
 def breakable(alg):
     """Those pairs that `BREAKS` can break in this algorithm, and that it adds to its bases'."""
     inherited = {pair for base in BUILT_ON.get(alg, ()) for pair in declared(base)}
+    if alg == "dynamics":  # whose hidden is always one number
+        inherited.add(("layers", "one number for hidden"))
     names, fixed = set(names_of(alg)), FIXED.get(alg, ())
     return [
         (name, text)

@@ -59,13 +59,13 @@ def with_number(snippet, number=11):
     return re.sub(r"\bN\b", str(number), snippet)
 
 
-def edited_copy(folder, snippets, setup=SETUP):
+def edited_copy(folder, snippets, setup=""):
     """Write the copy, and return its `--alg`. Each is a new module, with its own globals."""
     source = source_of_copy("sac")
     inserted = "".join(textwrap.indent(snippet, " " * 8) + "\n" for snippet in snippets)
     for anchor, text in {
         "LEARNED_ALPHA = ": "import numpy as np\nCOUNTS = [0]\n",
-        "        self.critics = ": setup,
+        "        self.critics = ": SETUP + setup,
         "    @extend.captured": SCHEDULES,
         "        with_demonstrations = ": inserted,
     }.items():
@@ -76,7 +76,7 @@ def edited_copy(folder, snippets, setup=SETUP):
     return f"{module}:SAC"
 
 
-def run(folder, snippets, setup=SETUP, **options):
+def run(folder, snippets, setup="", **options):
     folder.mkdir(exist_ok=True)
     sys.path.insert(0, str(folder))
     try:
