@@ -17,6 +17,8 @@ from torch import Tensor
 ReplayStep = Callable[[], object]
 aten = torch.ops.aten
 
+_MOST_VALUES_IN_PLACE = 4096
+
 
 def _ufunc(function: np.ufunc) -> Callable[..., ReplayStep]:
     return lambda out, *operands: partial(function, *operands, out=out)
@@ -83,10 +85,20 @@ _MAKERS: dict[Any, Callable[..., ReplayStep | None]] = {
     aten.masked_fill: lambda out, a, mask, value: _where(out, mask, value, a),
     aten.cat: _concatenate,
     aten.clone: lambda out, a, **_: partial(np.copyto, out, a),
+    aten._to_copy: lambda out, a, **_: partial(np.copyto, out, a, "unsafe"),
     aten.ones_like: lambda out, a, **_: partial(out.fill, 1),
     aten.zeros_like: lambda out, a, **_: partial(out.fill, 0),
     aten.zeros: lambda out, shape, **_: partial(out.fill, 0),
     aten.scalar_tensor: lambda out, value, **_: partial(out.fill, value),
+}
+
+
+# These change their first argument, and involve no rounding.
+_IN_PLACE_MAKERS: dict[Any, Callable[..., ReplayStep]] = {
+    aten.copy_.default: lambda a, b, *_: partial(np.copyto, a, b, "unsafe"),
+    aten.zero_.default: lambda a: partial(a.fill, 0),
+    aten.masked_fill_.Scalar: lambda a, mask, value: partial(np.copyto, a, value, "unsafe", mask),
+    aten.logical_and_.default: lambda a, b: partial(np.logical_and, a, b, a),
 }
 
 
@@ -119,3 +131,13 @@ def numpy_step(
     if make is None or not dtypes <= {torch.float32, torch.bool}:
         return None
     return make(out.numpy(), *map(_for_numpy, args), **kwargs)
+
+
+def numpy_step_in_place(op: Any, args: Any, operands: list[Tensor]) -> ReplayStep | None:
+    """Return a numpy call that repeats an in-place torch operation on its tensors, if any does."""
+    make = _IN_PLACE_MAKERS.get(op)
+    is_plain = all(tensor.dtype in (torch.float32, torch.bool) for tensor in operands)
+    # torch is the faster on large tensors that are not contiguous, such as transposed gradients.
+    if make is None or not is_plain or args[0].numel() > _MOST_VALUES_IN_PLACE:
+        return None
+    return make(*map(_for_numpy, args))

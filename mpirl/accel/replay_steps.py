@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.accel.numpy_ops import ReplayStep, numpy_step
+from mpirl.accel.numpy_ops import ReplayStep, numpy_step, numpy_step_in_place
 from mpirl.accel.operations import tensors_in
 from mpirl.accel.recording import Operation
 
@@ -39,6 +39,8 @@ def replay_step(operation: Operation) -> ReplayStep | None:
         return partial(op, *args)
     if op.overloadpacket in _NOTHING_TO_DO:
         return None
+    if not kwargs and (step := numpy_step_in_place(op, args, [*tensors_in(args)])):
+        return step
     if op.overloadpacket in _METHODS:
         return partial(getattr(args[0], op.overloadpacket.__name__), *args[1:], **kwargs)
     for step in _shortcuts(operation):

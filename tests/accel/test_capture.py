@@ -41,6 +41,7 @@ EXPRESSIONS = {
     "a mask": lambda a, b: a.masked_fill(b > 0.1, 0.3) * torch.where(a < b, b, 0.7),
     "pieces": lambda a, b: torch.cat([a, b.T.contiguous().T], dim=-1)[:, 1:] * 2,
     "in place": lambda a, b: (a * 2).mul_(b).add_(1).unsqueeze_(0),
+    "copies": lambda a, b: (a * (b > 0).float()).masked_fill_(a < b, 0.1) + a.clone().copy_(b[0]),
     "products": lambda a, b: a.sin() @ b.T + functional.linear(a, b, b[:, 0]) + (a @ b[0]),
     "other types": lambda a, b: (a.double() / 3).float() + b * (b > 0).long().cumsum(0),
     "constants": lambda a, b: a * torch.tensor(0.3) + b[[0] * len(b)] + torch.arange(a.shape[1]),
