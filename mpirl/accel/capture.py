@@ -22,7 +22,7 @@ from torch import Tensor
 from mpirl.accel.backend import current_backend
 from mpirl.accel.calls import CallWatcher
 from mpirl.accel.graph import CapturedGraph, input_tensors, with_copied_tensors
-from mpirl.accel.python_state import PythonState
+from mpirl.accel.python_state import GRADIENTS, PythonState
 from mpirl.errors import TrainingError
 
 T = TypeVar("T")
@@ -157,7 +157,12 @@ class GraphCapture(Generic[T]):
         The text names the line and the cure.
         """
         line_that_uses = self._watcher.line_that_uses
-        if name := before.changed_value():
+        name = before.changed_value()
+        if name == GRADIENTS:
+            return (
+                f"{line_that_uses(name)} replaces a .grad; call the optimizer's zero_grad instead"
+            )
+        if name:
             return (
                 f"{line_that_uses(name)} changes {name}; do that in before_update, or change a "
                 "tensor in place, as with copy_"

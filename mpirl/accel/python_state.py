@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from mpirl.accel.recording import is_authors
 
+GRADIENTS = "zero_grad"  # stands for the name of any `.grad`, since this call usually replaces it
 _ABSENT = object()
 _CONSTANTS = (int, float, complex, str, bytes, type(None), range, np.generic, torch.dtype)
 _DEFINITIONS = (FunctionType, ModuleType, type, property, staticmethod, classmethod)
@@ -104,6 +105,8 @@ class PythonState:
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             self._add_probe(lambda: (value.data_ptr(), value.requires_grad), name)
+            if value.is_leaf and value.requires_grad:
+                self._add_probe(partial(_gradient_memory, value), GRADIENTS)
         elif isinstance(value, np.ndarray):
             self._add_probe(value.tobytes, name)
         elif isinstance(value, np.random.Generator):
@@ -189,6 +192,17 @@ class PythonState:
 
     def _mentioned(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self._names and not name.startswith("__")]
+
+
+def _gradient_memory(parameter: Tensor) -> int | None:
+    """Return the address of a parameter's `.grad`, or 0 if it is part of an optimizer's vector.
+
+    A later update may add to a gradient, and would not find one that only a replay has made.
+    """
+    gradient = parameter.grad
+    if gradient is None:
+        return None
+    return 0 if gradient._base is not None else gradient.data_ptr()
 
 
 def _read(get: Callable[[Any], Any], key: Any) -> Any:

@@ -23,6 +23,7 @@ from mpirl.accel.capture import GraphCapture
 from mpirl.accel.recording import record_call
 from mpirl.engine.learner import BaseBatch, UpdateFacts
 from mpirl.errors import TrainingError
+from mpirl.optim import MpiOptimizer
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -259,6 +260,29 @@ def test_a_value_that_changes_between_calls_is_never_stale(change, period):
         assert "changes between updates" in capture.obstacle
     else:
         assert capture.obstacle is None and capture.replays > 20
+
+
+@pytest.mark.parametrize("by_module", [False, True])
+def test_gradients_may_add_up_over_several_updates(by_module):
+    def trained(enabled):
+        torch.manual_seed(0)
+        layer = nn.Linear(3, 1)
+        optimizer = MpiOptimizer(layer.parameters(), 0.1)
+
+        def update(batch):
+            layer(batch.x).square().sum().backward()
+            if batch.every(5):
+                optimizer.step()
+                (layer if by_module else optimizer).zero_grad()
+
+        capture = GraphCapture(update, enabled=enabled)
+        for number in range(1, 41):
+            capture(Rows(torch.randn(3), facts=UpdateFacts(number)))
+        return layer.weight.tolist(), capture.obstacle
+
+    weights, obstacle = trained(enabled=True)
+    assert weights == trained(enabled=False)[0]
+    assert "the optimizer's zero_grad" in obstacle if by_module else obstacle is None
 
 
 def test_a_difference_that_no_guard_saw_ends_the_run_once_there_were_replays():
