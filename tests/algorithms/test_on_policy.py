@@ -317,7 +317,7 @@ def test_the_gate_pays_the_mean_of_what_it_accepted():
 def test_the_gate_rejects_states_that_are_far_from_the_objects(tmp_path):
     mpirl.train("ppo_bd", log_path=tmp_path, rnd_gate=True, total_timesteps=0, save_plot=False)
     (model,) = load_object_models(tmp_path)
-    views = saved(tmp_path, "worker-0.pt")["0"]["shaper_state"]["buffer"]["table"][:, :6]
+    views = saved(tmp_path, "worker-0.pt")["0"]["experience"]["buffer"]["table"][:, :6]
     seen, shifted = (model.novelty(model.normalizer(views) + by) > 2e-4 for by in (0, 5))
     assert seen.float().mean() < 0.2 and shifted.float().mean() > 0.9
 
