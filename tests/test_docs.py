@@ -142,8 +142,8 @@ def test_the_guide_to_changing_an_algorithm_goes_as_it_says(shell, tmp_path):
     shell(copy)
     for diff in blocks(page, "diff"):
         file.write_text(edited(file.read_text(), diff))
-    # About a tenth of each budget, and two seeds.
-    brief = (re.sub(r"timesteps=(\d)000", r"timesteps=\g<1>33", command) for command in commands)
+    # Little more than the 1,000 random steps, and two seeds.
+    brief = (re.sub(r"timesteps=(\d)000", r"timesteps=11\g<1>0", command) for command in commands)
     said = [shell(command.replace("--seeds=3", "--seeds=2")) for command in brief]
     assert "preset pendulum of sac" in said[0] and "resumed from" in said[1]
     assert "action_size" in said[1] and "gradnorm/actor" in said[1]
