@@ -149,4 +149,4 @@ def test_the_guide_to_changing_an_algorithm_goes_as_it_says(shell, tmp_path):
     assert "action_size" in said[1] and "gradnorm/actor" in said[1]
     assert "without graph capture" not in (tmp_path / "runs/mine/log.txt").read_text()
     assert [*tmp_path.glob("runs/mine/*.onnx")]
-    assert "my_sac" in said[-1] and "alg=sac" in said[-1]
+    assert re.findall(r"^(\S+) +2 ", said[-1], re.MULTILINE) == ["my_sac:SAC", "sac"]
