@@ -62,7 +62,7 @@ def test_a_timeout_leaves_no_process(tmp_path):
         time.sleep(600)
 
     with pytest.raises(TimeoutError):
-        launch(on_rank, 2, timeout=4)
+        launch(on_rank, 2, timeout=8)  # long enough for ranks to start on a busy machine
     pids = [int(path.name) for path in tmp_path.iterdir()]
     assert len(pids) == 2
     assert not [p for p in psutil.process_iter() if p.pid in pids and is_alive(p)]
