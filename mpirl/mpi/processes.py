@@ -2,10 +2,35 @@
 
 import subprocess
 import time
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 import psutil
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    """Return a process's children, theirs and so on.
+
+    psutil's own `children` raises where other users' processes cannot be read (`hidepid=1`).
+    """
+    children = defaultdict(list)
+    for number in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(number)
+            children[process.ppid()].append(process)
+    found = children.pop(pid, [])
+    for process in found:  # the list grows meanwhile
+        found.extend(children.pop(process.pid, []))
+    return found
+
+
+def is_running(pid: int, created: float) -> bool:
+    """Return whether the process with this pid and start time still runs."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.create_time() == created and is_alive(process)
+    return False
 
 
 def kill_descendants(pid: int, created: float | None = None) -> None:
@@ -16,7 +41,7 @@ def kill_descendants(pid: int, created: float | None = None) -> None:
     with suppress(psutil.Error):
         parent = psutil.Process(pid)
         if created in (None, parent.create_time()):
-            _kill(parent.children(recursive=True))
+            _kill(descendants(pid))
 
 
 def kill_process(pid: int, created: float) -> None:
@@ -31,7 +56,7 @@ def kill_tree(child: subprocess.Popen[Any]) -> None:
     if child.poll() is None:
         root = psutil.Process(child.pid)
         root.suspend()  # or it could start another process meanwhile
-        family = [root, *root.children(recursive=True)]
+        family = [root, *descendants(child.pid)]
         _kill(family)
         child.wait()
         deadline = time.monotonic() + 5

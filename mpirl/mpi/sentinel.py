@@ -1,7 +1,7 @@
 """A small process beside each rank, which reports the rank's fault when no Python thread can.
 
-That is after a segfault, and when native code is frozen with the GIL. The watchdog runs this file
-as a script and writes a line to its stdin at every tick.
+That is after a segfault, and when native code is frozen with the GIL. The watchdog starts it, and
+writes a line to its stdin at every tick.
 """
 
 import os
@@ -14,8 +14,19 @@ from pathlib import Path
 
 import psutil
 
+from mpirl.mpi.processes import descendants
+
 _CRASH = "Fatal Python error: "
 _LAST_RESORT_SECONDS = 7  # time for another rank's watchdog, which ends a job more cleanly
+
+
+def command() -> list[str]:
+    """Return the command that starts a sentinel. The arguments of `main` must follow it."""
+    root = str(Path(__file__).parents[2])  # in case mpirl is not installed
+    program = (
+        f"import sys; sys.path.append({root!r}); import {__name__} as s; s.main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-P", "-c", program]
 
 
 def claim(verdict: Path) -> bool:
@@ -68,7 +79,7 @@ def watch(pid: int, stack_file: Path, verdict: Path, line: str, tick: float) -> 
                 cause = f"stalled: frozen in native code for {limit:g} s"
                 os.write(2, f"{read_main_stack(stack_file)}{line}{cause}\n".encode())
             time.sleep(0.5)  # for the launcher to forward the report
-            for process in (*rank.children(recursive=True), rank):
+            for process in (*descendants(pid), rank):
                 if process.pid != os.getpid():
                     with suppress(psutil.Error):
                         process.kill()
@@ -91,7 +102,3 @@ def main(pid: str, stack_file: str, verdict: str, line: str, tick: str) -> None:
         watch(int(pid), Path(stack_file), Path(verdict), line, float(tick))
     with suppress(OSError):
         report_crash(Path(stack_file), Path(verdict), line)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

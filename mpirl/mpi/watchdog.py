@@ -133,7 +133,7 @@ class Watchdog:
         line = abort.rank_line(self.world.rank, self.world.host, "").rstrip("\n")
         arguments = [os.getpid(), path, self._path("all", "verdict"), line, self._tick]
         self._sentinel = subprocess.Popen(
-            [sys.executable, "-P", sentinel.__file__, *map(str, arguments)],
+            [*sentinel.command(), *map(str, arguments)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

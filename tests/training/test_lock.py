@@ -1,3 +1,7 @@
+import errno
+import fcntl
+import os
+import socket
 import threading
 import time
 
@@ -46,6 +50,39 @@ def test_another_hosts_lock_counts_only_while_it_is_renewed(tmp_path):
         other_host.join()
     with lock.locked(tmp_path):
         assert not path.read_text().startswith("elsewhere")
+
+
+@pytest.mark.parametrize("number", [errno.EWOULDBLOCK, errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_the_counter_decides(tmp_path, monkeypatch, number):
+    def fail(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fcntl, "flock", fail)
+        (tmp_path / "mpirl.lock").write_text("dead-node token 7")
+        first = lock.locked(tmp_path)
+        first.__enter__()
+    with pytest.raises(UsageError, match="in use"), lock.locked(tmp_path):
+        pass  # this one gets the flock, which must not be taken for the first's death
+    first.__exit__(None, None, None)
+
+
+def test_the_lock_file_itself_is_never_flocked(tmp_path):
+    """NFSv3 would keep that lock after a node's death, and SMB would bar reading the file."""
+    with lock.locked(tmp_path), (tmp_path / "mpirl.lock").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_busy_flock_counts_while_its_job_lives(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(lock, "_renew", lambda *arguments: None)  # as in a suspended job
+        with lock.locked(tmp_path):
+            with pytest.raises(UsageError, match="in use"), lock.locked(tmp_path):
+                pass
+            # Now the job is dead, and only a child that it forked holds the flock.
+            lock._write(tmp_path / "mpirl.lock", f"{socket.gethostname()} held 1 0.5 token", 3)
+            with lock.locked(tmp_path):
+                pass
 
 
 def test_a_job_that_lost_its_folder_ends(tmp_path, mpirun):
