@@ -16,6 +16,7 @@ Replaceable = Callable[[Path], bool]
 SIGNATURE = "mpirl"  # pictures and ONNX files name it as their maker, in their first bytes
 _SIGNED_WITHIN_BYTES = 128
 LOCK_FILE = "mpirl.lock"  # every run folder has one
+STOP_FILE = "mpirl.stop"  # in a run folder, it asks the run to save and stop
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -19,6 +19,7 @@ from mpirl.commands.policy_flags import (
 from mpirl.errors import STOPPED_EARLY, UsageError
 from mpirl.files import never, require_writable
 from mpirl.mpi import signals
+from mpirl.mpi.children import shielding_children
 
 if TYPE_CHECKING:
     from mpirl.datasets.quota import Quota
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> int:
     args = _parser().parse_args(arguments)
     if not (args.run or args.env):
         raise UsageError("name the --env to record in, since there is no --policy to tell it")
-    with signals.catching():
+    with signals.catching(), shielding_children():
         from mpirl.mpi.faults import together
         from mpirl.mpi.world import get_world
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_MPICH_SEGMENT = re.compile(rb" (/dev/shm/mpich_shm_\w+)$", re.MULTILINE)
+_MPICH_SEGMENT = re.compile(rb" (/dev/shm/mpich_\w+)$", re.MULTILINE)
 
 
 def unlink_mpich_segments() -> None:
@@ -15,6 +15,7 @@ def unlink_mpich_segments() -> None:
     exits, and the system then frees it. Ranks find a segment by its name while they start MPI, so
     call this only once all of them have.
     """
-    with suppress(OSError):  # there is no /proc, or another rank was quicker
+    with suppress(OSError):  # there may be no /proc
         for path in set(_MPICH_SEGMENT.findall(Path("/proc/self/maps").read_bytes())):
-            os.unlink(path)
+            with suppress(OSError):  # another rank was quicker
+                os.unlink(path)

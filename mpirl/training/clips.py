@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from mpirl import logger
 from mpirl.engine.job import Job
 from mpirl.envs.layers import Env
 from mpirl.envs.making import env_name, make_env
@@ -54,7 +55,11 @@ class ClipRecorder:
             self._due = (steps // self._interval + 1) * self._interval
             assert loop.policy is not None
             with self._job.stopwatch.timing("save"):
-                self._record(loop.policy, self._folder / f"step-{steps:09d}.mp4")
+                try:
+                    self._record(loop.policy, self._folder / f"step-{steps:09d}.mp4")
+                except Exception as error:  # a clip is not worth the run
+                    logger.warn(f"recorded no clip at step {steps}: {error}")
+                restore_callers_state()
 
     def _record(self, policy: Policy, path: Path) -> None:
         env = self._env
@@ -70,4 +75,3 @@ class ClipRecorder:
                 add_frame(take_frame(env))
                 if signals.received():  # the checkpoint matters more
                     break
-        restore_callers_state()

@@ -14,7 +14,8 @@ from typing import Any
 from mpirl.algorithms import MODEL_FILES
 from mpirl.config.files import PARAMS, plain, read_config
 from mpirl.errors import UsageError
-from mpirl.files import LOCK_FILE
+from mpirl.files import LOCK_FILE, STOP_FILE
+from mpirl.mpi import signals
 from mpirl.policy.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
 from mpirl.rollout.episodes import Scores
 from mpirl.settings import Settings
@@ -26,7 +27,7 @@ _RESULTS = re.compile(
     r"log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv"
     r"|policy_(best|latest|\d+)\.pt|progress\.png|videos|" + "|".join(map(re.escape, MODEL_FILES))
 )
-_BOOKKEEPING = (PARAMS, LOCK_FILE, "checkpoints", "heartbeats")
+_BOOKKEEPING = (PARAMS, LOCK_FILE, STOP_FILE, "checkpoints", "heartbeats")
 
 
 def belongs_to_run(path: Path) -> bool:
@@ -65,11 +66,14 @@ def require_no_sweep(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Make and lock a run folder for the block. A new one is removed again if it stays empty."""
+    """Make and lock a run folder for the block, and watch it for a stop file.
+
+    A new folder is removed again if it stays empty.
+    """
     require_no_sweep(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
+    with locked(folder), signals.watching(folder / STOP_FILE):
         try:
             yield
         finally:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -21,28 +21,42 @@ def on_a_terminal() -> bool:
 
     An MPI launcher gives its ranks pipes or terminals of its own, so its output decides.
     """
-    for parent in psutil.Process().parents():
-        if parent.name().startswith(_LAUNCHERS):
-            return os.path.realpath(f"/proc/{parent.pid}/fd/1").startswith(("/dev/pts", "/dev/tty"))
+    with suppress(psutil.Error, OSError):  # a site may hide other users' processes
+        process = psutil.Process()
+        while process := process.parent():
+            if process.name().startswith(_LAUNCHERS):
+                return os.readlink(f"/proc/{process.pid}/fd/1").startswith(("/dev/pts", "/dev/tty"))
     return sys.stdout.isatty()
 
 
 @contextmanager
 def progress_bar(stage: Stage, world: World) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Show a training progress bar on rank 0; yield a function that updates it from a log row."""
+    """Show a training progress bar on rank 0; yield a function that updates it from a log row.
+
+    Whatever goes wrong with the bar, training goes on without it.
+    """
     shown = [stage.job.prefix + key for key in _SHOWN]
-    with tqdm(
-        total=stage.budget,
-        initial=stage.done,
-        disable=world.rank > 0 or not on_a_terminal(),
-        file=sys.stdout,  # with the tables, since a launcher reorders two streams
-        ncols=80,
-        smoothing=0.05,
-        bar_format="{percentage:3.0f}% |{bar}| {elapsed}, {remaining} left{postfix}",
-    ) as bar:
+    bar = None
+    with suppress(Exception):
+        if world.rank == 0 and on_a_terminal():
+            bar = tqdm(
+                total=stage.budget,
+                initial=stage.done,
+                file=sys.stdout,  # with the tables, since a launcher reorders two streams
+                ncols=80,
+                smoothing=0.05,
+                bar_format="{percentage:3.0f}% |{bar}| {elapsed}, {remaining} left{postfix}",
+            )
 
-        def show(row: Mapping[str, Any]) -> None:
-            bar.set_postfix({key: row[key] for key in shown if key in row}, refresh=False)
-            bar.update(stage.done - bar.n)
+    def show(row: Mapping[str, Any]) -> None:
+        if bar is not None:
+            with suppress(Exception):
+                bar.set_postfix({key: row[key] for key in shown if key in row}, refresh=False)
+                bar.update(stage.done - bar.n)
 
+    try:
         yield show
+    finally:
+        if bar is not None:
+            with suppress(Exception):
+                bar.close()

@@ -24,6 +24,7 @@ from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.memory import counting_memory, reserve_test_episodes
 from mpirl.mpi import signals
+from mpirl.mpi.children import shielding_children
 from mpirl.mpi.faults import abort_on_error, shared, together
 from mpirl.mpi.primitives import require_same
 from mpirl.mpi.watchdog import Watchdog, extended_timeout
@@ -76,7 +77,13 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
 
     `began` is when the launch began, by `time.monotonic`; `max_seconds` counts from there.
     """
-    with signals.catching(), float32_for_mpirl(), ExitStack() as cleanup, abort_on_error():
+    with (
+        signals.catching(),
+        shielding_children(),
+        float32_for_mpirl(),
+        ExitStack() as cleanup,
+        abort_on_error(),
+    ):
         world = get_world()
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(choose_threads(world))
@@ -236,12 +243,12 @@ def _closing_line(loop: Loop, stopped_by: str | None) -> str:
 def _draw_progress(loop: Loop) -> None:
     """Draw the run's learning curves. A failure is only a warning, since the run is saved."""
     with extended_timeout():  # matplotlib lists the fonts on its first use
-        from mpirl.results.keys import STEPS, UPDATES
-        from mpirl.results.run_figure import PICTURE, draw_run
-        from mpirl.results.runs import find_runs
-
         try:
+            from mpirl.results.keys import STEPS, UPDATES
+            from mpirl.results.run_figure import PICTURE, draw_run
+            from mpirl.results.runs import find_runs
+
             run = find_runs([loop.folder])[0]
             draw_run(run, loop.folder / PICTURE, UPDATES if run.is_offline else STEPS)
-        except UsageError as error:
-            logger.warn(f"drew no {PICTURE}: {error}")
+        except Exception as error:
+            logger.warn(f"drew no progress.png: {error}")

@@ -2,6 +2,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from runs import tiny
 
 from mpirl.mpi import signals
 
@@ -16,6 +17,17 @@ def test_a_signal_only_sets_a_flag_even_twice(number):
         assert signals.received() == number.name
     assert signals.received() is None
     assert signal.getsignal(number) == before
+
+
+def test_a_stop_file_counts_only_if_it_is_new(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(signals, "_next_look", 0)
+    (stop := tmp_path / "stop").touch()
+    with signals.catching(), signals.watching(stop):
+        assert signals.received() is None
+        stop.touch()
+        assert signals.received() == "stop"
+    assert not stop.exists()
 
 
 def test_other_threads_leave_the_handlers_alone():
@@ -45,3 +57,10 @@ for _ in range(100):
 """
     result = mpirun(2, "-c", script, timeout=30)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_stop_file_saves_and_stops_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(signals, "_next_look", 0)
+    assert not tiny(tmp_path, callback=lambda row: (tmp_path / "mpirl.stop").touch()).finished
+    assert tiny(tmp_path, resume=True).finished
