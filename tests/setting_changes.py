@@ -186,7 +186,7 @@ CHANGES |= {
 BRIEF = {"total_epoch_steps": 600, "total_test_rollouts": 1}
 # These choose the task, the hardware or files, or say when a launch saves and ends.
 TESTED_ELSEWHERE = {
-    *("alg", "env", "preset", "config", "kernels", "device", "capture"),
+    *("alg", "env", "preset", "config", "kernels", "device", "capture", "fast_simulator"),
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),
     *("load_path", "save_path", "policy_save_interval", "save_plot"),
     *("save_video_interval", "save_video_length", "play", "play_episodes"),

@@ -35,7 +35,13 @@ class EnvFactory:
     def make(self, kwargs: Mapping[str, Any], name: str) -> FlatEnv:
         """Make an instance of the environment with these keywords. Messages call it `name`."""
         seed = constructor_seed(self.settings.seed, name)
-        made = make_env(self.settings.env, kwargs, seed, live_normalizers=self.live_normalizers)
+        made = make_env(
+            self.settings.env,
+            kwargs,
+            seed,
+            live_normalizers=self.live_normalizers,
+            fast_simulator=self.settings.fast_simulator,
+        )
         env = FlatEnv(self.cleanup.enter_context(made), name)
         if (
             env.layout != self.first.layout

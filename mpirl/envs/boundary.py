@@ -46,7 +46,6 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._isolated: AbstractContextManager[None] = state or nullcontext()
         for layer in layers_of(env):
             _accept_seed_and_options(layer)
-        self.live_normalizers = live_normalizers
         self.required_settings = [] if live_normalizers else bypass_normalizers(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -75,7 +74,8 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._state is not None:
             observation, reward, info = map(_without_tensors, (observation, reward, info))
         try:
-            reward = np.asarray(reward, dtype=float).item()
+            is_number = isinstance(reward, (float, np.floating))
+            reward = float(reward) if is_number else np.asarray(reward, dtype=float).item()
         except (TypeError, ValueError) as error:
             raise UsageError(f"the reward must be one number, not {reward!r}") from error
         return observation, reward, bool(terminated), bool(truncated), dict(info or {})

@@ -32,6 +32,11 @@ def package_of(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
+def stock_class_of(env: object) -> type:
+    """Return an environment's class as it was made, before mpirl gave it a faster subclass."""
+    return getattr(type(env), "stock_class", type(env))
+
+
 def optional(env: Env, attribute: str) -> Any:
     """Look up an attribute through an environment's wrappers, outermost first; None if absent."""
     return env.get_wrapper_attr(attribute) if env.has_wrapper_attr(attribute) else None

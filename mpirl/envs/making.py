@@ -30,12 +30,18 @@ _WELL_BEHAVED = {"gymnasium", "gymnasium_robotics", "mpirl"}
 
 
 def make_env(
-    source: EnvSource, kwargs: Mapping[str, Any], seed: int = 0, *, live_normalizers: bool = False
+    source: EnvSource,
+    kwargs: Mapping[str, Any],
+    seed: int = 0,
+    *,
+    live_normalizers: bool = False,
+    fast_simulator: bool = True,
 ) -> Boundary:
     """Make an environment from a gymnasium id, `module:Id-v0`, `module:factory` or a callable.
 
     `seed` fixes what its constructor draws from the global random generators. `live_normalizers`
     leaves gymnasium's normalizing wrappers on, for a stored run that learned behind them.
+    `fast_simulator` gives a stock Fetch or Hand task a faster class with the same results.
     """
     name = env_name(source)
     state = ProcessState(np.random.MT19937(0))
@@ -52,8 +58,14 @@ def make_env(
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(env, space, None), gymnasium.Space):
             raise UsageError(f"the environment {name} has no gymnasium {space}")
-    isolated = None if _is_well_behaved(name, env) else state
-    return Boundary(env, isolated, live_normalizers=live_normalizers)
+    if not _is_well_behaved(name, env):
+        # A user's code may reach into the simulator in any way, so that stays the stock one.
+        return Boundary(env, state, live_normalizers=live_normalizers)
+    if fast_simulator and package_of(type(env.unwrapped)) == "gymnasium_robotics":
+        from mpirl.envs.fast_robots.stock import speed_up  # other tasks need not import MuJoCo
+
+        speed_up(env.unwrapped)
+    return Boundary(env, None, live_normalizers=live_normalizers)
 
 
 def _construct(source: EnvSource, kwargs: dict[str, Any], state: ProcessState, seed: int) -> Any:

@@ -149,8 +149,23 @@ class ObservationLayout:
         """The slice of a flat observation that holds the desired goal."""
         return slice(self.size - self.goal_size, self.size)
 
+    @cached_property
+    def _vector_shapes(self) -> tuple[tuple[int, ...], ...] | None:
+        """The shapes of an observation's parts, if all are vectors that need no one-hot code."""
+        are_vectors = all(len(leaf.shape) == 1 and not leaf.classes for leaf in self.leaves)
+        return tuple(leaf.shape for leaf in self.leaves) if are_vectors else None
+
     def encode(self, observation: Any) -> np.ndarray:
         """Flatten an observation or a batch into a new array, shape [..., size]."""
+        if self._vector_shapes is not None:
+            # This shortcut serves most steps. The general way below names what does not fit.
+            try:
+                vectors = [reduce(getitem, leaf.path, observation) for leaf in self.leaves]
+                shapes = [vector.shape for vector in vectors if type(vector) is np.ndarray]
+                if tuple(shapes) == self._vector_shapes:
+                    return np.concatenate(vectors, dtype=np.float32)
+            except (LookupError, TypeError, ValueError):
+                pass
         parts = []
         for leaf in self.leaves:
             try:

@@ -70,7 +70,7 @@ class FlatEnv:
             raise UsageError(
                 f"an observation has {self.obs.size} values, and its space {self.layout.size}"
             )
-        if not np.isfinite(self.obs).all():
+        if np.count_nonzero(np.isfinite(self.obs)) < self.obs.size:  # faster than `all`
             raise self._not_finite("observation")
 
     def _not_finite(self, what: str) -> TrainingError:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.envs.layers import Env
+from mpirl.envs.layers import Env, stock_class_of
 from mpirl.errors import UsageError
 
 PAUSE, STEP, RESTART, QUIT = "p", "n", "r", "escape"
@@ -38,7 +38,8 @@ def keyboard_for(env: Env) -> Keyboard:
     """Return the keyboard mapping that suits an environment's action space."""
     space = env.action_space
     if isinstance(space, spaces.Box):
-        is_fetch = type(env.unwrapped).__module__.startswith("gymnasium_robotics.envs.fetch")
+        module = stock_class_of(env.unwrapped).__module__
+        is_fetch = module.startswith("gymnasium_robotics.envs.fetch")
         return AxisKeys(space, ["x", "y", "z", "fingers"] if is_fetch else [])
     if not isinstance(space, spaces.Discrete):
         raise UsageError(f"the keyboard drives Box and Discrete actions, but these are {space}")

@@ -196,7 +196,7 @@ class PlotAndVideoSettings(SettingsGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareSettings(SettingsGroup):
-    """Settings of the device, the kernels and the precision that compute the networks."""
+    """Settings of the hardware and the code that compute the networks and the simulation."""
 
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
@@ -214,6 +214,12 @@ class HardwareSettings(SettingsGroup):
         True,
         "Record a gradient update's tensor operations once and replay them, which is faster and "
         "gives the same bits. It needs the C kernels. Turn it off to use a debugger in updates.",
+        may_change_on_resume=True,
+    )
+    fast_simulator: bool = setting(
+        True,
+        "Run the Fetch and Hand tasks of gymnasium-robotics in mpirl's faster subclasses, which "
+        "give the same bits. Turn it off to run the library's own code.",
         may_change_on_resume=True,
     )
     device: Literal["cpu", "cuda"] = setting(

@@ -44,7 +44,13 @@ class ClipRecorder:
         kwargs = settings.env_kwargs | settings.eval_env_kwargs | more_kwargs
         seed = constructor_seed(settings.seed, FIRST_INSTANCE)
         is_live = self._job.envs.factory.live_normalizers
-        return make_env(settings.env, kwargs, seed, live_normalizers=is_live)
+        return make_env(
+            settings.env,
+            kwargs,
+            seed,
+            live_normalizers=is_live,
+            fast_simulator=settings.fast_simulator,
+        )
 
     def record_if_due(self, loop: Loop) -> None:
         """Record a video clip of the policy, if training has reached a step where one is due."""

@@ -126,7 +126,13 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
         device = choose_device(resolver["device"], world)
         seed = constructor_seed(resolver["seed"], FIRST_INSTANCE)
         is_live = resolver["resume"] and has_live_normalizers(folder)
-        made = make_env(resolver["env"], resolver["env_kwargs"], seed, live_normalizers=is_live)
+        made = make_env(
+            resolver["env"],
+            resolver["env_kwargs"],
+            seed,
+            live_normalizers=is_live,
+            fast_simulator=resolver["fast_simulator"],
+        )
         env = FlatEnv(cleanup.enter_context(made), FIRST_INSTANCE)
         resolver = resolver.with_time_limit(partial(time_limit, made))
         settings = replace(resolver.settings(), log_path=str(folder))

@@ -46,7 +46,7 @@ def test_gymnasium_accepts_it_actuated_and_it_pickles(name):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_a_passive_episode_equals_the_stock_one_whatever_the_object_is_told(name):
-    ours, stock = make(name, actuated=True), make_env(STOCK[name], {})
+    ours, stock = make(name, actuated=True), make_env(STOCK[name], {}, fast_simulator=False)
     ours.reset(seed=0)
     ours.step(np.ones(ours.action_space.shape))
     np.testing.assert_equal(ours.reset(seed=3, options={"actuated": False}), stock.reset(seed=3))

@@ -11,15 +11,15 @@ import mujoco
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from mpirl.envs.fast_robots.fetch import FastFetch
 from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation, require_within
-from mpirl.envs.objects.welded import AT_REST, STEP, WeldedObjects
-from mpirl.envs.robots import fetch, mujoco_utils, rotations
+from mpirl.envs.objects.welded import AT_REST, WeldedObjects
+from mpirl.envs.robots import fetch
 
 THRESHOLD = 0.05  # metres from the goal that count as a success
 VIEW_SIZE = 25  # values in the observation of one robot with one object
 CLEARANCE = 0.1  # the least distance of an object's start from the gripper
 SPACING = 0.07  # the least distance between two objects' starts, or their goals
-GRIPPER_DOWN = (1.0, 0.0, 1.0, 0.0)  # a quaternion
 COLOURS = ((1, 0, 0, 1), (0, 0.7, 0, 1), (0, 0.3, 1, 1), (1, 0.8, 0, 1))
 _ON_THE_TABLE = {"gripper_extra_height": 0.0, "block_gripper": True, "target_in_the_air": False}
 _NEAR = {"target_offset": 0.0, "obj_range": 0.15, "target_range": 0.15}
@@ -43,14 +43,12 @@ TASKS: dict[str, dict[str, Any]] = {
 }
 
 
-class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
+class FetchObjects(WeldedObjects, FastFetch, fetch.MujocoFetchEnv, EzPickle):
     """The environment in which a Fetch robot pushes, slides, or picks and places 1 to 4 objects.
 
     The observation has the stock task's fields, each of which lists all objects in turn. A goal
     lists a position for each object.
     """
-
-    robots: tuple[str, ...] = ("robot0",)
 
     def __init__(
         self,
@@ -154,38 +152,6 @@ class FetchObjects(WeldedObjects, fetch.MujocoFetchEnv, EzPickle):
             body.add_site(name=name)
             target = name.replace("object", "target")
             spec.body("floor0").add_site(name=target, size=marker.size, rgba=colour)
-
-    def _set_action(self, action: np.ndarray) -> None:
-        own = action[: 4 * len(self.robots)].reshape(-1, 4)
-        for robot, shift in zip(self.robots, own[:, :3], strict=True):
-            self._move_mocap(f"{robot}:mocap", f"{robot}:gripper_link", shift * STEP, GRIPPER_DOWN)
-        fingers = self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]
-        opening = 0 if self.block_gripper else own[:, 3].repeat(2)
-        self.data.ctrl[:] = self.data.qpos[fingers] + opening
-        self._drive_objects(action)
-
-    def _get_obs(self) -> Observation:
-        def of_objects(read: Callable[..., np.ndarray]) -> np.ndarray:
-            return np.array([read(self.model, self.data, name) for name in self.object_names])
-
-        dt = self.dt
-        position = of_objects(mujoco_utils.get_site_xpos)
-        angles = rotations.mat2euler(of_objects(mujoco_utils.get_site_xmat))
-        velocity = of_objects(mujoco_utils.get_site_xvelp)
-        spin = of_objects(mujoco_utils.get_site_xvelr)
-        fields = []
-        for robot in self.robots:
-            grip = mujoco_utils.get_site_xpos(self.model, self.data, f"{robot}:grip")
-            grip_velocity = mujoco_utils.get_site_xvelp(self.model, self.data, f"{robot}:grip") * dt
-            fingers = [self.data.joint(f"{robot}:{side}_gripper_finger_joint") for side in "rl"]
-            fields += [grip, position, position - grip, *(finger.qpos for finger in fingers)]
-            fields += [angles, velocity * dt - grip_velocity, spin * dt, grip_velocity]
-            fields += [finger.qvel * dt for finger in fingers]
-        return {
-            "observation": self.actuation.marked(np.concatenate(fields, axis=None)),
-            "achieved_goal": position.ravel(),
-            "desired_goal": self.goal.copy(),
-        }
 
     def _reset_sim(self) -> bool:
         data = self.data

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from mpirl.envs.fast_robots.angles import with_z_angle_of
+from mpirl.envs.fast_robots.hand import FastManipulation, are_single_poses
 from mpirl.envs.objects.actuation import Actuation, ObjectAlone, Observation
 from mpirl.envs.objects.welded import AT_REST, WeldedObjects
 from mpirl.envs.robots import hand, rotations
@@ -22,7 +24,7 @@ TARGET_RANGE = np.array([(-0.04, 0.04), (-0.06, 0.02), (0.0, 0.06)])
 PARTS = {"Rotate": ["Rotate"], "Translate": ["Translate"], "Full": ["Rotate", "Translate"]}
 
 
-class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
+class HandObject(WeldedObjects, FastManipulation, hand.MujocoManipulateEnv, EzPickle):
     """The environment in which the Shadow hand brings an object to a goal pose.
 
     `shape` is Block, Egg or Pen. `task` says which part of the pose counts: Rotate, Translate or
@@ -105,7 +107,9 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
 
     def _goal_distance(self, goal_a: np.ndarray, goal_b: np.ndarray) -> Any:
         """Return the distance and the angle between two poses, or batches of them."""
-        if self.shape == "Pen":  # the stock code for this is wrong on a batch
+        if self.shape == "Pen" and are_single_poses(goal_a, goal_b):
+            goal_a = np.concatenate([goal_a[:3], with_z_angle_of(goal_b[3:], goal_a[3:])])
+        elif self.shape == "Pen":  # the stock code for this is wrong on a batch
             angles = rotations.quat2euler(goal_a[..., 3:])
             angles[..., 2] = rotations.quat2euler(goal_b[..., 3:])[..., 2]
             goal_a = np.concatenate([goal_a[..., :3], rotations.euler2quat(angles)], axis=-1)
@@ -113,11 +117,3 @@ class HandObject(WeldedObjects, hand.MujocoManipulateEnv, EzPickle):
         if self.task == "Translate":
             angle = np.zeros_like(angle)
         return distance, angle
-
-    def _set_action(self, action: np.ndarray) -> None:
-        super()._set_action(action[:JOINT_ACTIONS])
-        self._drive_objects(action)
-
-    def _get_obs(self) -> Observation:
-        observation = super()._get_obs()
-        return observation | {"observation": self.actuation.marked(observation["observation"])}

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from mpirl.envs.boundary import time_limit
-from mpirl.envs.layers import Env, optional
+from mpirl.envs.layers import Env, optional, stock_class_of
 from mpirl.envs.making import EnvSource, make_env
 from mpirl.envs.objects.actuation import Actuation
 from mpirl.envs.objects.new_goals import (
@@ -31,8 +31,9 @@ _METHODS = "object_tasks", "object_views"
 
 
 def _twin(env: Any) -> Callable[..., Env] | None:
-    name = type(env).__name__.removeprefix("Mujoco").removesuffix("Env")
-    if not type(env).__module__.startswith("gymnasium_robotics"):
+    stock = stock_class_of(env)
+    name = stock.__name__.removeprefix("Mujoco").removesuffix("Env")
+    if not stock.__module__.startswith("gymnasium_robotics"):
         return None
     if name in ("FetchPush", "FetchPickAndPlace", "FetchSlide"):
         from mpirl.envs.objects.fetch import FetchObjects

@@ -9,12 +9,13 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from mpirl.envs.objects.actuation import Actuation
+from mpirl.envs.fast_robots.fetch import STEP
+from mpirl.envs.fast_robots.parts import Mocap, per_model
+from mpirl.envs.objects.actuation import Actuation, Observation
 from mpirl.envs.robots import mujoco_utils
 
 # An object's control when no action sets it: a shift, and a quaternion that is added to its own.
 AT_REST = (0, 0, 0, 1, 0, 0, 0)
-STEP = 0.05  # the size of a shift or a turn for an action of 1
 IDENTITY_WELD = (0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1)  # anchor, relative pose, torque scale
 
 
@@ -69,18 +70,20 @@ class WeldedObjects:
         self.initial_qpos = self.data.qpos.copy()
         self.initial_qvel = self.data.qvel.copy()
 
-    def _move_mocap(self, mocap: str, body: str, shift: np.ndarray, turn: Any) -> None:
-        """Put a mocap body at the pose of the body welded to it, plus a shift and a turn."""
-        index = self.model.body(mocap).mocapid[0]
-        pose = self.data.body(body)
-        self.data.mocap_pos[index] = pose.xpos + shift
-        self.data.mocap_quat[index] = pose.xquat + turn  # MuJoCo normalizes it
+    @per_model
+    def _object_mocaps(self) -> list[Mocap]:
+        return [Mocap(self.model, f"{name}:mocap", name) for name in self.object_names]
 
-    def _drive_objects(self, action: np.ndarray) -> None:
-        """Move the manipulated objects directly by their part of the action, in episodes where they
-        are self-moving.
+    def _set_action(self, action: np.ndarray) -> None:
+        """Give the robot its part of the action. In episodes where the manipulated objects are
+        self-moving, move them directly by theirs.
         """
+        super()._set_action(action[: self.actuation.robot_actions])  # type: ignore[misc]
         if self.data.eq_active[self._welds[0]]:
             controls = STEP * self.actuation.controls(action)
-            for name, control in zip(self.object_names, controls, strict=True):
-                self._move_mocap(f"{name}:mocap", name, control[:3], control[3:])
+            for mocap, control in zip(self._object_mocaps, controls, strict=True):
+                mocap.move(self.data, control[:3], control[3:])
+
+    def _get_obs(self) -> Observation:
+        observation = super()._get_obs()  # type: ignore[misc]
+        return observation | {"observation": self.actuation.marked(observation["observation"])}
