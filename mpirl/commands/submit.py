@@ -3,12 +3,11 @@
 import argparse
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 from mpirl.commands.local_imports import allow_local_imports
 from mpirl.commands.parser import Parser
+from mpirl.commands.slurm_calls import sbatch
 from mpirl.commands.slurm_script import (
     IDLE_RESTARTS,
     LOG,
@@ -51,8 +50,9 @@ def main(arguments: list[str]) -> int:
     if args.dry_run:
         print(script, end="")
     else:
-        answer = sbatch(script, folder)
-        print(f"{answer}; its output goes to {folder / LOG}")
+        job, script = sbatch(script, folder)
+        job = job.replace(";", " on cluster ")
+        print(f"Submitted batch job {job}; its output goes to {folder / LOG}")
         with writing(folder / SCRIPT) as file:  # only now: a refusal must leave the folder unused
             file.write(os.fsencode(script))
     return 0
@@ -93,9 +93,8 @@ def add_slurm_flags(parser: Parser, *, time_is_required: bool) -> None:
     add(
         "--launcher",
         choices=("srun", "mpirun"),
-        default="mpirun",
         help="the program that starts the MPI ranks inside the job; by default mpirun, "
-        "which works without an MPI plugin in Slurm",
+        "which works without an MPI plugin in Slurm, or srun where there is no mpirun",
     )
 
 
@@ -142,17 +141,3 @@ def _check_run(flags: list[str], ranks: int) -> Path:
         if settings.save_path is not None:
             SavePath(folder, settings).require_harmless()
     return folder
-
-
-def sbatch(script: str, folder: Path, *options: str) -> str:
-    """Submit a script to Slurm as a job that logs to `folder`, and return what sbatch answers."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / LOG).touch()  # Slurm fails a job without a word if it cannot open this
-    except OSError as error:
-        raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
-    result = subprocess.run(["sbatch", *options], input=script, capture_output=True, text=True)
-    if result.returncode != 0:
-        raise UsageError(f"Slurm refused the job: {' '.join(result.stderr.split())}")
-    print(result.stderr, end="", file=sys.stderr)
-    return result.stdout.strip()

@@ -2,11 +2,11 @@
 
 import argparse
 import os
-import subprocess
 from pathlib import Path
 
+from mpirl.commands.slurm_calls import is_queued, sbatch
 from mpirl.commands.slurm_script import LOG, SCRIPT, array_script, follow_up_script
-from mpirl.commands.submit import sbatch, sbatch_options
+from mpirl.commands.submit import sbatch_options
 from mpirl.errors import UsageError
 from mpirl.files import writing
 from mpirl.sweeps.points import SweepPoint
@@ -27,21 +27,22 @@ def submit_array(sweep: Sweep, points: list[SweepPoint], args: argparse.Namespac
         print(script, end="")
         return
     _require_not_queued(folder)
-    job = sbatch(script, folder, "--parsable").partition(";")[0]
+    job_and_cluster, script = sbatch(script, folder)
+    job = job_and_cluster.partition(";")[0]
     sweep.store_plan()
-    for name, text in ((SCRIPT, script), (JOB_ID, f"{job}\n")):
+    for name, text in ((SCRIPT, script), (JOB_ID, f"{job_and_cluster}\n")):
         with writing(folder / name) as file:
             file.write(os.fsencode(text))
     print(f"Submitted job array {job} of {len(points)} points; each gets a {LOG} in its folder")
     status = ["sweep", f"--log_path={folder}", "--status"]
-    report = follow_up_script(job, folder / REPORT, options, status)
-    print(f"{sbatch(report, folder)}, which then compares them in {folder / REPORT}")
+    reporter, _ = sbatch(follow_up_script(job, folder / REPORT, options, status), folder)
+    reporter = reporter.partition(";")[0]
+    print(f"Submitted batch job {reporter}, which then compares them in {folder / REPORT}")
 
 
 def _require_not_queued(folder: Path) -> None:
     """Refuse to submit a sweep whose earlier job array is still waiting or running."""
     if (folder / JOB_ID).exists():
         job = (folder / JOB_ID).read_text().strip()
-        query = ["squeue", "--noheader", "--states=PENDING,RUNNING,SUSPENDED", f"--jobs={job}"]
-        if subprocess.run(query, capture_output=True).stdout.strip():
+        if is_queued(job):
             raise UsageError(f"job {job} of this sweep is still in the queue: wait, or scancel it")

@@ -9,19 +9,21 @@ import time
 import pytest
 
 import mpirl
-from mpirl.commands import slurm_script, submit
+from mpirl.commands import slurm_calls, slurm_script, submit
 from mpirl.commands.saved_steps import saved_steps
 from mpirl.errors import UsageError
 
 JOB = ["-np", "2", "--time=10", "--log_path=run", "--alg=td3", "--env=Pendulum-v1"]
 AWKWARD = "a 'b' \"c\" $(touch made) `touch made` $HOME {x} * ; # %j"
 STAND_INS = {
-    "sbatch": 'cat >submitted; echo "Submitted batch job 7"',
+    "sbatch": "cat >submitted; echo 7",
     "mpiexec": r"""printf '%s\0' "$@" >arguments; exit "$STATUS" """,
     "python": 'echo "$STEPS"',
     "squeue": 'echo "$STATE"',
     "scontrol": 'echo "$*" >requeued',
 }
+TIMED_OUT = "echo 'error: Socket timed out on send/recv operation' >&2; exit 1"
+EVERY_OTHER_CALL_FAILS = f"rm failed 2>/dev/null || {{ touch failed; {TIMED_OUT}; }}\n"
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,8 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(slurm_script, "find_library", lambda: "MPICH 5.0")
+    for module in (slurm_script, slurm_calls):
+        monkeypatch.setattr(module, "PAUSES", (0, 0, 0))
     return write
 
 
@@ -104,8 +108,10 @@ def test_arguments_reach_training_as_text(tmp_path):
     ("library", "flags", "expected"),
     [
         ("MPICH 5.0", ["--launcher=srun"], 'srun --mpi="${SLURM_MPI_TYPE:-pmi2}"'),
-        ("MPICH 5.0", [], "/mpiexec --bind-to none -n 2"),
-        ("Open MPI 4.1", [], "/mpiexec --bind-to none -n 2"),
+        ("MPICH 5.0", [], "/mpiexec -n 2"),
+        ("Open MPI 4.1", [], "export OMPI_MCA_hwloc_base_binding_policy=none"),
+        ("Cray MPICH 8.1", ["--launcher=srun"], "\nsrun --export"),
+        ("Intel MPI 2021.9", ["--launcher=srun"], "export I_MPI_PMI_LIBRARY="),
         ("Open MPI 4.1", ["--launcher=srun"], 'srun --mpi="${SLURM_MPI_TYPE:-pmix}"'),
     ],
 )
@@ -138,16 +144,104 @@ def test_gives_up_after_three_restarts_in_a_row_without_progress():
     assert is_requeued(steps=9), "a new job gets new tries"
 
 
-def test_the_warning_reaches_the_launcher_whose_status_counts(tmp_path, stand_in):
-    saving = "trap 'sleep 0.2; exit 75' USR1; touch ready; for _ in {1..300}; do sleep 0.1; done"
-    stand_in("mpiexec", saving)
+def test_without_mpirun_the_job_uses_srun(dry_run, monkeypatch):
+    monkeypatch.setattr(slurm_script, "find_mpirun", lambda: None)
+    assert "\nsrun --mpi" in dry_run()
+    with pytest.raises(UsageError, match="use --launcher=srun"):
+        dry_run("--launcher=mpirun")
+
+
+def test_the_warning_becomes_a_stop_file_and_the_launchers_status_counts(tmp_path, stand_in):
+    awaiting = "for _ in {1..300}; do [[ -e run/mpirl.stop ]] && break; sleep 0.1; done"
+    # Like a run that is only starting, it removes the first request. USR1 would kill it.
+    stand_in("mpiexec", f"touch ready; {awaiting}; rm run/mpirl.stop; {awaiting}; exit 75")
     submit.main(JOB)
     job = start()
     while not (tmp_path / "ready").exists() and job.poll() is None:
         time.sleep(0.01)
     job.send_signal(signal.SIGUSR1)
-    assert job.wait(60) == 75
+    assert job.wait(20) == 75
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+    assert not (tmp_path / "run/mpirl.stop").exists()
+
+
+def test_a_job_requeues_despite_a_busy_controller_and_the_users_filters(stand_in, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
+    monkeypatch.setenv("SLURM_CLUSTERS", "other")
+    filtered = '[[ $SQUEUE_PARTITION$SLURM_CLUSTERS ]] || echo "$STATE"'
+    stand_in("squeue", EVERY_OTHER_CALL_FAILS + filtered)
+    stand_in("scontrol", EVERY_OTHER_CALL_FAILS + STAND_INS["scontrol"])
+    submit.main(JOB)
+    assert is_requeued()
+    assert not is_requeued(state="COMPLETING None")
+
+
+def test_if_squeue_never_answers_term_tells_whether_the_job_was_cancelled(stand_in):
+    stand_in("squeue", TIMED_OUT)
+    submit.main(JOB)
+    assert is_requeued()
+    stand_in("mpiexec", "kill -TERM $PPID; sleep 0.2; exit 75")
+    assert not is_requeued()
+
+
+def test_a_scancel_between_two_attempts_to_requeue_holds(stand_in):
+    stand_in("squeue", '[[ -e cancelled ]] && echo "COMPLETING None" || echo "$STATE"')
+    cancelling = f"[[ -e cancelled ]] || {{ touch cancelled; kill -TERM $PPID; {TIMED_OUT}; }}\n"
+    stand_in("scontrol", cancelling + STAND_INS["scontrol"])
+    submit.main(JOB)
+    assert not is_requeued()
+
+
+@pytest.mark.parametrize("got_through", [False, True])
+def test_a_timeout_of_sbatch_ends_in_exactly_one_job(tmp_path, stand_in, capsys, got_through):
+    queueing = 'echo "7 ${2#--comment=}" >>queue'
+    first_call = f"{queueing}; {TIMED_OUT}" if got_through else TIMED_OUT
+    stand_in("sbatch", f"mkdir called && {{ {first_call}; }}; {queueing}; echo 7")
+    stand_in("squeue", EVERY_OTHER_CALL_FAILS + "cat queue")
+    submit.main(JOB)
+    assert "job 7" in capsys.readouterr().out
+    assert (tmp_path / "queue").read_text().count("\n") == 1
+
+
+def test_the_users_variables_cannot_override_the_job(tmp_path, stand_in, monkeypatch):
+    """sbatch prefers its variables to a script's options, and its command line to both."""
+    harmful = ["SBATCH_ARRAY_INX", "SBATCH_WAIT", "SLURM_CPU_BIND", "SLURM_RESTART_COUNT", "PMI_FD"]
+    for name in (*harmful, "SBATCH_QOS", "SLURM_JOB_ID"):
+        monkeypatch.setenv(name, "1")
+    stand_in("sbatch", r"""printf '%s\n' "$@" >options; compgen -e >variables; echo 7""")
+    submit.main([*JOB, f"--sbatch=--comment={AWKWARD}\\"])
+    expected = {"--requeue", "--signal=B:USR1@120", "--time=10", f"--comment={AWKWARD}\\"}
+    assert expected < set((tmp_path / "options").read_text().splitlines())
+    assert set((tmp_path / "variables").read_text().split()) & {*harmful, "SBATCH_QOS"} == {
+        "SBATCH_QOS"
+    }
+
+
+def test_the_ranks_share_a_node_unless_slurm_or_the_user_objects(tmp_path, stand_in, dry_run):
+    assert "#SBATCH --nodes=1\n" in dry_run()
+    assert "--nodes=1" not in dry_run("--sbatch=--ntasks-per-node=1")
+    refusal = "{ echo 'Requested node configuration is not available' >&2; exit 1; }"
+    stand_in("sbatch", f"[[ $* == *--nodes=1* ]] && {refusal}\n{STAND_INS['sbatch']}")
+    submit.main(JOB)
+    assert "--nodes=1" not in (tmp_path / "run/job.sh").read_text()
+
+
+@pytest.mark.parametrize(
+    ("squeue", "expected"),
+    [
+        ("echo COMPLETED; echo CONFIGURING", True),
+        ("[[ ! $SQUEUE_STATES && $* == *--clusters=far* ]] && echo COMPLETING", True),
+        ("echo CANCELLED", False),
+        ("echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1", False),
+    ],
+)
+def test_whether_a_sweeps_array_is_still_queued(stand_in, monkeypatch, squeue, expected):
+    monkeypatch.setenv("SQUEUE_STATES", "RUNNING")
+    stand_in("squeue", EVERY_OTHER_CALL_FAILS + squeue)
+    assert slurm_calls.is_queued("7;far") == expected
+    stand_in("squeue", TIMED_OUT)
+    with pytest.raises(UsageError, match="cannot tell"):
+        slurm_calls.is_queued("7")
 
 
 def test_a_new_checkpoint_alone_is_no_progress(tmp_path):
