@@ -24,6 +24,8 @@ RUN apt-get update \
     && apt-get purge --yes --auto-remove gcc libc6-dev libpython3-dev \
     && rm -rf build /var/lib/apt/lists/*
 
+# Under Apptainer each rank has its own user namespace, and may not read another's memory.
+ENV MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_POSIX_USE_PROC_LINK=n
 USER 1000
 WORKDIR /home/mpirl
 CMD ["mpirun", "-np", "2", "python", "-m", "mpirl.run"]

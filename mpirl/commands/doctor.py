@@ -17,14 +17,19 @@ from mpirl.commands import diagnostics
 from mpirl.commands.diagnostics import REPORT_PREFIX, Finding, hardware_findings
 from mpirl.commands.parser import Parser
 from mpirl.errors import UsageError
-from mpirl.mpi.launcher import child_environment, launcher_rank, launcher_size, mpirun_command
-from mpirl.mpi.library import find_library
+from mpirl.mpi.launcher import (
+    INSTALL_HINT,
+    child_environment,
+    launcher_rank,
+    launcher_size,
+    mpirun_command,
+)
+from mpirl.mpi.library import find_library, srun_advice
 from mpirl.mpi.processes import kill_tree
 from mpirl.mpi.world import World
 
 PROBE_SECONDS = 120
 _RANK_COMMAND = [sys.executable, "-m", diagnostics.__name__]
-_INSTALL_HINT = "load your site's MPI, or pip install 'mpirl[mpich]'"
 _RENDER_SCRIPT = """
 import mujoco
 model = mujoco.MjModel.from_xml_string("<mujoco/>")
@@ -55,7 +60,7 @@ def _examine() -> Iterator[Finding]:
     found: list[Finding] = []
     if library is None:
         text = "no MPI library loads, so only a single process can train"
-        yield Finding("library", text, _INSTALL_HINT, "FAIL")
+        yield Finding("library", text, INSTALL_HINT, "FAIL")
     else:
         yield Finding("library", library)
         found = _join_job(library) if launched else _try_launchers(library)
@@ -70,8 +75,9 @@ def _join_job(library: str) -> list[Finding]:
 
     The child inherits the launcher's variables and socket, and so becomes the rank.
     """
-    srun = f"srun --mpi={'pmix' if library.startswith('Open MPI') else 'pmi2'}"
-    cure = f"start the job with the mpirun that belongs to {library}, or with {srun}"
+    cure = (
+        f"start the job with the mpirun that belongs to {library}, or with {srun_advice(library)}"
+    )
     return _run_ranks("this launcher", [*_RANK_COMMAND, "hardware"], os.environ, library, cure)
 
 
@@ -80,7 +86,7 @@ def _try_launchers(library: str) -> list[Finding]:
     try:
         chosen, *options = mpirun_command(2)
     except UsageError:
-        return [Finding("launcher", "found no mpirun", f"use srun, {_INSTALL_HINT}", "note")]
+        return [Finding("launcher", "found no mpirun", f"use srun, {INSTALL_HINT}", "note")]
     environment = child_environment()
     on_path = shutil.which("mpirun")
     cure = f"put the mpirun that belongs to {library} first on PATH"
@@ -88,7 +94,7 @@ def _try_launchers(library: str) -> list[Finding]:
     if on_path and not os.path.samefile(os.path.dirname(on_path), os.path.dirname(chosen)):
         if found[0].level == "ok":
             cure = f"put {os.path.dirname(chosen)} first on PATH"
-        command = [on_path, *options, *_RANK_COMMAND]
+        command = [*mpirun_command(2, on_path), *_RANK_COMMAND]
         verdict, *_ = _run_ranks(on_path, command, environment, library, cure)
         found.insert(1, verdict)
     return found

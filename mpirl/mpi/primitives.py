@@ -5,6 +5,7 @@ Each is collective, and ``comm=None`` stands for all the job's ranks.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import warnings
 from collections import Counter, defaultdict
@@ -81,7 +82,7 @@ def sync_from_root(variables: Any, comm: Comm = None) -> None:
     world = as_world(comm)
     if hasattr(variables, "state_dict"):
         # As an object, since an optimizer that has not stepped has no tensors to receive into.
-        state = world.broadcast_object(variables.state_dict() if world.rank == 0 else None)
+        state = world.broadcast_object(_on_cpu(variables.state_dict()) if world.rank == 0 else None)
         if world.rank != 0:
             variables.load_state_dict(state)
     elif hasattr(variables, "detach"):
@@ -131,6 +132,18 @@ def require_same(named: dict[str, Any], world: World) -> None:
                     f"but on rank {usual} it is {texts[usual]}"
                 )
             )
+
+
+def _on_cpu(state: Any) -> Any:
+    """Return a state dict with its tensors on the CPU, or they would unpickle onto our GPU."""
+    if hasattr(state, "detach"):
+        return state.detach().cpu()
+    if isinstance(state, dict):
+        moved = copy.copy(state)  # keeps the versions that torch attaches to a module's state
+        for key, value in state.items():
+            moved[key] = _on_cpu(value)
+        return moved
+    return type(state)(map(_on_cpu, state)) if type(state) in (list, tuple) else state
 
 
 def _number_or_text(value: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import pickle
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -21,7 +21,8 @@ from mpirl.errors import UsageError
 from mpirl.mpi import abort, progress
 from mpirl.mpi.cgroups import cpu_quota
 from mpirl.mpi.cores import allowed_cpus, core_share
-from mpirl.mpi.launcher import launcher_rank, launcher_size
+from mpirl.mpi.launcher import INSTALL_HINT, in_interactive_step, launcher_rank, launcher_size
+from mpirl.mpi.library import adapt_to_container, library_name, srun_advice
 from mpirl.mpi.shared_memory import unlink_mpich_segments
 
 if TYPE_CHECKING:
@@ -53,8 +54,7 @@ class World:
             from mpi4py import MPI
 
             self.rank, self.size = comm.rank, comm.size
-            name, version = MPI.get_vendor()
-            self.library = f"{name} {'.'.join(map(str, version))}"
+            self.library = library_name(MPI.get_vendor(), MPI.Get_library_version())
             self._in_place = MPI.IN_PLACE
             self._operations = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
 
@@ -81,13 +81,12 @@ class World:
 
     @functools.cached_property
     def cuda_aware(self) -> bool:
-        """Whether every rank's MPI library can read GPU memory. Collective on first use."""
-        if self.comm is None:
-            return False
-        from mpi4py import MPI
+        """Whether the user vouches on every rank that MPI reads GPU memory. Collective at first.
 
-        query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-        return all(self.allgather(bool(query and query())))
+        MPI is not asked: Open MPI says yes if it was built so, even where its transport crashes.
+        """
+        is_vouched_for = os.environ.get("MPIRL_CUDA_AWARE_MPI") == "1"
+        return self.comm is not None and all(self.allgather(is_vouched_for))
 
     def sum_on_device(self, tensor: Any) -> None:
         """Sum a GPU tensor over the ranks in place, without a copy to the host.
@@ -181,7 +180,10 @@ class World:
 @functools.cache
 def get_world() -> World:
     """Return the World of all this job's ranks. The first call starts MPI, and is collective."""
+    if in_interactive_step() and "mpi4py.MPI" not in sys.modules:
+        return World(None)  # MPI would wait for the step's other tasks, which have ended
     copies = launcher_size()
+    adapt_to_container()
     try:
         with warnings.catch_warnings():
             # Every lone copy would warn; the error below says it once, with the cure.
@@ -193,15 +195,15 @@ def get_world() -> World:
         cause = str(error).partition("\n")[0]
         raise UsageError(
             f"the launcher started {copies} processes, but there is no MPI library to join them "
-            f"({cause}): load your site's MPI, or pip install 'mpirl[mpich]'"
+            f"({cause}): {INSTALL_HINT}"
         ) from error
     world = World(MPI.COMM_WORLD)
     unlink_mpich_segments()  # every rank has started, since making a World is collective
     if world.size == 1 and copies > 1:
         raise UsageError(
             f"the launcher started {copies} lone copies instead of one job, because it does not "
-            f"match the MPI library ({world.library}): use that library's own mpirun, or with "
-            "srun choose --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI"
+            f"match the MPI library ({world.library}): use that library's own mpirun, or "
+            f"{srun_advice(world.library)}"
         )
     if world.size > 1:
         # Messages about faults get a communicator of their own, where no user code receives them.

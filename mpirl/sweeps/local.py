@@ -8,11 +8,12 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from mpirl.errors import STOPPED_EARLY
 from mpirl.mpi import signals
-from mpirl.mpi.launcher import child_environment, mpirun_command
+from mpirl.mpi.launcher import NO_BINDING, child_environment, mpirun_command
 from mpirl.mpi.world import World
 from mpirl.results.text import printable
 from mpirl.sweeps.points import SweepPoint
@@ -32,6 +33,8 @@ class LocalRunner:
         self.jobs = jobs or max(1, cores // ranks)
         threads = {"OMP_NUM_THREADS": str(max(1, cores // (self.jobs * ranks)))}
         self._environment = threads | child_environment()
+        if self.jobs > 1:  # a site's binding would put every run on the same cores
+            self._environment |= NO_BINDING
         self._launcher = mpirun_command(ranks) if ranks > 1 else []
         self.failed: list[SweepPoint] = []
 
@@ -54,7 +57,7 @@ class LocalRunner:
 
     def _start(self, point: SweepPoint) -> subprocess.Popen[bytes]:
         """Start or resume one run of the sweep, appending its output to a file in its folder."""
-        prctl = ctypes.CDLL(None).prctl
+        prctl = getattr(ctypes.CDLL(None), "prctl", None)  # only Linux has it
         train = [sys.executable, "-m", "mpirl.run", *point.flags]
         point.folder.mkdir(parents=True, exist_ok=True)
         with (point.folder / OUTPUT).open("ab") as output:
@@ -66,7 +69,7 @@ class LocalRunner:
                 stderr=output,
                 start_new_session=True,  # Ctrl-C would have Open MPI kill ranks before they save
                 # If the sweep is killed outright, its runs save and stop too.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGUSR1),
+                preexec_fn=partial(prctl, _PR_SET_PDEATHSIG, signal.SIGUSR1) if prctl else None,
             )
         print(f"started  {point.name}", flush=True)
         return child

@@ -18,13 +18,19 @@ def choose_threads(world: World) -> int:
 
 
 def choose_device(name: str, world: World) -> torch.device:
-    """Return the device that this rank computes on. A node's ranks take its GPUs in turn."""
+    """Return the device that this rank computes on. A node's ranks take its GPUs in turn.
+
+    On a GPU it also makes convolutions repeatable and float32, which by default they are not.
+    """
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise UsageError(f"device=cuda, but torch {torch.__version__} finds no GPU on this host")
     device = torch.device("cuda", world.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False
     return device
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,23 @@ def test_sync_from_root_copies_modules_optimizers_tensors_and_arrays(comm):
     assert array[0].tolist() == [5, comm.rank + 5] * 2
     with pytest.raises(AssertionError):
         check_synced(flat)
+
+
+@pytest.mark.mpi(ranks=2)
+def test_sync_from_root_sends_nothing_that_lives_on_a_gpu(comm):
+    class OnGpu:
+        def detach(self):
+            return self
+
+        def cpu(self):
+            return "on the CPU"
+
+    loaded = []
+    state = {"state": {0: {"mean": OnGpu()}}, "groups": [(OnGpu(), 3)]}
+    sync_from_root(SimpleNamespace(state_dict=lambda: state, load_state_dict=loaded.append))
+    expected = {"state": {0: {"mean": "on the CPU"}}, "groups": [("on the CPU", 3)]}
+    assert loaded == [expected] * comm.rank
+    assert isinstance(state["state"][0]["mean"], OnGpu)
 
 
 def test_sync_from_root_refuses_what_it_cannot_overwrite():

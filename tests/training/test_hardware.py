@@ -39,6 +39,16 @@ def test_the_fastest_arithmetic_that_the_settings_allow(count, asked, chosen, mo
     assert hardware.choose_backend(*asked, CPU, World(None)) == ComputeBackend(*chosen)
 
 
+def test_a_gpu_gets_repeatable_float32_convolutions(monkeypatch):
+    for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    cudnn = torch.backends.cudnn
+    for name, value in {"deterministic": False, "benchmark": True, "allow_tf32": True}.items():
+        monkeypatch.setattr(cudnn, name, value)
+    hardware.choose_device("cuda", World(None))
+    assert (cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32) == (True, False, False)
+
+
 def test_instructions_that_are_missing_are_refused(monkeypatch, tmp_path):
     pretend(monkeypatch, 1)
     with pytest.raises(mpirl.UsageError, match="kernels=avx512 .* they share avx2, torch"):
