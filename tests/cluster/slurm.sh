@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # On a real Slurm of one node, jobs of `mpirl submit` reach their time limit, requeue themselves and
-# end with the bits of an unbroken run: with srun and mpirun, on MPICH and Open MPI.
+# end with the bits of an unbroken run: with srun and mpirun, on MPICH and Open MPI. One does so
+# three times, with a simulator that is a child program and a controller that fails every other call.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "${BASH_SOURCE[0]}")/one_node.sh"
 need mpirun.openmpi openmpi-bin
@@ -20,6 +21,35 @@ submit() { # NAME PYTHON [FLAG...]
     jobs[$1]=${BASH_REMATCH[1]}
 }
 
+# With 60 to 120 s left, Slurm sends its warning at its next check, within 30 s.
+bring_limit_near() {
+    local elapsed
+    elapsed=$(inside squeue --noheader --jobs="${jobs[$1]}" --format=%M)
+    inside scontrol update JobId="${jobs[$1]}" TimeLimit=$((${elapsed%:*} + 2))
+}
+
+restart() {
+    await "$1 to stop" has_stopped "$1"
+    [[ $(state "$1") == PENDING ]] || fail "$1 was not requeued" "$runs/$1/slurm.log"
+    sleep 2 # a job that restarts in the second of its requeue fails, its credential revoked
+    inside scontrol update JobId="${jobs[$1]}" TimeLimit=20 StartTime=now # not in 2 minutes
+}
+
+count() { grep -c "$2" "$runs/$1/slurm.log" || true; } # NAME PATTERN
+has_begun_launch() { (($(count "$1" "ranks 2, ") >= $2)); }
+
+mkdir "$scratch/busy"
+for program in squeue scontrol; do
+    cat >"$scratch/busy/$program" <<BUSY
+#!/bin/bash
+rmdir "$scratch/busy/failed" 2>/dev/null && exec $(command -v $program) "\$@"
+mkdir "$scratch/busy/failed"
+echo "$program: error: Socket timed out on send/recv operation" >&2
+exit 1
+BUSY
+    chmod +x "$scratch/busy/$program"
+done
+
 cd "$root/tests/cluster"
 flags=(--alg=td3 --env=slow_pendulum:make --hidden=32 --batch_size=16 --num_timesteps=400
     --start_steps=2 --cycle_steps=2 --epoch_steps=100 --n_test_rollouts=1)
@@ -28,6 +58,14 @@ declare -A jobs
 
 start_slurm
 make_open_mpi_python
+HARDSHIP=1 PATH=$scratch/busy:$PATH SQUEUE_PARTITION=other SBATCH_SIGNAL=KILL@120 \
+    submit hardship python --launcher=srun
+for launch in 1 2 3; do
+    await "launch $launch of hardship" has_begun_launch hardship "$launch"
+    bring_limit_near hardship
+    restart hardship
+done &
+three_limits=$!
 submit mpich-srun python --launcher=srun
 submit 'mpich\mpirun' python
 submit open_mpi-srun "$scratch/open_mpi/bin/python" --launcher=srun
@@ -35,12 +73,10 @@ submit open_mpi-mpirun "$scratch/open_mpi/bin/python"
 submit cancelled python
 submit killed python --launcher=srun
 
-# With 60 to 120 s left, Slurm sends its warning at its next check, within 30 s.
 for name in "${requeued[@]}"; do
     await "$name to train" is_training "$name"
     has_logged "$name" || fail "$name did not start" "$runs/$name/slurm.log"
-    elapsed=$(inside squeue --noheader --jobs="${jobs[$name]}" --format=%M)
-    inside scontrol update JobId="${jobs[$name]}" TimeLimit=$((${elapsed%:*} + 2))
+    bring_limit_near "$name"
 done
 await "the job to cancel" has_logged cancelled
 inside scancel "${jobs[cancelled]}"
@@ -48,12 +84,7 @@ await "the job to kill" has_logged killed
 inside scancel --signal=KILL "${jobs[killed]}.0" # its ranks, and not its script
 inside mpirun -np 2 python -m mpirl.run "${flags[@]}" --log_path="$scratch/unbroken" >/dev/null
 
-for name in killed "${requeued[@]}"; do
-    await "$name to stop" has_stopped "$name"
-    [[ $(state "$name") == PENDING ]] || fail "$name was not requeued" "$runs/$name/slurm.log"
-    sleep 2 # a job that restarts in the second of its requeue fails, its credential revoked
-    inside scontrol update JobId="${jobs[$name]}" TimeLimit=20 StartTime=now # not in 2 minutes
-done
+for name in killed "${requeued[@]}"; do restart "$name"; done
 for name in "${requeued[@]}"; do
     log=$runs/$name/slurm.log
     await "$name to end" has_ended "$name"
@@ -68,7 +99,12 @@ for name in "${requeued[@]}"; do
 done
 await "the killed job to end" has_ended killed
 [[ $(state killed) == COMPLETED ]] || fail "the killed job is $(state killed)" "$runs/killed/slurm.log"
-python compare_runs.py "$scratch/unbroken" "$runs/killed" "${requeued[@]/#/$runs/}"
+wait "$three_limits"
+await "hardship to end" has_ended hardship
+[[ $(state hardship) == COMPLETED && $(count hardship "requeueing after exit status 75") == 3 ]] ||
+    fail "hardship did not save at three limits and complete" "$runs/hardship/slurm.log"
+echo "hardship: three limits and $(count hardship "timed out") failed calls, completed"
+python compare_runs.py "$scratch/unbroken" "$runs"/{killed,hardship} "${requeued[@]/#/$runs/}"
 
 await "the cancelled job to stop" has_stopped cancelled
 [[ $(state cancelled) == CANCELLED ]] || fail "scancel did not hold" "$runs/cancelled/slurm.log"
