@@ -1,8 +1,10 @@
-"""What bin/setup and setup.py decide. Nothing is installed or built."""
+"""What bin/setup, bin/train and setup.py decide. Nothing is installed or built."""
 
 import errno
 import fcntl
 import runpy
+import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -72,3 +74,17 @@ def test_only_a_python_with_a_stable_abi_gets_a_wheel_for_it(monkeypatch, free_t
     monkeypatch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": free_threaded}.get)
     runpy.run_path(str(ROOT / "setup.py"))
     assert ("py_limited_api" in given["options"]["bdist_wheel"]) != free_threaded
+
+
+@pytest.mark.parametrize(("launcher", "expected"), [("mpiexec", "none 1"), ("srun", "pmix 1")])
+def test_bin_train_takes_the_launcher_that_there_is(tmp_path, launcher, expected):
+    (folder := tmp_path / "bin").mkdir()
+    shutil.copy(ROOT / "bin/train", folder)
+    for name in ("bash", "dirname", "realpath"):
+        (folder / name).symlink_to(shutil.which(name))
+    for name, body in {"setup": "", launcher: "echo $1 $2 $SLURM_MPI_TYPE $SLURM_OVERLAP"}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    shell = {"SLURM_JOB_ID": "7", "SLURM_PTY_PORT": "40000", "SLURM_MPI_TYPE": "pmix"}
+    said = subprocess.check_output([folder / "train", "-np", "2"], env=shell | {"PATH": folder})
+    assert said.decode().strip() == f"-n 2 {expected}"

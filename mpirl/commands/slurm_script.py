@@ -113,7 +113,10 @@ case $SLURM_ARRAY_TASK_ID in
 {cases}
 esac
 mkdir -p "$folder" && exec >>"$folder/{log}" 2>&1 || exit 2"""
-# The {launch} part if srun starts the ranks.
+# The {launch} part if mpirun starts the ranks, and then that for srun.
+_MPIRUN_TEMPLATE = """\
+# mpirun starts its helpers with srun. MPICH aborts if that adds the variables of a site's PMIx.
+SLURM_MPI_TYPE=none {command}"""
 _SRUN_TEMPLATE = """\
 # MPICH names shared memory after the job and step, and trips over what a killed launch left there.
 # These empty steps give each launch another step number.
@@ -211,7 +214,8 @@ def _launch_command(launcher: str | None, ranks: int) -> str:
     if not library and ranks > 1:
         raise UsageError(f"found no MPI library: {INSTALL_HINT}")
     if launcher != "srun" and (mpirun := find_mpirun()):
-        return _default_variables(NO_BINDING) + _bash_words([mpirun, "-n", str(ranks)])
+        command = _bash_words([mpirun, "-n", str(ranks)])
+        return _default_variables(NO_BINDING) + _MPIRUN_TEMPLATE.format(command=command)
     if launcher == "mpirun":
         raise UsageError(f"found no mpiexec: use --launcher=srun, {INSTALL_HINT}")
     protocol, variables = srun_needs(library)

@@ -67,7 +67,7 @@ for launch in 1 2 3; do
 done &
 three_limits=$!
 submit mpich-srun python --launcher=srun
-submit 'mpich\mpirun' python
+SLURM_MPI_TYPE=pmix submit 'mpich\mpirun' python # as on a site whose default that is
 submit open_mpi-srun "$scratch/open_mpi/bin/python" --launcher=srun
 submit open_mpi-mpirun "$scratch/open_mpi/bin/python"
 submit cancelled python

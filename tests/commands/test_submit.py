@@ -144,6 +144,13 @@ def test_gives_up_after_three_restarts_in_a_row_without_progress():
     assert is_requeued(steps=9), "a new job gets new tries"
 
 
+def test_mpirun_is_spared_the_sites_mpi_plugin(stand_in, monkeypatch):
+    monkeypatch.setenv("SLURM_MPI_TYPE", "pmix")
+    stand_in("mpiexec", "[[ $SLURM_MPI_TYPE == none ]] && exit 75")
+    submit.main(JOB)
+    assert is_requeued()
+
+
 def test_without_mpirun_the_job_uses_srun(dry_run, monkeypatch):
     monkeypatch.setattr(slurm_script, "find_mpirun", lambda: None)
     assert "\nsrun --mpi" in dry_run()

@@ -4,6 +4,7 @@ import builtins
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from runs import tiny
 
 from mpirl.mpi.processes import descendants, is_alive, kill_tree
 from mpirl.results import run_figure
+from mpirl.sweeps import local
 from mpirl.training import clips, progress
 
 
@@ -56,3 +58,12 @@ def test_a_run_outlives_its_bar_clips_and_picture(tmp_path, monkeypatch, capsys)
     assert tiny(tmp_path, save_plot=True, save_video_interval=100).finished
     said = capsys.readouterr().out
     assert "recorded no clip at step 0: out of order" in said and "drew no progress.png" in said
+
+
+def test_a_sweep_starts_its_runs_without_linuxs_prctl(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "ctypes", SimpleNamespace(CDLL=lambda name: object()))
+    monkeypatch.setattr(sys, "executable", "true")
+    point = SimpleNamespace(name="a", folder=tmp_path, flags=[], is_finished=lambda: False)
+    runner = local.LocalRunner(ranks=1, jobs=1)
+    runner.run([point])
+    assert (tmp_path / local.OUTPUT).exists() and not runner.failed
