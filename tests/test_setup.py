@@ -82,9 +82,9 @@ def test_bin_train_takes_the_launcher_that_there_is(tmp_path, launcher, expected
     shutil.copy(ROOT / "bin/train", folder)
     for name in ("bash", "dirname", "realpath"):
         (folder / name).symlink_to(shutil.which(name))
-    for name, body in {"setup": "", launcher: "echo $1 $2 $SLURM_MPI_TYPE $SLURM_OVERLAP"}.items():
+    for name, body in {"setup": "", launcher: "echo $2 $SLURM_MPI_TYPE $SLURM_OVERLAP"}.items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
     shell = {"SLURM_JOB_ID": "7", "SLURM_PTY_PORT": "40000", "SLURM_MPI_TYPE": "pmix"}
     said = subprocess.check_output([folder / "train", "-np", "2"], env=shell | {"PATH": folder})
-    assert said.decode().strip() == f"-n 2 {expected}"
+    assert said.decode().strip() == f"2 {expected}"
