@@ -17,7 +17,9 @@ from mpirl.engine.on_policy.stage import OnPolicyStage
 from mpirl.engine.stage import Stage
 from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor, move_towards, target_of
+from mpirl.nets.normalized_mlp import make_unit_length
 from mpirl.nets.q_network import QNetwork
+from mpirl.nets.support import Support
 from mpirl.replay.samplers import SampleContents
 from mpirl.rollout.exploration import EpsilonGreedy, GaussianNoise, sample_policy
 from mpirl.settings import STEPPING, Count, NonNegative, Positive, PositiveCount, Share, setting
@@ -69,6 +71,8 @@ __all__ = [  # noqa: RUF022
     "GaussianActor",
     "QNetwork",
     "Critics",
+    "Support",
+    "make_unit_length",
     "target_of",
     "move_towards",
 ]

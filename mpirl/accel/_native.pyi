@@ -1,31 +1,41 @@
 from typing import Any
 
 Array = Any  # contiguous float32, with the buffer protocol
+PassShape = tuple[str, tuple[int, ...], int, int, int, int, int]  # see mlp_pass.py
+Atoms = tuple[int, int, float, float]  # rows, atoms, the lowest atom, and their spacing
 
 def paths() -> tuple[str, ...]: ...
+def saved_values(shape: PassShape, /) -> int: ...
 def forward(
-    path: str,
-    sizes: tuple[int, ...],
-    members: int,
-    rows: int,
+    shape: PassShape,
     flat: Array,
     x: Array,
-    hidden: Array | None,
+    dropout: Array | None,
+    moments: Array | None,
+    saved: Array | None,
     y: Array,
     /,
 ) -> None: ...
 def backward(
-    path: str,
-    sizes: tuple[int, ...],
-    members: int,
-    rows: int,
+    shape: PassShape,
     flat: Array,
     x: Array,
-    hidden: Array,
+    dropout: Array | None,
+    moments: Array | None,
+    saved: Array,
     d_y: Array,
     d_flat: Array | None,
+    varying: int,
     d_x: Array | None,
     /,
+) -> None: ...
+def unit_weights(shape: PassShape, flat: Array, /) -> None: ...
+def mean_return(support: Atoms, logits: Array, mean: Array, slope: Array | None, /) -> None: ...
+def cross_entropy(
+    support: Atoms, members: int, target: Array, logits: Array, loss: Array, slope: Array | None, /
+) -> None: ...
+def project(
+    support: Atoms, logits: Array, shift: Array, scale: Array, projected: Array, /
 ) -> None: ...
 def adam(
     count: int,

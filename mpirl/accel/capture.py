@@ -59,7 +59,8 @@ class GraphCapture(Generic[T]):
         """Wrap `function` for graph capture. Nothing is recorded before the first call.
 
         Each call first checks whether a Python value that the function reads has changed. Without
-        `watch_each_call` it does not, so call `check_again` after any code that may change one.
+        `watch_each_call` it does not, so call `forget_outdated_graphs` or `check_again` after any
+        code that may change one.
         """
         self._function, self._enabled, self._watch_each_call = function, enabled, watch_each_call
         self.obstacle: str | None = None  # why the function runs eagerly: where, what, and a cure
@@ -77,7 +78,7 @@ class GraphCapture(Generic[T]):
         if backend.isa is None:
             return self._function(argument)
         if self._watch_each_call:
-            self._forget_outdated_graphs()
+            self.forget_outdated_graphs()
         if not (self._enabled and backend.capture):
             # Copied as for a graph, since the layout of memory affects the rounding of sums.
             return self._function(with_copied_tensors(argument))
@@ -93,7 +94,7 @@ class GraphCapture(Generic[T]):
 
     def check_again(self) -> None:
         """Have each captured graph verified at its next use, by recording the function anew."""
-        self._forget_outdated_graphs()
+        self.forget_outdated_graphs()
         for branch in self._branches:
             branch.next_check = 0
 
@@ -108,7 +109,7 @@ class GraphCapture(Generic[T]):
                 return branch
         return None
 
-    def _forget_outdated_graphs(self) -> None:
+    def forget_outdated_graphs(self) -> None:
         """Drop the captured graphs if a Python value that they may hold as a constant changed."""
         name = self._state and self._state.changed_value()
         if not name:

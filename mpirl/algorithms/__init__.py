@@ -10,6 +10,7 @@ ALGORITHMS = {
     "her": "mpirl.algorithms.her:HER",
     "ddpg": "mpirl.algorithms.ddpg:DDPG",
     "sac": "mpirl.algorithms.sac:SAC",
+    "xqc": "mpirl.algorithms.xqc:XQC",
     "sac_v": "mpirl.algorithms.sac_v:ValueSAC",
     "td3": "mpirl.algorithms.td3:TD3",
     "ddpg_bd": "mpirl.algorithms.objects.ddpg_bd:DDPGBD",

@@ -17,6 +17,7 @@ from mpirl.files import never, require_writable, writing
 # The algorithms that can be copied, each with the algorithms whose source its copy holds, in order.
 COPIES = {
     "sac": ("sac",),
+    "xqc": ("xqc",),
     "td3": ("td3",),
     "ddpg": ("ddpg",),
     "her": ("ddpg", "her"),

@@ -8,6 +8,7 @@ from mpirl.engine.job import Job
 from mpirl.memory import reserve
 from mpirl.nets.conv import ImageEncoder
 from mpirl.nets.mlp import MLP
+from mpirl.nets.normalized_mlp import NormalizedMLP
 from mpirl.storage.state import Stateful
 
 _FLOAT_BYTES = 4
@@ -46,6 +47,6 @@ def _modules_in(part: object) -> Iterator[nn.Module]:
 
 def _activations_per_row(module: nn.Module) -> int:
     """Return how many activations a module keeps for the backward pass, per sample."""
-    if isinstance(module, MLP | ImageEncoder):
+    if isinstance(module, MLP | NormalizedMLP | ImageEncoder):
         return module.activations_per_row
     return module.out_features if isinstance(module, nn.Linear) else 0

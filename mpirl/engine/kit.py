@@ -14,7 +14,7 @@ from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
 from mpirl.errors import UsageError
 from mpirl.nets.actor_critic import Actor, Critics, GaussianActor
-from mpirl.nets.factories import Ensemble, NetworkFactory
+from mpirl.nets.factories import CustomNetwork, NetworkFactory
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.q_network import QNetwork
@@ -22,6 +22,7 @@ from mpirl.nets.stochastic import Categorical, Gaussian, StochasticActor
 from mpirl.optim import MpiOptimizer
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.settings.networks import (
+    BATCH_NORM,
     LAYER_NORM,
     MLP_NAMES,
     ArchitectureSettings,
@@ -166,25 +167,26 @@ class Kit:
                     "chooses that network itself"
                 )
 
-    def _factory(self, given: NetworkSource | None, setting: str) -> NetworkFactory | None:
+    def _factory(self, given: NetworkSource | None, role: str) -> NetworkFactory | None:
         """Return the function that builds an actor's or a critic's network.
 
-        That is the one which the learner has `given`, or else that of the named `setting`. None
+        That is the one which the learner has `given`, or else that of the setting `role`. None
         stands for the built-in MLP.
         """
         if callable(given):
             return NetworkFactory.unnamed(given, {})
         settings, source, kwargs = self._settings, given or "mlp", {}
         if given is None and isinstance(settings, ArchitectureSettings):
-            if getattr(settings, setting) is None:
-                setting = "network"
+            setting = "network" if getattr(settings, role) is None else role
             self._used_settings.add(setting)
             source, kwargs = getattr(settings, setting), settings.network_kwargs
         if source == "cnn" and self.image is None:
             raise UsageError("network=cnn is for dqn, on observations that are one uint8 image")
         if source in MLP_NAMES:
             return None
-        if source == LAYER_NORM:
+        if source == BATCH_NORM and role != "critic_network":
+            raise UsageError(f"{BATCH_NORM} is for critics alone: give it as --critic_network")
+        if source in (LAYER_NORM, BATCH_NORM):
             return NetworkFactory.named(source, {"hidden": self._hidden} | kwargs)
         factory = NetworkFactory.named(source, kwargs)
         note = f"the network {factory.name} gets network_kwargs, and not hidden and layers"
@@ -192,7 +194,7 @@ class Kit:
             self.job.notes.append(note)
         return factory
 
-    def _build(self, factory: NetworkFactory, replaced: MLP) -> Ensemble:
+    def _build(self, factory: NetworkFactory, replaced: MLP) -> CustomNetwork:
         """Build custom networks to replace an MLP ensemble of the same shape, seeded from `rng`."""
         with seeded_global_rngs(self.job, int(self.rng.integers(2**63))):
             return factory.build(replaced.sizes[0], replaced.sizes[-1], len(replaced.flat))

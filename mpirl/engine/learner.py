@@ -29,7 +29,7 @@ from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Stage, learned
 from mpirl.envs.layers import package_of
 from mpirl.mpi.progress import heartbeat
-from mpirl.nets.dropout import BatchRows, current_rows
+from mpirl.nets.batch_rows import BatchRows, current_rows
 from mpirl.optim import MpiOptimizer
 from mpirl.storage.state import Declaration, State
 

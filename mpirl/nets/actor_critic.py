@@ -12,8 +12,9 @@ from torch.nn.functional import softplus
 
 from mpirl.accel.backend import current_backend
 from mpirl.accel.squash import Squash
-from mpirl.nets.factories import Ensemble
+from mpirl.nets.factories import CustomNetwork
 from mpirl.nets.mlp import MLP
+from mpirl.nets.normalized_mlp import BatchNormMLP
 
 Network = TypeVar("Network", bound=nn.Module)
 LOG_STD_RANGE = (-20.0, 2.0)  # the clip on the log standard deviation of SAC's policy
@@ -34,7 +35,7 @@ class Actor(nn.Module):
         self.sizes = list(sizes)
         self.mlp = MLP([*sizes[:-1], sizes[-1] * self.outputs_per_action], rng=rng)
 
-    def use_network(self, network: Ensemble) -> None:
+    def use_network(self, network: CustomNetwork) -> None:
         """Replace the actor's built-in MLP by a custom network with the same inputs and outputs."""
         self.add_module("mlp", network)
 
@@ -42,7 +43,7 @@ class Actor(nn.Module):
         """Return the actor's `kind` and the arguments that rebuild it, for a policy file."""
         description = {"kind": self.kind, "sizes": self.sizes}
         network = getattr(self, "mlp", None)
-        if isinstance(network, Ensemble):
+        if isinstance(network, CustomNetwork):
             return description | {"source": network.source}
         return description
 
@@ -111,18 +112,23 @@ class Critics(nn.Module):
         self.outputs = outputs
         self.mlp = MLP([*sizes, outputs or 1], members=count, rng=rng)
 
-    def use_network(self, network: Ensemble) -> None:
+    def use_network(self, network: CustomNetwork) -> None:
         """Replace the critics' built-in MLP by custom networks with the same inputs and outputs."""
         self.add_module("mlp", network)
 
+    @property
+    def have_batch_norm(self) -> bool:
+        """Whether in train mode the critics' values for a row depend on the batch's other rows."""
+        return any(isinstance(part, BatchNormMLP | nn.BatchNorm1d) for part in self.modules())
+
     def forward(self, *inputs: Tensor) -> Tensor:
         """Return the values of all critics, shape [count, B] or [count, B, outputs]."""
-        values = self.mlp(torch.cat(inputs, dim=-1))
+        values = self.mlp(*inputs)
         return values if self.outputs else values.squeeze(-1)
 
     def first(self, *inputs: Tensor) -> Tensor:
         """Return the first critic's values, [B] or [B, outputs], without running the others."""
-        values = self.mlp(torch.cat(inputs, dim=-1), members=1)
+        values = self.mlp(*inputs, members=1)
         return values.squeeze(0) if self.outputs else values.view(-1)
 
 

@@ -2,26 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpirl.accel.recording import record_call
-
-
-class BatchRows(NamedTuple):
-    """A description of which worker gave which rows of a batch. Each gave equally many."""
-
-    total: int  # the number of rows
-    rngs: Sequence[np.random.Generator]  # of the workers
-    interleaved: bool  # whether the workers take turns row by row, or each gave one block
-
-
-# A stage sets it for the time of each update.
-current_rows: ContextVar[BatchRows | None] = ContextVar("rows of the batch", default=None)
+from mpirl.nets.batch_rows import BatchRows, current_rows
 
 
 class WorkerDropout(nn.Dropout):
@@ -30,12 +17,16 @@ class WorkerDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return input
+        return input * self.mask(input.shape).to(input)
+
+    def mask(self, shape: Sequence[int]) -> Tensor:
+        """Draw dropout's factors, on the CPU: 0 at the probability p, and else 1 / (1 - p)."""
         rows = current_rows.get()
         if rows is None:
-            return super().forward(input)
-        mask = torch.empty(input.shape, dtype=torch.float32)
+            return nn.functional.dropout(torch.ones(shape, dtype=torch.float32), self.p)
+        mask = torch.empty(shape, dtype=torch.float32)
         record_call(_fill_mask, mask, self.p, rows)
-        return input * mask.to(input)
+        return mask
 
 
 def _fill_mask(mask: Tensor, p: float, rows: BatchRows) -> None:

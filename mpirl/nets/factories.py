@@ -1,4 +1,4 @@
-"""Builds custom networks from factory functions: the user's own, and the built-in `layer_norm`.
+"""Builds custom networks from factory functions: the user's own, and mpirl's normalized MLPs.
 
 A factory is called as `factory(inputs, outputs, **kwargs)`. It returns a module that maps
 [B, inputs] to [B, outputs].
@@ -7,33 +7,21 @@ A factory is called as `factory(inputs, outputs, **kwargs)`. It returns a module
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from functools import partial
+from itertools import islice
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.accel.mlp_pass import side_by_side
 from mpirl.errors import UsageError, one_line
 from mpirl.nets.dropout import draw_dropout_by_worker
-from mpirl.nets.mlp import reserve_weights
+from mpirl.nets.normalized_mlp import NORMALIZED_MLPS, NormalizedMLP
 from mpirl.nets.probing import describe_output, probe_inputs, probing
-from mpirl.settings.networks import LAYER_NORM, NetworkSource, importable_name
-
-
-def layer_norm(
-    inputs: int, outputs: int, hidden: Sequence[int], dropout: float = 0.0
-) -> nn.Sequential:
-    """Make an MLP whose hidden layers are each linear, dropout if any, LayerNorm and ReLU."""
-    sizes = [inputs, *hidden, outputs]
-    reserve_weights(sum(fan_in * width for fan_in, width in pairwise(sizes)), trained=False)
-    layers: list[nn.Module] = []
-    for fan_in, width in pairwise(sizes[:-1]):
-        layers.append(nn.Linear(fan_in, width))
-        if dropout:
-            layers.append(nn.Dropout(dropout))
-        layers += [nn.LayerNorm(width), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(sizes[-2], outputs))
+from mpirl.settings.networks import NetworkSource, importable_name
 
 
 class Ensemble(nn.Module):
@@ -50,12 +38,16 @@ class Ensemble(nn.Module):
         self.sizes = (inputs, outputs)
         self.source = source
 
-    def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        """Run the ensemble, mapping [B, inputs] to [members, B, outputs].
+    def forward(self, *inputs: Tensor, members: int | None = None) -> Tensor:
+        """Run the ensemble on its `inputs` [B, ...], side by side, giving [members, B, outputs].
 
         With `members`, only the first so many run.
         """
+        x = side_by_side(inputs)
         return torch.stack([member(x) for member in islice(self.members, members)])
+
+
+CustomNetwork = Ensemble | NormalizedMLP  # what may take the place of the plain `MLP`
 
 
 @dataclass(frozen=True)
@@ -79,6 +71,8 @@ class NetworkFactory:
         if callable(source):
             name = importable_name(source)
             return cls.named(name, kwargs) if name else cls.unnamed(source, kwargs)
+        if source in NORMALIZED_MLPS:
+            return _NormalizedFactory(source, partial(_normalized, NORMALIZED_MLPS[source]), kwargs)
         # The name __main__ means another module in each program.
         is_named_in_files = not source.startswith("__main__:") and _is_json(kwargs)
         return cls(source, _find_function(source), kwargs, is_named_in_files)
@@ -89,7 +83,7 @@ class NetworkFactory:
         inner = getattr(function, "func", function)  # sees through functools.partial
         return cls(getattr(inner, "__name__", type(inner).__name__), function, kwargs)
 
-    def build(self, inputs: int, outputs: int, members: int = 1) -> Ensemble:
+    def build(self, inputs: int, outputs: int, members: int = 1) -> CustomNetwork:
         """Make an ensemble of networks, which draw their weights from the global generators."""
         networks = [self._make_one(inputs, outputs) for _ in range(members)]
         if len(set(networks)) < members:
@@ -99,9 +93,9 @@ class NetworkFactory:
         draw_dropout_by_worker(ensemble.modules())
         return ensemble
 
-    def _make_one(self, inputs: int, outputs: int) -> nn.Module:
+    def _call(self, inputs: int, outputs: int, *further: Any) -> Any:
         try:
-            network = self.function(inputs, outputs, **self.kwargs)
+            return self.function(inputs, outputs, *further, **self.kwargs)
         except UsageError:
             raise
         except Exception as error:
@@ -109,6 +103,9 @@ class NetworkFactory:
             raise UsageError(
                 f"the network {self.name}({inputs}, {outputs}{keywords}) failed: {one_line(error)}"
             ) from error
+
+    def _make_one(self, inputs: int, outputs: int) -> nn.Module:
+        network = self._call(inputs, outputs)
         if not isinstance(network, nn.Module):
             raise UsageError(
                 f"the network {self.name} returned a {type(network).__name__}, "
@@ -121,6 +118,26 @@ class NetworkFactory:
                 "keep its layers as attributes, or in an nn.ModuleList"
             )
         return network
+
+
+class _NormalizedFactory(NetworkFactory):
+    """The factory of a built-in normalized MLP, whose one module holds the whole ensemble."""
+
+    def build(self, inputs: int, outputs: int, members: int = 1) -> CustomNetwork:
+        return self._call(inputs, outputs, members)
+
+
+def _normalized(
+    kind: type[NormalizedMLP],
+    inputs: int,
+    outputs: int,
+    members: int,
+    *,
+    hidden: Sequence[int],
+    dropout: float = 0.0,
+) -> NormalizedMLP:
+    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    return kind([inputs, *hidden, outputs], members, rng, dropout=dropout)
 
 
 def require_outputs(
@@ -144,10 +161,9 @@ def require_outputs(
 
 
 def _find_function(name: str) -> Callable[..., Any]:
-    if name == LAYER_NORM:
-        return layer_norm
     if ":" not in name:
-        raise UsageError(f"unknown network {name}; use mlp, {LAYER_NORM} or module:factory")
+        built_in = ", ".join(["mlp", *NORMALIZED_MLPS])
+        raise UsageError(f"unknown network {name}; use {built_in} or module:factory")
     try:
         return resolve_name(name)
     except Exception as error:

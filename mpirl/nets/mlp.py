@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpirl.accel.backend import current_backend
-from mpirl.accel.mlp_pass import run_mlp
+from mpirl.accel.mlp_pass import PassShape, run_mlp, side_by_side
 from mpirl.memory import reserve
 
 # Training holds a network's weights, their gradient, Adam's two moments, a target and a snapshot.
@@ -64,19 +64,20 @@ class MLP(nn.Module):
         views = [piece.view(-1, *shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
         return list(zip(views[::2], views[1::2], strict=True))
 
-    def forward(self, x: Tensor, members: int | None = None) -> Tensor:
-        """Run the ensemble of MLPs, mapping [B, inputs] to [members, B, outputs].
+    def forward(self, *inputs: Tensor, members: int | None = None) -> Tensor:
+        """Run the ensemble of MLPs on its `inputs` [B, ...], side by side: [members, B, outputs].
 
         With `members`, only the first so many run.
         """
-        backend, flat = current_backend(), self.flat
+        backend, flat, first = current_backend(), self.flat, inputs[0]
         if len(self.sizes) == 2:  # a linear function, for which the kernels have no code
             ((weight, bias),) = self.layers(members)
-            return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
-        if backend.isa and x.ndim == 2 and x.numel():
-            return run_mlp(backend.isa, self.sizes, members or flat.shape[0], flat, x)
+            return torch.baddbmm(bias, side_by_side(inputs).expand(len(weight), -1, -1), weight)
+        if backend.isa and first.ndim == 2 and len(first):
+            shape = PassShape(backend.isa, self.sizes, members or len(flat), len(first))
+            return run_mlp(shape, flat, inputs)
         (weight, bias), *middle, (last_weight, last_bias) = self.layers(members)
-        x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight).relu_()
+        x = torch.baddbmm(bias, side_by_side(inputs).expand(len(weight), -1, -1), weight).relu_()
         dtype = torch.bfloat16 if backend.bfloat16 else torch.float32
         for weight, bias in middle:
             x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.to(dtype)).relu_()

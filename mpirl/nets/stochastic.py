@@ -9,12 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from mpirl.nets.actor_critic import Actor
-from mpirl.nets.factories import Ensemble
+from mpirl.nets.factories import CustomNetwork
+from mpirl.nets.mlp import MLP
+from mpirl.nets.normalized_mlp import NormalizedMLP
 from mpirl.nets.q_network import one_hot_of_best
-from mpirl.settings.networks import LAYER_NORM
 
 LAST_LAYER_SCALE = 0.01  # so that a new policy is nearly the same in every state
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def _shrink_last_layer(network: MLP | NormalizedMLP) -> None:
+    for weights in network.layers()[-1]:
+        weights.detach().mul_(LAST_LAYER_SCALE)
 
 
 class StochasticActor(Actor, ABC):
@@ -26,15 +32,12 @@ class StochasticActor(Actor, ABC):
 
     def __init__(self, sizes: Sequence[int], rng: np.random.Generator | None = None) -> None:
         super().__init__(sizes, rng)
-        for weights in self.mlp.layers()[-1]:
-            weights.detach().mul_(LAST_LAYER_SCALE)
+        _shrink_last_layer(self.mlp)
 
-    def use_network(self, network: Ensemble) -> None:
+    def use_network(self, network: CustomNetwork) -> None:
         super().use_network(network)
-        if network.source and network.source["factory"] == LAYER_NORM:  # a user's is left alone
-            *_, last_layer = network.modules()
-            for weights in last_layer.parameters():
-                weights.detach().mul_(LAST_LAYER_SCALE)
+        if isinstance(network, NormalizedMLP):  # a user's is left alone
+            _shrink_last_layer(network)
 
     def outputs(self, obs: Tensor) -> Tensor:
         """Return the network's outputs [B, actions]: a Gaussian's means, or the logits."""

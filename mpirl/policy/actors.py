@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mpirl.nets.actor_critic import Actor
 from mpirl.nets.conv import ImageEncoder
-from mpirl.nets.factories import Ensemble
+from mpirl.nets.factories import CustomNetwork
 from mpirl.nets.mlp import MLP
 from mpirl.nets.probing import probe_inputs, probing
 from mpirl.policy.kinds import ACTORS, actor_class
@@ -84,7 +84,7 @@ def act_alike(first: Tensor, second: Tensor, *, same_hardware: bool) -> bool:
 
 def _is_stock_part(part: nn.Module) -> bool:
     """Tell whether a built-in actor's submodule is one that the actor's constructor rebuilds."""
-    if isinstance(part, Ensemble):
+    if isinstance(part, CustomNetwork):
         return part.source is not None
     if isinstance(part, Actor | nn.ModuleList):  # the members of a team
         return all(map(_is_stock_part, part.children()))

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 from mpirl.errors import UsageError, one_line
 from mpirl.memory import reserve
-from mpirl.nets.factories import Ensemble, NetworkFactory
+from mpirl.nets.factories import CustomNetwork, Ensemble, NetworkFactory
 from mpirl.nets.mlp import MLP
-from mpirl.settings.networks import LAYER_NORM, importable_name
+from mpirl.nets.normalized_mlp import NORMALIZED_MLPS
+from mpirl.settings.networks import importable_name
 
 # A node for each submodule, by its path as in `named_modules`. Parents come before their children.
 Structure = dict[str, dict[str, Any]]
@@ -70,8 +71,9 @@ def describe_structure(root: nn.Module) -> Structure:
     def add(path: str, module: nn.Module) -> None:
         if type(module) is MLP:
             structure[path] = {"mlp": list(module.sizes), "members": len(module.flat)}
-        elif isinstance(module, Ensemble) and module.source is not None:
-            shape = {"sizes": list(module.sizes), "members": len(module.members)}
+        elif isinstance(module, CustomNetwork) and module.source is not None:
+            members = module.members if isinstance(module, Ensemble) else module.flat
+            shape = {"sizes": [module.sizes[0], module.sizes[-1]], "members": len(members)}
             structure[path] = module.source | shape
         else:
             structure[path] = _describe_one(module, paths)
@@ -101,7 +103,7 @@ def build_structure(structure: Structure, *, allow_import: bool) -> nn.Module:
 
 def find_factory(source: dict[str, Any], *, allow_import: bool) -> NetworkFactory:
     """Return the network factory that a policy file names. A user's needs `allow_import`."""
-    if source["factory"] != LAYER_NORM and not allow_import:
+    if source["factory"] not in NORMALIZED_MLPS and not allow_import:
         raise _lacking_consent(source["factory"])
     return NetworkFactory.named(source["factory"], source["kwargs"])
 

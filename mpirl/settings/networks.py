@@ -11,7 +11,7 @@ from mpirl.settings import Condition, Layers, NonNegative, Positive, Settings, W
 
 NetworkSource = str | Callable[..., Any]  # a built-in name, module:factory, or the factory itself
 Widths = Annotated[tuple[Width, ...], Len(1, 32)]
-LAYER_NORM = "layer_norm"
+LAYER_NORM, BATCH_NORM = "layer_norm", "batch_norm"
 MLP_NAMES = ("mlp", "auto", "cnn")  # they differ only in whether dqn puts convolutions in front
 NETWORK_SOURCES = ("network", "actor_network", "critic_network")  # the settings that name one
 
@@ -81,12 +81,14 @@ class ArchitectureSettings(NetworkSettings):
         None, "The actor's architecture, in place of the one that --network names."
     )
     critic_network: NetworkSource | None = setting(
-        None, "Each critic's architecture, in place of the one that --network names."
+        None,
+        "Each critic's architecture, in place of the one that --network names. Off-policy critics "
+        "may also be batch_norm, an MLP with batch normalization in its hidden layers.",
     )
     network_kwargs: dict[str, Any] = setting(
         {},
         "Keyword arguments, as JSON, for the functions that build the actor's and critics' "
-        "networks. The built-in network layer_norm takes `dropout`, a probability.",
+        "networks. The built-in layer_norm and batch_norm take `dropout`, a probability.",
         only_with=Condition(
             "a network other than mlp",
             lambda s: any(

@@ -32,22 +32,44 @@ typedef struct {
 
 typedef void Multiply(const Product *);
 Multiply multiply_avx2, multiply_avx512, multiply_avx512_bf16;
+/* For so few columns that most lanes of a panel would be empty. It takes b transposed, and neither
+ * rectifies nor gates. */
+Multiply multiply_narrow;
+#define NARROW 12
+
+void transpose(const float *from, size_t rows, size_t columns, float *to);
+void sum_rows(const float *matrix, size_t rows, size_t columns, float *sums);
 
 #define MAX_LAYERS 64
 
-/* One member of a stack, applied to `rows` inputs. */
+/* What comes between a hidden layer's product and its ReLU. The order is that of mlp_pass.py. */
+typedef enum { NO_NORM, LAYER_NORM, BATCH_NORM, RUNNING_BATCH_NORM, NORM_COUNT } Norm;
+
+/* One member of an ensemble, applied to `rows` inputs. */
 typedef struct {
     size_t rows, layers, sizes[MAX_LAYERS + 1];
     Multiply *outer, *inner; /* for the first and last layer, and for those between */
+    Norm norm;
+    /* A row of dropout's factors, or of a batch norm's moments, has a value for each hidden unit of
+     * each member. These point to this member's first unit, and `stride` is the length of a row. */
+    size_t stride;
+    const float *dropout; /* [rows, stride], or NULL */
+    float *moments;       /* [workers, 2, stride] */
+    size_t batches, workers; /* as in BatchNorm */
 } Mlp;
 
 size_t mlp_parameters(const Mlp *);
-size_t mlp_hidden_values(const Mlp *);
+size_t mlp_hidden_units(const Mlp *);
+size_t mlp_saved_values(const Mlp *); /* that the forward pass leaves for the backward pass */
 size_t mlp_scratch_values(const Mlp *);
-void mlp_forward(const Mlp *, const float *flat, const float *x, float *hidden, float *y);
-/* Overwrites d_flat and adds to d_x. Either may be NULL. */
-void mlp_backward(const Mlp *, const float *flat, const float *x, const float *hidden,
-                  const float *d_y, float *d_flat, float *d_x, float *scratch);
+void mlp_forward(const Mlp *, const float *flat, const float *x, float *saved, float *y,
+                 float *scratch);
+/* Overwrites d_flat, and adds to d_x, which is [rows, varying] and holds the gradient of the last
+ * `varying` inputs. Either may be NULL. */
+void mlp_backward(const Mlp *, const float *flat, const float *x, const float *saved,
+                  const float *d_y, float *d_flat, size_t varying, float *d_x, float *scratch);
+/* Divides the incoming weights of each unit by their length. */
+void mlp_unit_weights(const Mlp *, float *flat, float *scratch);
 
 typedef struct {
     double lr, beta1, beta2, eps, weight_decay, step;
@@ -72,11 +94,44 @@ typedef struct {
     size_t rows, width;
     const float *x;    /* [rows, width] */
     const float *gain; /* [width] */
+    bool rectify;      /* whether the forward pass ends in a ReLU */
 } LayerNorm;
 
 /* `statistics` is [rows, 2]: each row's mean, and the inverse of its standard deviation. */
 void layer_norm_forward(const LayerNorm *, const float *bias, float eps, float *y, float *statistics);
+/* Here and for BatchNorm: d_x may be d_y, and d_gain and d_bias may both be NULL. */
 void layer_norm_backward(const LayerNorm *, const float *statistics, const float *d_y, float *d_x,
                          float *d_gain, float *d_bias);
+
+/* The rows are `batches` batches, one after the other, and each of those has an equal block of rows
+ * from each of the `workers`. A worker's blocks are normalized together. */
+typedef struct {
+    size_t rows, width, batches, workers;
+    const float *x;    /* [rows, width] */
+    const float *gain; /* [width] */
+    float *moments;    /* [workers, 2, stride]: the means, then the variances */
+    size_t stride;
+    bool is_given; /* whether the moments are constants, and not those of the rows */
+} BatchNorm;
+
+/* The forward pass ends in a ReLU. `scratch` holds 3 rows. */
+void batch_norm_forward(const BatchNorm *, const float *bias, float *y, float *scratch);
+void batch_norm_backward(const BatchNorm *, const float *d_y, float *d_x, float *d_gain,
+                         float *d_bias, float *scratch);
+
+#define MAX_ATOMS 1024
+
+/* Distributions over `atoms` evenly spaced values, the first at `low`, given by their logits. */
+typedef struct {
+    size_t rows, atoms;
+    float low, spacing;
+    const float *logits; /* [rows, atoms] */
+} Categorical;
+
+/* Each result is [rows], and `slope` is its gradient in the logits, or NULL. */
+void categorical_mean(const Categorical *, float *mean, float *slope);
+void categorical_cross_entropy(const Categorical *, const float *target, float *loss, float *slope);
+void categorical_project(const Categorical *, const float *shift, const float *scale,
+                         float *projected);
 
 #endif

@@ -1,132 +1,191 @@
-/* The forward and backward pass of a ReLU network, laid out as in mlp.py. */
-#include <string.h>
+/* The forward and backward pass of a ReLU network, with or without a norm in each hidden layer.
+ *
+ * A layer's parameters lie as in nets/mlp.py and nets/normalized_mlp.py: the weights [in, out], the
+ * bias, and then its norm's gain and bias. A batch norm would cancel the first bias, so it has none.
+ */
+#include <math.h>
 
-#define LANES 8
-#include "vectors.h"
+#include "kernels.h"
 
-size_t mlp_parameters(const Mlp *net) {
-    size_t count = 0;
-    for (size_t l = 0; l < net->layers; l++) count += (net->sizes[l] + 1) * net->sizes[l + 1];
-    return count;
+#define LAYER_NORM_EPS 1e-5f /* as in normalized_mlp.py */
+
+/* A layer's sizes, and where its parts begin. */
+typedef struct {
+    size_t in, out;
+    bool is_last, has_norm, has_bias;
+    Multiply *multiply;
+    size_t weights, bias, gain, norm_bias, end; /* among the parameters */
+    size_t before_norm, statistics, output, saved_end; /* among the saved values */
+    size_t first_unit; /* among the hidden units */
+} Layer;
+
+static size_t whole_cache_lines(size_t values) { return (values + 15) / 16 * 16; }
+
+static Layer layer_of(const Mlp *net, size_t index) {
+    Layer layer = {0};
+    for (size_t l = 0; l <= index; l++) {
+        layer.first_unit += layer.out;
+        layer.in = net->sizes[l], layer.out = net->sizes[l + 1];
+        layer.is_last = l + 1 == net->layers;
+        layer.has_norm = !layer.is_last && net->norm != NO_NORM;
+        layer.has_bias = !layer.has_norm || net->norm == LAYER_NORM;
+        layer.multiply = l == 0 || layer.is_last ? net->outer : net->inner;
+
+        layer.weights = layer.end;
+        layer.bias = layer.weights + layer.in * layer.out;
+        layer.gain = layer.bias + layer.has_bias * layer.out;
+        layer.norm_bias = layer.gain + layer.has_norm * layer.out;
+        layer.end = layer.norm_bias + layer.has_norm * layer.out;
+
+        const size_t matrix = layer.is_last ? 0 : whole_cache_lines(net->rows * layer.out);
+        layer.before_norm = layer.saved_end;
+        layer.statistics = layer.before_norm + layer.has_norm * matrix;
+        layer.output = layer.statistics + layer.has_norm * whole_cache_lines(2 * net->rows);
+        layer.saved_end = layer.output + matrix;
+    }
+    return layer;
 }
 
-size_t mlp_hidden_values(const Mlp *net) {
-    size_t width = 0;
-    for (size_t l = 1; l < net->layers; l++) width += net->sizes[l];
-    return net->rows * width;
-}
+size_t mlp_parameters(const Mlp *net) { return layer_of(net, net->layers - 1).end; }
+size_t mlp_hidden_units(const Mlp *net) { return layer_of(net, net->layers - 1).first_unit; }
+size_t mlp_saved_values(const Mlp *net) { return layer_of(net, net->layers - 1).saved_end; }
 
-/* The largest of the weights and the activations, in whole cache lines. */
+/* The largest of the weights, the activations and a batch norm's scratch. */
 static size_t largest_matrix(const Mlp *net) {
     size_t largest = net->rows * net->sizes[0];
     for (size_t l = 0; l < net->layers; l++)
-        largest = MAX(largest, MAX(net->rows, net->sizes[l]) * net->sizes[l + 1]);
-    return (largest + 15) / 16 * 16;
+        largest = MAX(largest, MAX(MAX(net->rows, 3), net->sizes[l]) * net->sizes[l + 1]);
+    return whole_cache_lines(largest);
 }
 
 size_t mlp_scratch_values(const Mlp *net) { return 3 * largest_matrix(net); }
 
-AVX2 INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size_t to_stride) {
-    for (size_t half = 0; half < 8; half += 4) {
-        __m256 r[4];
-        for (size_t i = 0; i < 4; i++) {
-            const float *upper = from + i * from_stride + half, *lower = upper + 4 * from_stride;
-            r[i] = _mm256_castps128_ps256(_mm_loadu_ps(upper));
-            r[i] = _mm256_insertf128_ps(r[i], _mm_loadu_ps(lower), 1);
-        }
-        __m256 a = _mm256_unpacklo_ps(r[0], r[1]), b = _mm256_unpacklo_ps(r[2], r[3]);
-        __m256 c = _mm256_unpackhi_ps(r[0], r[1]), d = _mm256_unpackhi_ps(r[2], r[3]);
-        _mm256_storeu_ps(to + (half + 0) * to_stride, _mm256_shuffle_ps(a, b, 0x44));
-        _mm256_storeu_ps(to + (half + 1) * to_stride, _mm256_shuffle_ps(a, b, 0xEE));
-        _mm256_storeu_ps(to + (half + 2) * to_stride, _mm256_shuffle_ps(c, d, 0x44));
-        _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(c, d, 0xEE));
+/* Multiplies a hidden layer's values, or their gradient, by dropout's factors. */
+AVX2 static void drop_out(const Mlp *net, const Layer *layer, float *restrict values) {
+    for (size_t row = 0; net->dropout && row < net->rows; row++, values += layer->out) {
+        const float *factors = net->dropout + row * net->stride + layer->first_unit;
+        for (size_t i = 0; i < layer->out; i++) values[i] *= factors[i];
     }
 }
 
-AVX2 static void transpose(const float *from, size_t rows, size_t columns, float *to) {
-    const size_t tall = rows / 16 * 16, wide = columns / 8 * 8;
-    for (size_t i = 0; i < tall; i += 16) /* so that whole cache lines are written */
-        for (size_t j = 0; j < wide; j += 8) {
-            /* The CPU does not foresee this order. Fetch the next 16 rows, a piece at a time. */
-            for (size_t line = j; line < j + 8; line++)
-                __builtin_prefetch(from + (i + 16) * columns + line * 16, 0, 2);
-            for (size_t top = i; top < i + 16; top += 8)
-                transpose_8x8(from + top * columns + j, columns, to + j * rows + top, rows);
-        }
-    for (size_t j = 0; j < columns; j++)
-        for (size_t i = j < wide ? tall : 0; i < rows; i++) to[j * rows + i] = from[i * columns + j];
+static LayerNorm layer_norm_of(const Mlp *net, const Layer *layer, const float *flat,
+                               const float *saved) {
+    return (LayerNorm){net->rows, layer->out, saved + layer->before_norm, flat + layer->gain, true};
 }
 
-AVX2 static void sum_rows(const float *matrix, size_t rows, size_t columns, float *restrict sums) {
-    memset(sums, 0, columns * sizeof *sums);
-    for (size_t i = 0; i < rows; i++)
-        for (size_t j = 0; j < columns; j++) sums[j] += matrix[i * columns + j];
+static BatchNorm batch_norm_of(const Mlp *net, const Layer *layer, const float *flat,
+                               const float *saved) {
+    return (BatchNorm){net->rows, layer->out, net->batches, net->workers,
+                       saved + layer->before_norm, flat + layer->gain,
+                       net->moments + layer->first_unit, net->stride,
+                       net->norm == RUNNING_BATCH_NORM};
 }
 
-/* A critic's last layer: one column, which would fill one lane of a panel. */
-AVX2 static void multiply_column(const Product *p) {
-    for (size_t row = 0; row < p->rows; row++) {
-        const float *a = p->a + row * p->depth;
-        Floats sums[4] = {0};
-        size_t k = 0;
-        for (; k + 4 * LANES <= p->depth; k += 4 * LANES)
-            for (size_t v = 0; v < 4; v++)
-                sums[v] += ((const Floats *)(a + k))[v] * ((const Floats *)(p->b + k))[v];
-        Floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        float sum = *p->bias;
-        for (size_t lane = 0; lane < LANES; lane++) sum += lanes[lane];
-        for (; k < p->depth; k++) sum += a[k] * p->b[k];
-        p->c[row] = sum;
+static void norm_forward(const Mlp *net, const Layer *layer, const float *flat, float *saved,
+                         float *scratch) {
+    const float *bias = flat + layer->norm_bias;
+    drop_out(net, layer, saved + layer->before_norm);
+    if (net->norm == LAYER_NORM) {
+        LayerNorm norm = layer_norm_of(net, layer, flat, saved);
+        layer_norm_forward(&norm, bias, LAYER_NORM_EPS, saved + layer->output,
+                           saved + layer->statistics);
+    } else {
+        BatchNorm norm = batch_norm_of(net, layer, flat, saved);
+        batch_norm_forward(&norm, bias, saved + layer->output, scratch);
     }
 }
 
-static Multiply *multiply_of(const Mlp *net, size_t layer) {
-    return layer == 0 || layer + 1 == net->layers ? net->outer : net->inner;
+/* Turns `delta` from the gradient of the norm's outputs into that of the product's. */
+static void norm_backward(const Mlp *net, const Layer *layer, const float *flat, const float *saved,
+                          float *delta, float *d_flat, float *scratch) {
+    float *d_gain = d_flat ? d_flat + layer->gain : NULL;
+    float *d_bias = d_flat ? d_flat + layer->norm_bias : NULL;
+    if (net->norm == LAYER_NORM) {
+        LayerNorm norm = layer_norm_of(net, layer, flat, saved);
+        layer_norm_backward(&norm, saved + layer->statistics, delta, delta, d_gain, d_bias);
+    } else {
+        BatchNorm norm = batch_norm_of(net, layer, flat, saved);
+        batch_norm_backward(&norm, delta, delta, d_gain, d_bias, scratch);
+    }
+    drop_out(net, layer, delta);
 }
 
-void mlp_forward(const Mlp *net, const float *flat, const float *x, float *hidden, float *y) {
+void mlp_forward(const Mlp *net, const float *flat, const float *x, float *saved, float *y,
+                 float *scratch) {
     for (size_t l = 0; l < net->layers; l++) {
-        const size_t in = net->sizes[l], out = net->sizes[l + 1];
-        const bool last = l + 1 == net->layers;
-        Product layer = {net->rows, in, out, x, flat, last ? y : hidden, flat + in * out, !last, NULL};
-        (last && out == 1 ? multiply_column : multiply_of(net, l))(&layer);
-        x = layer.c;
-        flat += (in + 1) * out;
-        if (!last) hidden += net->rows * out;
+        const Layer layer = layer_of(net, l);
+        Product product = {net->rows, layer.in, layer.out, x, flat + layer.weights,
+                           layer.is_last ? y : saved + layer.before_norm,
+                           layer.has_bias ? flat + layer.bias : NULL,
+                           .rectify = !layer.is_last && !layer.has_norm};
+        if (layer.is_last && layer.out <= NARROW) {
+            transpose(product.b, layer.in, layer.out, scratch);
+            product.b = scratch;
+            multiply_narrow(&product);
+        } else {
+            layer.multiply(&product);
+        }
+        if (layer.has_norm) norm_forward(net, &layer, flat, saved, scratch);
+        x = saved + layer.output;
     }
 }
 
-AVX2 void mlp_backward(const Mlp *net, const float *flat, const float *x, const float *hidden,
-                       const float *d_y, float *d_flat, float *d_x, float *scratch) {
+/* The gradient of a layer's weights and bias, from that of its product's outputs, `delta`. */
+static void find_parameter_gradient(const Mlp *net, const Layer *layer, const float *input,
+                                    const float *delta, float *d_flat, float *turned, float *spare) {
+    const size_t rows = net->rows, in = layer->in, out = layer->out;
+    if (layer->is_last && out <= 2 * NARROW) { /* as rows, few outputs leave no lane empty */
+        transpose(delta, rows, out, turned);
+        layer->multiply(&(Product){out, rows, in, turned, input, .c = spare});
+        transpose(spare, out, in, d_flat + layer->weights);
+    } else {
+        transpose(input, rows, in, turned);
+        layer->multiply(&(Product){in, rows, out, turned, delta, .c = d_flat + layer->weights});
+    }
+    if (layer->has_bias) sum_rows(delta, rows, out, d_flat + layer->bias);
+}
+
+AVX2 void mlp_backward(const Mlp *net, const float *flat, const float *x, const float *saved,
+                       const float *d_y, float *d_flat, size_t varying, float *d_x, float *scratch) {
     const size_t rows = net->rows, size = largest_matrix(net);
     float *turned = scratch, *spare = scratch + size, *used = scratch + 2 * size;
-    size_t offset = mlp_parameters(net);
-    hidden += mlp_hidden_values(net);
-    const float *delta = d_y; /* the gradient of the layer's outputs, before the ReLU */
+    const float *delta = d_y; /* the gradient of the outputs of the layer's product */
 
-    for (size_t l = net->layers; l-- > 0;) {
-        const size_t in = net->sizes[l], out = net->sizes[l + 1];
-        const float *input = l ? hidden -= rows * in : x;
-        Multiply *multiply = multiply_of(net, l);
-        offset -= (in + 1) * out;
-        if (d_flat) {
-            float *d_weights = d_flat + offset;
-            if (l + 1 == net->layers) { /* few outputs: as rows, they leave no lane empty */
-                transpose(delta, rows, out, turned);
-                multiply(&(Product){out, rows, in, turned, input, .c = spare});
-                transpose(spare, out, in, d_weights);
-            } else {
-                transpose(input, rows, in, turned);
-                multiply(&(Product){in, rows, out, turned, delta, .c = d_weights});
-            }
-            sum_rows(delta, rows, out, d_weights + in * out);
-        }
-        if (l == 0 && !d_x) return;
-        transpose(flat + offset, in, out, turned);
-        multiply(&(Product){rows, out, in, delta, turned, spare, .gate = l ? input : NULL});
+    for (size_t l = net->layers - 1; l > 0; l--) {
+        const Layer layer = layer_of(net, l), below = layer_of(net, l - 1);
+        const float *input = saved + below.output;
+        if (d_flat) find_parameter_gradient(net, &layer, input, delta, d_flat, turned, spare);
+        transpose(flat + layer.weights, layer.in, layer.out, turned);
+        layer.multiply(&(Product){rows, layer.out, layer.in, delta, turned, spare, .gate = input});
+        if (below.has_norm) norm_backward(net, &below, flat, saved, spare, d_flat, turned);
         float *filled = spare;
         spare = used;
         delta = used = filled;
     }
-    for (size_t i = 0; i < rows * net->sizes[0]; i++) d_x[i] += delta[i];
+
+    const Layer first = layer_of(net, 0);
+    if (d_flat) find_parameter_gradient(net, &first, x, delta, d_flat, turned, spare);
+    if (!d_x) return;
+    const float *weights = flat + (first.in - varying) * first.out;
+    if (varying <= NARROW) {
+        multiply_narrow(&(Product){rows, first.out, varying, delta, weights, .c = spare});
+    } else {
+        transpose(weights, varying, first.out, turned);
+        first.multiply(&(Product){rows, first.out, varying, delta, turned, .c = spare});
+    }
+    for (size_t i = 0; i < rows * varying; i++) d_x[i] += spare[i];
+}
+
+AVX2 void mlp_unit_weights(const Mlp *net, float *restrict flat, float *restrict factors) {
+    for (size_t l = 0; l < net->layers; l++) {
+        const Layer layer = layer_of(net, l);
+        const size_t in = layer.in, out = layer.out;
+        float *weights = flat + layer.weights;
+        for (size_t j = 0; j < out; j++) factors[j] = 0;
+        for (size_t i = 0; i < in; i++)
+            for (size_t j = 0; j < out; j++) factors[j] += weights[i * out + j] * weights[i * out + j];
+        for (size_t j = 0; j < out; j++) factors[j] = 1 / MAX(sqrtf(factors[j]), 1e-12f);
+        for (size_t i = 0; i < in; i++)
+            for (size_t j = 0; j < out; j++) weights[i * out + j] *= factors[j];
+    }
 }

@@ -36,18 +36,36 @@ static bool refuse(const char *why) {
     return false;
 }
 
-static bool describe(Mlp *net, const char *path, PyObject *sizes, Py_ssize_t rows) {
+static bool has_kernels(void) { return usable_paths() || refuse("this CPU has no such instructions"); }
+
+static bool is_size(Py_ssize_t count) { return count >= 1 && count <= MAX_SIZE; }
+
+/* Reads a `PassShape` of mlp_pass.py. */
+static bool describe(PyObject *shape, Mlp *net, size_t *members) {
+    const char *path;
+    PyObject *sizes;
+    Py_ssize_t count, rows, batches, workers;
+    int norm;
+    if (!PyArg_ParseTuple(shape, "sOnninn", &path, &sizes, &count, &rows, &norm, &batches, &workers))
+        return false;
     size_t index = 0, usable = usable_paths();
     while (index < usable && strcmp(path, PATHS[index].name)) index++;
     if (index == usable) return refuse("this CPU has no such instructions");
     Py_ssize_t layers = PyTuple_Size(sizes) - 1;
-    if (layers < 1 || layers > MAX_LAYERS || rows < 1 || rows > MAX_SIZE)
-        return refuse("too few or too many layers or rows");
-    *net = (Mlp){rows, layers, .outer = PATHS[index].outer, .inner = PATHS[index].inner};
+    if (layers < 1 || layers > MAX_LAYERS || !is_size(rows) || !is_size(count))
+        return refuse("too few or too many layers, members or rows");
+    if (norm < 0 || norm >= NORM_COUNT) return refuse("there is no such norm");
+    if (!is_size(batches) || !is_size(workers) || rows % (batches * workers))
+        return refuse("the rows are not equal blocks of the workers");
+    *net = (Mlp){rows, layers, .outer = PATHS[index].outer, .inner = PATHS[index].inner,
+                 .norm = norm, .batches = batches, .workers = workers};
     for (Py_ssize_t l = 0; l <= layers; l++) {
-        net->sizes[l] = PyLong_AsSize_t(PyTuple_GetItem(sizes, l));
-        if (net->sizes[l] < 1 || net->sizes[l] > MAX_SIZE) return refuse("a layer has no valid size");
+        Py_ssize_t size = PyLong_AsSsize_t(PyTuple_GetItem(sizes, l));
+        if (!is_size(size)) return refuse("a layer has no valid size");
+        net->sizes[l] = size;
     }
+    *members = count;
+    net->stride = count * mlp_hidden_units(net);
     return true;
 }
 
@@ -103,54 +121,167 @@ static float *scratch_of(size_t values) {
     return scratch;
 }
 
-static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path;
-    Py_ssize_t members, rows;
-    PyObject *sizes, *flat, *x, *hidden, *y;
+/* The arrays that both passes take, in this order. */
+enum { FLAT, X, DROPOUT, MOMENTS, SAVED, OF_ONE_PASS };
+
+static void list_arrays(Array *a, const Mlp *net, size_t members, bool is_forward) {
+    const bool has_moments = net->norm == BATCH_NORM || net->norm == RUNNING_BATCH_NORM;
+    const int moments_use = is_forward && net->norm == BATCH_NORM ? WRITTEN : READ;
+    a[FLAT] = (Array){a[FLAT].object, members, mlp_parameters(net), .use = READ};
+    a[X] = (Array){a[X].object, 1, net->rows * net->sizes[0], .use = READ};
+    a[DROPOUT] = (Array){a[DROPOUT].object, net->rows, net->stride, .use = READ | OPTIONAL};
+    a[MOMENTS] = (Array){a[MOMENTS].object, 2 * net->workers, net->stride,
+                         .use = has_moments ? moments_use : OPTIONAL};
+    a[SAVED] = (Array){a[SAVED].object, members, mlp_saved_values(net),
+                       .use = is_forward ? WRITTEN | OPTIONAL : READ};
+}
+
+static void choose_member(Mlp *net, const Array *a, size_t member) {
+    const size_t first_unit = member * mlp_hidden_units(net);
+    net->dropout = part(a + DROPOUT, 0) ? part(a + DROPOUT, 0) + first_unit : NULL;
+    net->moments = part(a + MOMENTS, 0) ? part(a + MOMENTS, 0) + first_unit : NULL;
+}
+
+static PyObject *saved_values(PyObject *Py_UNUSED(module), PyObject *shape) {
     Mlp net;
-    if (!PyArg_ParseTuple(args, "sOnnOOOO", &path, &sizes, &members, &rows, &flat, &x, &hidden, &y) ||
-        !describe(&net, path, sizes, rows))
+    size_t members;
+    return describe(shape, &net, &members) ? PyLong_FromSize_t(mlp_saved_values(&net)) : NULL;
+}
+
+static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *shape, *y;
+    Array a[OF_ONE_PASS + 1];
+    Mlp net;
+    size_t members;
+    if (!PyArg_ParseTuple(args, "OOOOOOO", &shape, &a[FLAT].object, &a[X].object, &a[DROPOUT].object,
+                          &a[MOMENTS].object, &a[SAVED].object, &y) ||
+        !describe(shape, &net, &members))
         return NULL;
-    Array a[] = {
-        {flat, members, mlp_parameters(&net), .use = READ},
-        {x, 1, rows * net.sizes[0], .use = READ},
-        {hidden, members, mlp_hidden_values(&net), .use = WRITTEN | OPTIONAL},
-        {y, members, rows * net.sizes[net.layers], .use = WRITTEN},
-    };
-    float *scratch; /* holds the hidden values if no backward pass will want them */
-    if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_hidden_values(&net) + 1))) {
+    list_arrays(a, &net, members, true);
+    a[OF_ONE_PASS] = (Array){y, members, net.rows * net.sizes[net.layers], .use = WRITTEN};
+    const size_t saved = mlp_saved_values(&net);
+    float *scratch; /* its start holds the saved values if no backward pass will want them */
+    if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(saved + mlp_scratch_values(&net)))) {
         unsigned modes = flush_denormals();
-        for (Py_ssize_t m = 0; m < members; m++)
-            mlp_forward(&net, part(a, m), part(a + 1, 0), part(a + 2, m) ?: scratch, part(a + 3, m));
+        for (size_t m = 0; m < members; m++) {
+            choose_member(&net, a, m);
+            mlp_forward(&net, part(a + FLAT, m), part(a + X, 0), part(a + SAVED, m) ?: scratch,
+                        part(a + OF_ONE_PASS, m), scratch + saved);
+        }
         _mm_setcsr(modes);
     }
     return close_arrays(a, COUNT(a));
 }
 
 static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path;
-    Py_ssize_t members, rows;
-    PyObject *sizes, *flat, *x, *hidden, *d_y, *d_flat, *d_x;
+    enum { D_Y = OF_ONE_PASS, D_FLAT, D_X };
+    PyObject *shape, *d_y, *d_flat, *d_x;
+    Array a[D_X + 1];
     Mlp net;
-    if (!PyArg_ParseTuple(args, "sOnnOOOOOO", &path, &sizes, &members, &rows, &flat, &x, &hidden,
-                          &d_y, &d_flat, &d_x) ||
-        !describe(&net, path, sizes, rows))
+    size_t members, varying;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOnO", &shape, &a[FLAT].object, &a[X].object,
+                          &a[DROPOUT].object, &a[MOMENTS].object, &a[SAVED].object, &d_y, &d_flat,
+                          &varying, &d_x) ||
+        !describe(shape, &net, &members) ||
+        !(varying <= net.sizes[0] || refuse("the network has fewer inputs")))
         return NULL;
-    Array a[] = {
-        {flat, members, mlp_parameters(&net), .use = READ},
-        {x, 1, rows * net.sizes[0], .use = READ},
-        {hidden, members, mlp_hidden_values(&net), .use = READ},
-        {d_y, members, rows * net.sizes[net.layers], .use = READ},
-        {d_flat, members, mlp_parameters(&net), .use = WRITTEN | OPTIONAL},
-        {d_x, 1, rows * net.sizes[0], .use = WRITTEN | OPTIONAL},
-    };
+    list_arrays(a, &net, members, false);
+    a[D_Y] = (Array){d_y, members, net.rows * net.sizes[net.layers], .use = READ};
+    a[D_FLAT] = (Array){d_flat, members, mlp_parameters(&net), .use = WRITTEN | OPTIONAL};
+    a[D_X] = (Array){d_x, 1, net.rows * varying, .use = WRITTEN | OPTIONAL};
     float *scratch;
     if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_scratch_values(&net)))) {
         unsigned modes = flush_denormals();
-        if (part(a + 5, 0)) memset(part(a + 5, 0), 0, a[5].view.len);
-        for (Py_ssize_t m = 0; m < members; m++)
-            mlp_backward(&net, part(a, m), part(a + 1, 0), part(a + 2, m), part(a + 3, m),
-                         part(a + 4, m), part(a + 5, 0), scratch);
+        if (part(a + D_X, 0)) memset(part(a + D_X, 0), 0, a[D_X].view.len);
+        for (size_t m = 0; m < members; m++) {
+            choose_member(&net, a, m);
+            mlp_backward(&net, part(a + FLAT, m), part(a + X, 0), part(a + SAVED, m),
+                         part(a + D_Y, m), part(a + D_FLAT, m), varying, part(a + D_X, 0), scratch);
+        }
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *unit_weights(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *shape, *flat;
+    Mlp net;
+    size_t members;
+    if (!PyArg_ParseTuple(args, "OO", &shape, &flat) || !describe(shape, &net, &members)) return NULL;
+    Array a = {flat, members, mlp_parameters(&net), .use = WRITTEN};
+    float *scratch;
+    if (open_arrays(&a, 1) && (scratch = scratch_of(mlp_scratch_values(&net))))
+        for (size_t m = 0; m < members; m++) mlp_unit_weights(&net, part(&a, m), scratch);
+    return close_arrays(&a, 1);
+}
+
+/* Reads the rows, the atoms, the lowest atom and the spacing, which begin each of these calls. */
+static bool describe_support(PyObject *support, Categorical *c) {
+    return PyArg_ParseTuple(support, "nnff", &c->rows, &c->atoms, &c->low, &c->spacing) &&
+           has_kernels() &&
+           ((c->atoms >= 2 && c->atoms <= MAX_ATOMS) || refuse("too few or too many atoms"));
+}
+
+static PyObject *mean_return(PyObject *Py_UNUSED(module), PyObject *args) {
+    Categorical c;
+    PyObject *support, *logits, *mean, *slope;
+    if (!PyArg_ParseTuple(args, "OOOO", &support, &logits, &mean, &slope) ||
+        !describe_support(support, &c))
+        return NULL;
+    Array a[] = {
+        {logits, c.rows, c.atoms, .use = READ},
+        {mean, c.rows, 1, .use = WRITTEN},
+        {slope, c.rows, c.atoms, .use = WRITTEN | OPTIONAL},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        unsigned modes = flush_denormals();
+        c.logits = part(a, 0);
+        categorical_mean(&c, part(a + 1, 0), part(a + 2, 0));
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
+    Categorical c;
+    Py_ssize_t members;
+    PyObject *support, *logits, *target, *loss, *slope;
+    if (!PyArg_ParseTuple(args, "OnOOOO", &support, &members, &target, &logits, &loss, &slope) ||
+        !describe_support(support, &c) || !(is_size(c.rows) || refuse("too few or too many rows")))
+        return NULL;
+    Array a[] = {
+        {target, c.rows, c.atoms, .use = READ},
+        {logits, members, c.rows * c.atoms, .use = READ},
+        {loss, members, c.rows, .use = WRITTEN},
+        {slope, members, c.rows * c.atoms, .use = WRITTEN | OPTIONAL},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        unsigned modes = flush_denormals();
+        for (Py_ssize_t m = 0; m < members; m++) {
+            c.logits = part(a + 1, m);
+            categorical_cross_entropy(&c, part(a, 0), part(a + 2, m), part(a + 3, m));
+        }
+        _mm_setcsr(modes);
+    }
+    return close_arrays(a, COUNT(a));
+}
+
+static PyObject *project(PyObject *Py_UNUSED(module), PyObject *args) {
+    Categorical c;
+    PyObject *support, *logits, *shift, *scale, *projected;
+    if (!PyArg_ParseTuple(args, "OOOOO", &support, &logits, &shift, &scale, &projected) ||
+        !describe_support(support, &c))
+        return NULL;
+    Array a[] = {
+        {logits, c.rows, c.atoms, .use = READ},
+        {shift, c.rows, 1, .use = READ},
+        {scale, c.rows, 1, .use = READ},
+        {projected, c.rows, c.atoms, .use = WRITTEN},
+    };
+    if (open_arrays(a, COUNT(a))) {
+        unsigned modes = flush_denormals();
+        c.logits = part(a, 0);
+        categorical_project(&c, part(a + 1, 0), part(a + 2, 0), part(a + 3, 0));
         _mm_setcsr(modes);
     }
     return close_arrays(a, COUNT(a));
@@ -162,8 +293,7 @@ static PyObject *adam(PyObject *Py_UNUSED(module), PyObject *args) {
     Adam step;
     if (!PyArg_ParseTuple(args, "nOOOOdddddd", &count, &weights, &gradient, &mean, &mean_square,
                           &step.lr, &step.beta1, &step.beta2, &step.eps, &step.weight_decay,
-                          &step.step) ||
-        !(usable_paths() || refuse("this CPU has no such instructions")))
+                          &step.step) || !has_kernels())
         return NULL;
     Array a[] = {
         {weights, 1, count, .use = WRITTEN},
@@ -181,8 +311,7 @@ static PyObject *adam(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *norm(PyObject *Py_UNUSED(module), PyObject *args) {
     Array a = {.copies = 1, .use = READ};
-    if (!PyArg_ParseTuple(args, "nO", &a.length, &a.object) ||
-        !(usable_paths() || refuse("this CPU has no such instructions")))
+    if (!PyArg_ParseTuple(args, "nO", &a.length, &a.object) || !has_kernels())
         return NULL;
     bool opened = open_arrays(&a, 1);
     unsigned modes = flush_denormals();
@@ -233,12 +362,11 @@ static PyObject *unsquash(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args) {
-    LayerNorm n;
+    LayerNorm n = {0};
     float eps;
     PyObject *x, *gain, *statistics, *bias, *y;
     if (!PyArg_ParseTuple(args, "nnOOOOOf", &n.rows, &n.width, &x, &gain, &statistics, &bias, &y,
-                          &eps) ||
-        !(usable_paths() || refuse("this CPU has no such instructions")))
+                          &eps) || !has_kernels())
         return NULL;
     Array a[] = {
         {x, n.rows, n.width, .use = READ},
@@ -255,11 +383,10 @@ static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *unnormalize(PyObject *Py_UNUSED(module), PyObject *args) {
-    LayerNorm n;
+    LayerNorm n = {0};
     PyObject *x, *gain, *statistics, *d_y, *d_x, *d_gain, *d_bias;
     if (!PyArg_ParseTuple(args, "nnOOOOOOO", &n.rows, &n.width, &x, &gain, &statistics, &d_y, &d_x,
-                          &d_gain, &d_bias) ||
-        !(usable_paths() || refuse("this CPU has no such instructions")))
+                          &d_gain, &d_bias) || !has_kernels())
         return NULL;
     Array a[] = {
         {x, n.rows, n.width, .use = READ},
@@ -286,8 +413,13 @@ static PyObject *paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
 }
 
 static PyMethodDef functions[] = {
+    {"saved_values", saved_values, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},
+    {"unit_weights", unit_weights, METH_VARARGS, NULL},
+    {"mean_return", mean_return, METH_VARARGS, NULL},
+    {"cross_entropy", cross_entropy, METH_VARARGS, NULL},
+    {"project", project, METH_VARARGS, NULL},
     {"adam", adam, METH_VARARGS, NULL},
     {"norm", norm, METH_VARARGS, NULL},
     {"squash", squash, METH_VARARGS, NULL},

@@ -60,6 +60,11 @@ class Batch(BaseBatch):
             raise ValueError(f"next_value has shape {tuple(shape)}, not [B] or [B, outputs]")
         return self._bootstrap(next_value, gamma)
 
+    def next_weight(self, gamma: float) -> Tensor:
+        """Return the factor [B] that `bootstrap` puts on the next value: gamma (1 - terminated)."""
+        discount = torch.ones_like(self.reward) if self.discount is None else self.discount
+        return gamma * discount.masked_fill(self.terminated, 0.0)
+
     def _bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:
         if self.discount is not None:
             next_value = next_value * self.discount

@@ -23,6 +23,8 @@ class Learner(BaseLearner):
     # It acts in the environment: an actor from the kit, or any module from observations to actions.
     actor: Any
     sample_contents = SampleContents()  # what its batches hold beyond one transition
+    # If set, rewards are scaled so that the largest return seen so far has this size.
+    largest_return: float | None = None
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:

@@ -20,12 +20,13 @@ from mpirl.engine.off_policy.batch import Batch
 from mpirl.engine.off_policy.batch_sampler import BatchSampler
 from mpirl.engine.off_policy.learner import Learner, MakeLearner
 from mpirl.engine.off_policy.replay_factory import ReplayFactory
+from mpirl.engine.off_policy.return_range import ReturnRange
 from mpirl.engine.rewards import TRANSFORMS, RewardShaper
 from mpirl.engine.stage import learned
 from mpirl.envs.stepping import Step
 from mpirl.errors import TrainingError, UsageError
 from mpirl.nets.actor_critic import Actor
-from mpirl.nets.dropout import BatchRows
+from mpirl.nets.batch_rows import BatchRows
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer, Rows
@@ -65,6 +66,7 @@ class ReplayStage(LearnerStage):
         self._check_batch_size()
 
         self.normalizer, self.reward_moments = kit.normalizer, RunningMoments(1)
+        self.return_range = ReturnRange(job) if learner.largest_return else None
         tested, policy_state = job.envs.tester.env, learner.policy_state() or job.envs.augmenter
         self.policy = Policy(
             self.normalizer, learner.tested_actor(), tested.actions, policy_state, tested.layout
@@ -86,18 +88,26 @@ class ReplayStage(LearnerStage):
 
     def declared_state(self) -> Declaration:
         declared = super().declared_state()
+        if self.return_range:
+            declared = (*declared, learned("return_range", by_part=True))
         return (*declared, "demo_data", "saw_demos") if self.demo_data else declared
 
     def rows_of(self, batch: Batch) -> BatchRows:
-        return BatchRows(len(batch.obs), batch.rngs, interleaved=False)
+        return BatchRows(len(batch.obs), batch.rngs, False, self.job.mean_over_workers)
 
     def batches(self, numbers: range, *, anneal: bool = True) -> Iterator[Batch]:
         """Yield a replay batch for each gradient update in the range `numbers`. Collective."""
-        unit = self.settings.reward_scale
-        if self.settings.normalize_rewards:
-            unit /= self.reward_moments.root_mean_square()
         facts = UpdateFacts(progress=self.done / max(self.budget, 1), sparse_rewards=self.sparse)
-        return self._sampler.batches(numbers, facts, unit, anneal=anneal)
+        return self._sampler.batches(numbers, facts, self._reward_unit(), anneal=anneal)
+
+    def _reward_unit(self) -> float:
+        """Return the factor on the rewards that updates learn from."""
+        unit = self.settings.reward_scale
+        if self.return_range and self.learner.largest_return:
+            return unit * self.learner.largest_return / (self.return_range.largest or 1.0)
+        if self.settings.normalize_rewards:
+            return unit / self.reward_moments.root_mean_square()
+        return unit
 
     def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
         """Run the gradient updates in the range `numbers`, and log mean metrics. Collective."""
@@ -131,12 +141,17 @@ class ReplayStage(LearnerStage):
         for shaper in self.shapers:
             shaper.observe(new_steps)
         rewards = np.concatenate([rows["reward"] for rows in new_steps])
-        if self.settings.normalize_rewards:
-            transformed = TRANSFORMS[self.settings.reward_transform](torch.from_numpy(rewards))
-            self.reward_moments.add(transformed.numpy(), world)
+        if self.return_range:
+            by_worker = [self._transformed(rows["reward"]) for rows in new_steps]
+            self.return_range.add(by_worker, [rows["terminated"] for rows in new_steps])
+        elif self.settings.normalize_rewards:
+            self.reward_moments.add(self._transformed(rewards), world)
         if self.sparse:
             mine = np.array([((rewards == 0) | (rewards == -1)).all()], dtype=np.int8)
             self.sparse = bool(world.allreduce(mine, "min").item())
+
+    def _transformed(self, rewards: np.ndarray) -> np.ndarray:
+        return TRANSFORMS[self.settings.reward_transform](torch.from_numpy(rewards)).numpy()
 
     def observe_stored(self, parts: Sequence[tuple[ReplayBuffer, range]]) -> None:
         """Update the normalization statistics from buffers, subsampled evenly to bound memory.

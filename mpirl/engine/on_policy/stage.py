@@ -27,7 +27,7 @@ from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
 from mpirl.nets.actor_critic import Critics
-from mpirl.nets.dropout import BatchRows
+from mpirl.nets.batch_rows import BatchRows
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.nets.stochastic import StochasticActor
 from mpirl.policy.policy import Policy

@@ -28,9 +28,10 @@ class ConditionedMLP(MLP):
         self._z_index = z_index
         self.register_buffer("z", mlp.flat.new_zeros(latent_size))
 
-    def forward(self, x: Tensor, members: int | None = None) -> Tensor:
+    def forward(self, *inputs: Tensor, members: int | None = None) -> Tensor:
+        x = torch.cat(inputs, dim=1)
         parts = x[:, : self._z_index], self.z.expand(x.shape[0], -1), x[:, self._z_index :]
-        return super().forward(torch.cat(parts, dim=1), members)
+        return super().forward(*parts, members=members)
 
 
 class ConditionedActor(GaussianActor):
