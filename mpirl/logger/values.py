@@ -11,6 +11,8 @@ LogRow = Mapping[str, LogValue]
 
 def as_log_value(value: Any) -> LogValue:
     """Return a single number of any library as a Python number, and anything else as text."""
+    if type(value) in (int, float):  # optimizers log several in each update
+        return value
     if hasattr(value, "item"):
         with suppress(ValueError, RuntimeError):  # numpy's and torch's "not a single element"
             value = value.item()

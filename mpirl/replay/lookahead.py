@@ -17,7 +17,7 @@ def look_ahead(buffer: ReplayBuffer, sampler: UniformSampler, rows: Rows, n: int
     transition_ids = rows["number"]
     later_ids = transition_ids + np.arange(n)  # [B, n]
     end = buffer.episode_range(transition_ids[:, 0])[1][:, None]
-    later = sampler.following(buffer.take_table(np.minimum(later_ids, end - 1).ravel()), rows)
+    later = sampler.read_ahead(buffer, np.minimum(later_ids, end - 1).ravel(), rows)
     reward, terminated = (later[name].reshape(-1, n) for name in ("reward", "terminated"))
     none_terminated_before = terminated.cumsum(axis=1) == terminated
     is_counted = (later_ids < end) & none_terminated_before

@@ -91,6 +91,14 @@ class UniformSampler(Stateful):
             transition_ids = _with_successors(buffer, transition_ids, rng)
         return buffer.take(transition_ids) | {"number": transition_ids[:, None]}
 
+    def read_ahead(self, buffer: ReplayBuffer, later_ids: np.ndarray, first: Rows) -> Rows:
+        """Return the rewards and terminations of the later steps of n-step samples.
+
+        Their observations, which take most of the time, are read only if `contents` asks for them.
+        """
+        names = ("reward", "terminated", *["obs"] * self.contents.n_step_states)
+        return {name: buffer.take_part(later_ids, name, slice(None)) for name in names}
+
     def following(self, later: Rows, first: Rows) -> Rows:
         """Give the later steps of n-step samples the same goals as the samples' first steps.
 
@@ -259,6 +267,10 @@ class HindsightSampler(UniformSampler):
             anywhere = rng.integers(buffer.oldest, buffer.added, len(other))
             goal[other] = buffer.take_part(anywhere, "obs", layout.desired)
         return self._relabel(rows, chosen, goal)
+
+    def read_ahead(self, buffer: ReplayBuffer, later_ids: np.ndarray, first: Rows) -> Rows:
+        """Return the later steps of n-step samples, relabelled with their first steps' goals."""
+        return self.following(buffer.take_table(later_ids), first)
 
     def following(self, later: Rows, first: Rows) -> Rows:
         """Relabel the later steps of n-step samples with the new goals of their first steps."""

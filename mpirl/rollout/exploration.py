@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpirl.nets.actor_critic import Actor, GaussianActor
+from mpirl.rollout.captured_actor import CapturedActor
 
 Rngs = Sequence[np.random.Generator]
 Exploration = Callable[[Any, Tensor, Rngs], np.ndarray]  # (actor, obs, rngs) -> actions
@@ -19,7 +20,7 @@ Exploration = Callable[[Any, Tensor, Rngs], np.ndarray]  # (actor, obs, rngs) ->
 
 def standard_normal(rngs: Rngs, size: int) -> np.ndarray:
     """Draw `size` standard normal values from each generator, shape [len(rngs), size]."""
-    return np.stack([rng.standard_normal(size, np.float32) for rng in rngs])
+    return np.array([rng.standard_normal(size, np.float32) for rng in rngs])
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class GaussianNoise:
 def sample_policy(actor: GaussianActor, obs: Tensor, rngs: Rngs) -> np.ndarray:
     """Explore by sampling actions from the stochastic actor's own distribution."""
     # A module of the user's does not state its sizes, so its action has to show them.
-    size = actor.sizes[-1] if isinstance(actor, Actor) else actor(obs).shape[-1]
+    size = actor.sizes[-1] if isinstance(actor, Actor | CapturedActor) else actor(obs).shape[-1]
     noise = torch.from_numpy(standard_normal(rngs, size)).to(obs.device)
     return actor.sample(obs, noise)[0].cpu().numpy()
 
@@ -62,3 +63,8 @@ class EpsilonGreedy:
             if rng.random() < epsilon:
                 action[:] = np.arange(len(action)) == rng.integers(len(action))
         return actions
+
+
+def is_built_in(exploration: Exploration) -> bool:
+    """Tell whether an exploration strategy is one of these, which also take a `CapturedActor`."""
+    return exploration is sample_policy or type(exploration) in (GaussianNoise, EpsilonGreedy)

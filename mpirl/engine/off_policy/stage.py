@@ -14,9 +14,12 @@ from mpirl.engine.off_policy.replay_stage import ReplayStage
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import Fork
 from mpirl.engine.workers import make_workers
+from mpirl.envs.layers import package_of
 from mpirl.envs.stepping import Options
+from mpirl.nets.actor_critic import Actor
+from mpirl.rollout.captured_actor import CapturedActor
 from mpirl.rollout.collector import collect
-from mpirl.rollout.exploration import Exploration, Rngs
+from mpirl.rollout.exploration import Exploration, Rngs, is_built_in
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.rollout.worker import Worker
 
@@ -41,6 +44,7 @@ class OffPolicyStage(ReplayStage):
     ) -> None:
         super().__init__(job, make_learner, shapers, image)
         self.exploration = exploration
+        self._captured_actor: CapturedActor | None = None
         self.worker_bytes = min(self.settings.buffer_size, self.budget) * self.replays.row_bytes
         if 0 < self.budget <= self.settings.start_steps:
             job.notes.append("the budget ends within start_steps, so nothing will be learned")
@@ -60,6 +64,7 @@ class OffPolicyStage(ReplayStage):
         job, settings = self.job, self.settings
         count = min(settings.cycle_steps, limit)
         with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
+            self._renew_captured_actor()
             collect(self.workers, count, self._next_actions)
             self.steps = self.done * settings.workers
         with job.stopwatch.timing("learn"):
@@ -81,11 +86,13 @@ class OffPolicyStage(ReplayStage):
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
         """Return the actor's exploring actions for raw observations."""
+        if self._captured_actor is not None:
+            return self.exploration(self._captured_actor, obs, rngs)
         return self.exploration(self.learner.actor, self.normalizer(obs), rngs)
 
     def current_obs(self) -> Tensor:
         """Return the raw observation of each hosted worker, shape [workers, size]."""
-        return self.job.tensor(np.stack([worker.env.obs for worker in self.workers]))
+        return self.job.tensor(np.array([worker.env.obs for worker in self.workers]))
 
     def warm_start(self, fork: Fork) -> list[str]:
         notes = super().warm_start(fork)
@@ -101,6 +108,17 @@ class OffPolicyStage(ReplayStage):
     def why_not_inherit_buffers(self, fork: Fork) -> str | None:
         """Return why a forked run cannot reuse the old run's replay buffers, or None if it can."""
         return "the environment changed" if fork.changes("env", "env_kwargs") else None
+
+    def _renew_captured_actor(self) -> None:
+        """Let mpirl's own actors explore through graph capture. A user's may depend on anything."""
+        actor, captured = self.learner.actor, self._captured_actor
+        is_ours = all(package_of(type(module)) in ("mpirl", "torch") for module in actor.modules())
+        if not (isinstance(actor, Actor) and is_ours and is_built_in(self.exploration)):
+            self._captured_actor = None
+        elif captured is not None and captured.actor is actor:
+            captured.notice_changes()
+        else:
+            self._captured_actor = CapturedActor(self.normalizer, actor)
 
     def _next_actions(self, _: int) -> np.ndarray:
         actions = self.act(self._exploration_rngs())
