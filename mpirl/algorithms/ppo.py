@@ -8,7 +8,6 @@ from torch import Tensor
 from mpirl import extend
 from mpirl.extend import Condition, NonNegative, Positive, PositiveCount, setting
 
-MINIBATCH_SIZE = 64  # samples, over all workers, unless nminibatches is given
 # The log keys of baselines' ppo2, and mpirl's keys whose values they repeat.
 BASELINES_KEYS = {
     "eprewmean": "train/recent_return",
@@ -29,9 +28,12 @@ class PPO(extend.CuriositySettings, extend.OnPolicySettings):
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noptepochs: PositiveCount = setting(10, "Passes of gradient steps over each rollout.")
     nminibatches: PositiveCount | None = setting(
-        None,
-        "Minibatches in each pass over a rollout. Unless given: as many as hold "
-        f"{MINIBATCH_SIZE} samples each.",
+        None, "Minibatches in each pass over a rollout. Unless given, minibatch_size decides."
+    )
+    minibatch_size: PositiveCount = setting(
+        64,
+        "Samples in the minibatch of each gradient update, over all workers.",
+        only_with=Condition("no nminibatches", lambda s: s.nminibatches is None),
     )
     lr: Positive = setting(3e-4, "The learning rate of the policy and the value network.")
     lr_schedule = "linear"
@@ -93,7 +95,7 @@ class PPOLearner(extend.OnPolicyLearner):
     def improve(self, rollout: extend.Rollout, take_update: extend.TakeUpdate) -> None:
         """Take an update on each minibatch, in several passes over the rollout."""
         settings = self.settings
-        count = settings.nminibatches or settings.minibatch_count(MINIBATCH_SIZE)
+        count = settings.nminibatches or settings.minibatch_count(settings.minibatch_size)
         for _ in range(settings.noptepochs):
             for batch in rollout.minibatches(count):
                 take_update(batch)

@@ -14,7 +14,8 @@ from mpirl.config.aliases import IMPLIED_CYCLE, Alias, aliases_of
 from mpirl.config.files import PARAMS, read_config
 from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path
-from mpirl.config.presets import find_preset
+from mpirl.config.presets import Preset, find_preset
+from mpirl.config.presets.growth import grown
 from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
 from mpirl.config.variants import applicable_options, defaults_chosen_by_user
 from mpirl.datasets.files import read_header
@@ -72,9 +73,13 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
 
     values = values_of(layers)
     origin = origin_of(algorithm)
-    preset, recipe = find_preset(origin or alg, env_name(values["env"]), values["preset"])
-    if any(run.was_made_with(alg, preset) for run in runs):
-        recipe = {}  # a setting that is newer than the run keeps its default
+    preset, recipe, growth = _preset(origin or alg, values, alg, runs)
+    if values["grow_preset"] and (grown_values := grown(recipe, growth, values["workers"])):
+        recipe |= grown_values
+        notes.append(
+            f"the preset takes fewer and larger updates for {values['workers']} workers; "
+            "--grow_preset=false keeps those of one worker"
+        )
     layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
     if origin and recipe:
         whole = check_options(recipe, aliases_of(find_algorithm(origin)[1]), f"preset {preset}")
@@ -87,6 +92,20 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
     if not earlier:
         layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
     return Sources(algorithm, aliases, layers, notes)
+
+
+def _preset(origin: str, values: FinalValues, alg: str, runs: list[ParamsFile]) -> Preset:
+    """Return the run's preset. It is empty where a stored run holds the values that it had then.
+
+    So a setting that is newer than that run keeps its default, and the preset need not exist today.
+    """
+    name = values["preset"]
+    if not any(run.was_made_with(alg, name) for run in runs):
+        found = find_preset(origin, env_name(values["env"]), name)
+        name = found.name
+        if not any(run.was_made_with(alg, name) for run in runs):
+            return found
+    return Preset(name, {}, {})
 
 
 def _read_config_flag(flags: Mapping[str, Any]) -> tuple[dict[str, Any], ParamsFile | None]:

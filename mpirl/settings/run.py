@@ -53,6 +53,11 @@ class ExperimentSettings(SettingsGroup):
         "A named set of tuned settings that replace the defaults, or `none` for no preset. "
         "Unless given: the preset that was made for the environment, if there is one.",
     )
+    grow_preset: bool = setting(
+        True,
+        "Let a preset take fewer and larger gradient updates when there are more than two workers, "
+        "so that many ranks finish sooner. Turn it off to get the same totals with any workers.",
+    )
     config: str | None = setting(
         None,
         "A file to read settings from: TOML, JSON, or the params.json of a run. Flags override it.",

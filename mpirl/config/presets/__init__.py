@@ -2,25 +2,35 @@
 
 A file names the `algorithms` that it serves. Each of its tables is a preset, which is chosen by its
 name or by an environment id in its `envs`. A preset states totals for the whole job, so that more
-ranks run the same recipe sooner. Besides settings, a table may hold:
+ranks finish sooner. Besides settings, a table may hold:
 
 - `like`: another preset to start from.
 - `on.ENV`: exceptions for one environment.
 - `for.ALG`: exceptions for one algorithm, or for several if ALG ends in `*`.
+- `growth.N`: factors on the preset's numbers for a run of N workers. See `growth.py`.
 """
 
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpirl.config.files import read_config
+from mpirl.config.presets.growth import Growth
 from mpirl.errors import UsageError
 
 PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
 
 
-def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, Any]]:
-    """Return the name and settings of `alg`'s preset `name`, or by default the one for `env`."""
+class Preset(NamedTuple):
+    """A preset: its name, its settings for one algorithm and environment, and how they grow."""
+
+    name: str
+    options: dict[str, Any]
+    growth: Growth
+
+
+def find_preset(alg: str, env: str, name: str | None) -> Preset:
+    """Return `alg`'s preset `name`, or by default the one for `env`."""
     presets: dict[str, Any] = {}
     for file in PRESET_FILES:
         tables = read_config(file)
@@ -30,7 +40,7 @@ def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, An
     if name is None:
         name = next((key for key in presets if env in presets[key].get("envs", ())), "none")
     if name.lower() == "none":
-        return "none", {}
+        return Preset("none", {}, {})
     if name not in presets:
         raise UsageError(f"{alg} has no preset {name}; it has {', '.join([*presets, 'none'])}")
     options = presets[name]
@@ -42,4 +52,6 @@ def find_preset(alg: str, env: str, name: str | None) -> tuple[str, dict[str, An
     for pattern, values in options.pop("for", {}).items():
         if fnmatch(alg, pattern):
             exceptions |= values
-    return name, options | exceptions
+    options |= exceptions
+    growth = options.pop("growth", {})
+    return Preset(name, options, growth)
