@@ -16,7 +16,14 @@ from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatc
 from mpirl.engine.on_policy.stage import OnPolicyStage
 from mpirl.engine.stage import Stage
 from mpirl.errors import UsageError
-from mpirl.nets.actor_critic import Actor, Critics, GaussianActor, move_towards, target_of
+from mpirl.nets.actor_critic import (
+    Actor,
+    Critics,
+    GaussianActor,
+    eval_mode,
+    move_towards,
+    target_of,
+)
 from mpirl.nets.normalized_mlp import make_unit_length
 from mpirl.nets.q_network import QNetwork
 from mpirl.nets.support import Support
@@ -73,6 +80,7 @@ __all__ = [  # noqa: RUF022
     "Critics",
     "Support",
     "make_unit_length",
+    "eval_mode",
     "target_of",
     "move_towards",
 ]

@@ -121,6 +121,8 @@ CHANGES = {
         "ent_coef": 0.1,
         "noptepochs": 1,
         "nminibatches": 3,
+        "minibatch_size": 16,
+        "atoms": 7,
         "cliprange": 1e-4,
         "vf_coef": 0.1,
         "max_grad_norm": 0.01,
@@ -186,7 +188,8 @@ CHANGES |= {
 BRIEF = {"total_epoch_steps": 600, "total_test_rollouts": 1}
 # These choose the task, the hardware or files, or say when a launch saves and ends.
 TESTED_ELSEWHERE = {
-    *("alg", "env", "preset", "config", "kernels", "device", "capture", "fast_simulator"),
+    *("alg", "env", "preset", "grow_preset", "config"),
+    *("kernels", "device", "capture", "fast_simulator"),
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),
     *("load_path", "save_path", "policy_save_interval", "save_plot"),
     *("save_video_interval", "save_video_length", "play", "play_episodes"),
@@ -274,6 +277,7 @@ BREAKS = {
     "task_mode=scale": {"task_mode": "keep"},
     "learn_bounds": {"learn_bounds": False},
     "several updates on a rollout": {"noptepochs": 1, "nminibatches": 1},
+    "no nminibatches": {"nminibatches": 2},
     "curiosity": {"curiosity": "none"},
     "curiosity=icm": {"curiosity": "rnd"},
     "curiosity_encoder=dense or conv": {"curiosity_encoder": "identity"},

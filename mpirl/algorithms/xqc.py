@@ -128,15 +128,15 @@ class XQCLearner(extend.Learner):
 
     def update_actor(self, batch: extend.Batch, alpha: Tensor) -> extend.Metrics:
         """Step the actor up the lesser critic's soft value, and then the temperature."""
-        self.critics.eval()  # a batch norm uses its running statistics here
         action, log_prob = self.actor.sample(batch.obs, batch.noise())
-        value = self.support.mean(self.critics(batch.obs, action)).amin(dim=0)
-        loss = (alpha * log_prob - value).mean()
-        self.actor_optimizer.minimize(
-            extend.with_cloning(loss, action, batch, self.value, self.settings)
-        )
+        with extend.eval_mode(self.critics):  # a batch norm uses its running statistics here
+            value = self.support.mean(self.critics(batch.obs, action)).amin(dim=0)
+            loss = (alpha * log_prob - value).mean()
+            with_demonstrations = extend.with_cloning(
+                loss, action, batch, self.value, self.settings
+            )
+        self.actor_optimizer.minimize(with_demonstrations)
         extend.make_unit_length(self.actor)
-        self.critics.train()
 
         entropy = -log_prob.detach().mean()
         self.alpha_optimizer.minimize(

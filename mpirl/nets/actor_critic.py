@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -135,6 +136,18 @@ class Critics(nn.Module):
 def target_of(network: Network) -> Network:
     """Return a target network: a copy of `network` that takes no gradients, in eval mode."""
     return copy.deepcopy(network).requires_grad_(False).eval()
+
+
+@contextmanager
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Put a network in eval mode within the block: without dropout, and on running statistics."""
+    in_training = [module for module in network.modules() if module.training]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 @torch.no_grad()

@@ -93,7 +93,8 @@ class NormalizedMLP(nn.Module):
             torch.autograd.graph.increment_version(self.flat)
             return
         for layer in self.layers():
-            layer.weights.copy_(nn.functional.normalize(layer.weights, dim=1))
+            # In float64, so that ranks whose CPUs sum in different orders keep equal weights.
+            layer.weights.copy_(nn.functional.normalize(layer.weights.double(), dim=1))
 
     def _run(
         self,

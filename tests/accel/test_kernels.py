@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 import os
 import platform
@@ -17,11 +18,15 @@ from torch.testing import assert_close
 
 import mpirl
 from mpirl import accel, optim
-from mpirl.accel import mlp_pass, squash
+from mpirl.accel import categorical, mlp_pass, squash
 from mpirl.accel.backend import TORCH, ComputeBackend, computing_with
 from mpirl.errors import UsageError
+from mpirl.nets import normalized_mlp
 from mpirl.nets.actor_critic import GaussianActor
+from mpirl.nets.batch_rows import BatchRows, current_rows
 from mpirl.nets.mlp import MLP
+from mpirl.nets.normalized_mlp import BatchNormMLP, LayerNormMLP
+from mpirl.nets.support import Support
 from mpirl.optim import MpiOptimizer
 
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
@@ -51,7 +56,7 @@ def rebuilt(tmp_path_factory):
 def backend(request):
     with pytest.MonkeyPatch.context() as patch:
         if SANITIZED or request.param.isa not in accel.usable_isas():
-            for module in (mlp_pass, squash, optim):
+            for module in (mlp_pass, squash, optim, categorical, normalized_mlp):
                 patch.setattr(module, "native", request.getfixturevalue("rebuilt"))
         yield request.param
 
@@ -62,7 +67,7 @@ def test_the_kernels_were_built():
 
 def outputs_and_gradients(mlp, x, d_y, members, backend):
     with computing_with(backend):
-        y = mlp(x, members)
+        y = mlp(x, members=members)
     return y, *torch.autograd.grad(y, [mlp.flat, x], d_y)
 
 
@@ -181,8 +186,10 @@ def train(backend, loss_of):
     "loss_of",
     [
         lambda actor, critics, x: critics(actor(x)[0]).mean(),
-        lambda actor, critics, x: critics(actor(x)[0], 1).square().sum(),
-        lambda actor, critics, x: (critics(actor(x)[0]) * critics(actor(2 * x)[0], 2).sum(0)).sum(),
+        lambda actor, critics, x: critics(actor(x)[0], members=1).square().sum(),
+        lambda actor, critics, x: (
+            critics(actor(x)[0]) * critics(actor(2 * x)[0], members=2).sum(0)
+        ).sum(),
         lambda actor, critics, x: critics(actor(x)[0]).sum() + critics.flat.square().sum(),
     ],
     ids=["plain", "one member", "networks used twice", "a penalty on the weights"],
@@ -205,6 +212,81 @@ def test_the_squashed_sample_equals_the_torch_form(backend, scale, actions):
 
     for found, expected in zip(sample(backend), sample(TORCH), strict=True):
         assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
+
+
+def assert_agree(found, expected, tolerance):
+    for mine, exact in zip(found, expected, strict=True):
+        assert (mine - exact).norm() <= tolerance * max(exact.norm(), 1)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    kind=st.sampled_from([LayerNormMLP, BatchNormMLP]),
+    sizes=st.lists(st.integers(3, 70), min_size=3, max_size=5),
+    layout=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(4, 9)),
+    members=st.integers(1, 2),
+    dropout=st.sampled_from([0, 0.1]),
+    training=st.booleans(),
+)
+@example(BatchNormMLP, [23, 128, 128, 64], (2, 2, 32), 2, 0, True)
+@example(LayerNormMLP, [23, 128, 128, 1], (1, 1, 300), 2, 0.1, True)
+def test_normalized_networks_equal_the_torch_form(
+    backend, kind, sizes, layout, members, dropout, training
+):
+    batches, workers, block = layout
+    generator = torch.Generator().manual_seed(sum(sizes))
+    obs, action, d_y = (
+        torch.randn(*shape, generator=generator)
+        for rows in [batches * workers * block]
+        for shape in [(rows, sizes[0] - 2), (rows, 2), (members, rows, sizes[-1])]
+    )
+    network = kind(sizes, 2, np.random.default_rng(0), dropout=dropout).train(training)
+    for values in network.state_dict().values():
+        values += 0.1 * torch.rand(values.shape, generator=generator) - 0.05
+
+    def results(backend):
+        mine, varying = copy.deepcopy(network), action.clone().requires_grad_()
+        rngs = [np.random.default_rng(worker) for worker in range(workers)]
+        token = current_rows.set(BatchRows(workers * block, rngs, interleaved=False))
+        with computing_with(backend):
+            y = mine(obs, varying, members=members)
+            gradients = torch.autograd.grad(y, [mine.flat, varying], d_y)
+            mine.make_unit_length()
+        current_rows.reset(token)
+        return y, *gradients, *mine.state_dict().values()
+
+    # In bfloat16 a few ReLUs flip, each of which changes a gradient by a whole term.
+    assert_agree(results(backend), results(TORCH), 0.3 if backend.bfloat16 else 1e-4)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    atoms=st.integers(2, 40) | st.sampled_from([64, 101, 1024]),
+    rows=st.integers(1, 20),
+    spread=st.sampled_from([0, 1, 100]),
+)
+def test_a_categorical_critics_arithmetic_equals_the_torch_form(backend, atoms, rows, spread):
+    support, generator = Support(-3, 5, atoms), torch.Generator().manual_seed(atoms)
+    logits = (spread * torch.randn(2, rows, atoms, generator=generator)).requires_grad_()
+    shift, scale, weight = torch.randn(3, rows, generator=generator)
+
+    def results(backend):
+        with computing_with(backend):
+            target = support.project(logits[0], 4 * shift, scale.clamp(0, 1))
+            outputs = support.mean(logits), support.cross_entropy(logits, target / 2)
+        gradients = (torch.autograd.grad((each * weight).sum(), logits)[0] for each in outputs)
+        return target, *outputs, *gradients
+
+    assert_agree(results(backend), results(TORCH), 2e-4)
+
+
+def test_a_nan_reaches_the_result_of_each_categorical_kernel(backend):
+    support, logits = Support(-1, 1, 11), torch.zeros(3, 11)
+    logits[1, 4], shift = torch.nan, torch.tensor([0, 0, torch.nan])
+    with computing_with(backend):
+        target = support.project(logits, shift, torch.ones(3))
+        assert support.mean(logits).isnan().tolist() == [False, True, False]
+        assert support.cross_entropy(logits, target).isnan().tolist() == [False, True, True]
 
 
 def test_second_derivatives_are_refused_with_the_cure():

@@ -34,6 +34,8 @@ PARTS = {
     "her": {"moving_share": 0.5, "frontier_share": 0.3, "goal_noise": 0.1, **MIRRORED},
     "ddpg": {"hindsight": True, "n_step": 3, "demo_file": DATA, **PRIORITIZED, **MIRRORED},
     "sac": {"hindsight": True, "demo_file": DATA},
+    "xqc": {"hindsight": True, "demo_file": DATA, "n_step": 2, "atoms": 11, **PRIORITIZED},
+    "xqc batch_norm": {"critic_network": "batch_norm", "atoms": 11},
     "sac_v": {"n_step": 3, **PRIORITIZED},
     "td3": {"n_step": 2},
     "td3 offline": {"dataset": DATA, "hindsight": True, "goal_noise": 0.1},
@@ -54,7 +56,7 @@ PARTS = {
     "np_rl": {"latent_samples": 2, "task_data": DATA},
 }
 NUMBERED_POLICIES = {"policy_save_interval": 2}
-ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed"]
+ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed", "xqc batch_norm"]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
 WITH_POLICY.append("follow_object fixed")
 # An export takes seconds. These have continuous, discrete and stochastic actors.

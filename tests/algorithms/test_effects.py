@@ -57,7 +57,7 @@ SHARED = dict.fromkeys(
 ) | {s.name: "ppo" for s in fields(find_algorithm("ppo")[1]) if s.name.startswith("curiosity_")}
 
 # These have learners of their own in the stage of `her`, which alone reads the settings below.
-ON_THE_SAME_STAGE = {"sac", "sac_v", "td3", "dqn"}
+ON_THE_SAME_STAGE = {"sac", "xqc", "sac_v", "td3", "dqn"}
 OF_THE_STAGE = {
     *("env_kwargs", "eval_env_kwargs", "n_test_rollouts", "max_test_steps", "info_keywords"),
     *("num_timesteps", "epoch_steps", "buffer_size", "cycle_steps", "updates_per_step"),

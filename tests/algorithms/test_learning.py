@@ -23,7 +23,7 @@ BRIEF_OBJECT = {
 RETURN, SUCCESS = 0, 1
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 # With hindsight, `ddpg` has the learner and the buffer of `her`.
-ACTOR_CRITICS = "her", pytest.param("ddpg", marks=EXHAUSTIVE), "sac", "sac_v", "td3"
+ACTOR_CRITICS = "her", pytest.param("ddpg", marks=EXHAUSTIVE), "sac", "xqc", "sac_v", "td3"
 
 
 def assert_learns(folder, env, measure, threshold, episodes=30, policy="policy_latest.pt"):

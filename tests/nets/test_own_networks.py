@@ -77,8 +77,7 @@ def test_each_flag_reaches_its_own_networks_and_the_seed_decides_their_weights(t
     first = learner("first")
     torch.manual_seed(2)
     again, other = learner("again"), learner("other", seed=1)
-    norms = [each for each in first.actor.modules() if isinstance(each, nn.LayerNorm)]
-    assert [norm.normalized_shape for norm in norms] == [(7,), (5,)]
+    assert [layer.gain.numel() for layer in first.actor.mlp.layers()] == [7, 5, 0]
     assert params(tmp_path / "first")["critic_network"] == RESIDUAL
     drawn = [[critic.gain for critic in each.critics.mlp.members] for each in (first, again, other)]
     assert not torch.equal(*drawn[0])
@@ -194,7 +193,12 @@ class Noisy(nn.Linear):
 @pytest.mark.parametrize(
     ("settings", "line"),
     [
-        ({"network": "resnet"}, "unknown network resnet; use mlp, layer_norm or module:factory"),
+        (
+            {"network": "resnet"},
+            "unknown network resnet; use mlp, layer_norm, batch_norm or module",
+        ),
+        ({"network": "batch_norm"}, "batch_norm is for critics alone"),
+        ({"network": "layer_norm", "network_kwargs": {"width": 3}}, "layer_norm.*width"),
         ({"network": "cnn"}, "network=cnn is for dqn"),
         ({"network": "own_networks:absent"}, "cannot load the network own_networks:absent: Attr"),
         ({"network": RESIDUAL, "network_kwargs": {"depth": 3}}, r"depth=3\) failed: TypeError"),
