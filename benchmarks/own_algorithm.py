@@ -1,7 +1,8 @@
 """The speed of a researcher's own algorithm and network, on one core. Needs an idle machine.
 
-`copies` times an unedited copy of each algorithm beside the stock one. `layer_norm` times SAC,
-copied and with LayerNorm critics from torch.nn, beside Stable-Baselines3 and SBX with the same.
+`copies` times an unedited copy of each algorithm beside the stock one. `networks` times the
+built-in network layer_norm beside mlp. `layer_norm` times SAC, copied and with LayerNorm critics
+from torch.nn, beside Stable-Baselines3 and SBX with the same.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import chdir
+from functools import cache
 
 import torch
 from contest.peers import install_peers, peers
@@ -20,6 +22,7 @@ ROLLOUT = 2048
 # For each algorithm: its task, and the steps in a turn.
 TASKS = {
     "sac": ("HalfCheetah-v5", 200),
+    "xqc": ("HalfCheetah-v5", 400),
     "td3": ("HalfCheetah-v5", 200),
     "ddpg": ("HalfCheetah-v5", 200),
     "her": ("FetchPush-v4", 200),
@@ -28,6 +31,7 @@ TASKS = {
 }
 
 
+@cache
 def copy_of(alg: str) -> str:
     """Run `mpirl copy` in the working directory, and return the `--alg` that it names."""
     command = [sys.executable, "-m", "mpirl", "copy", alg, f"my_{alg}.py"]
@@ -39,13 +43,22 @@ def on_one_core(name: str, **task: object) -> Entrant:
     return mpirl_entrant(name, ranks=1, cores=1, **task)
 
 
-def time_copies(copies: dict[str, str], rounds: int) -> None:
+def time_copies(rounds: int) -> None:
     print("alg   stock steps/s  copy's time / stock's")
     for alg, (env, block) in TASKS.items():
         task = {"env": env, "block": block, "preset": "none", "on_policy": alg == "ppo"}
-        entrants = [on_one_core(name, alg=name, **task) for name in (alg, copies[alg])]
+        entrants = [on_one_core(name, alg=name, **task) for name in (alg, copy_of(alg))]
         stock, copy = (got["seconds"] for got in compete(entrants, 1, rounds).values())
         print(f"{alg:5} {block / stock:13.0f} {copy / stock:22.3f}", flush=True)
+
+
+def time_networks(rounds: int) -> None:
+    print("alg   mlp steps/s  layer_norm's time / mlp's")
+    for alg in ("sac", "td3"):
+        task = {"alg": alg, "env": TASKS[alg][0], "block": 400}
+        entrants = [on_one_core(name, network=name, **task) for name in ("mlp", "layer_norm")]
+        plain, normalized = (got["seconds"] for got in compete(entrants, 1, rounds).values())
+        print(f"{alg:5} {task['block'] / plain:11.0f} {normalized / plain:26.2f}", flush=True)
 
 
 def time_layer_norm(copy: str, rounds: int) -> None:
@@ -67,7 +80,7 @@ def time_layer_norm(copy: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = ["copies", "layer_norm"]
+    parts = ["copies", "networks", "layer_norm"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=7, help="timed turns of each trainer")
@@ -75,11 +88,12 @@ def main() -> None:
     print(f"{cpu_name()}; torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
-        copies = {alg: copy_of(alg) for alg in TASKS}
         if "copies" in options.parts:
-            time_copies(copies, options.rounds)
+            time_copies(options.rounds)
+        if "networks" in options.parts:
+            time_networks(options.rounds)
         if "layer_norm" in options.parts:
-            time_layer_norm(copies["sac"], options.rounds)
+            time_layer_norm(copy_of("sac"), options.rounds)
 
 
 if __name__ == "__main__":

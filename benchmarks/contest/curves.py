@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from contest.referee import cpu_name
 
 RESULTS = Path(__file__).parent.with_name("results")
-CURVES = RESULTS / "curves.jsonl"  # a line for each run; a later one replaces an earlier one
+CURVES = RESULTS / "curves.jsonl"  # a line for each run
 SEEDS = (0, 1, 2)  # presets are tuned on seeds from 100 on
 CPU_KEY = "total/cpu_seconds"
 
@@ -46,18 +46,18 @@ class Race:
     def name(self) -> str:
         return f"{self.alg}-{self.env}-workers{self.workers}-seed{self.seed}"
 
-    def curve(self) -> list[Point] | None:
-        """Return the stored learning curve, if the race has been run."""
-        lines = CURVES.read_text().splitlines() if CURVES.exists() else []
-        runs = {run["name"]: run for run in map(json.loads, lines)}
-        return [Point(*point) for point in runs[self.name]["curve"]] if self.name in runs else None
+    def curve(self) -> list[Point]:
+        """Return the stored learning curve, which is empty unless the race has been run."""
+        return stored(self.name)
 
     def is_over(self, point: Point) -> bool:
         has_arrived = self.target is not None and point.score >= self.target
         return has_arrived or point.cpu_seconds >= 60 * self.most_minutes
 
-    def run(self, folder: Path) -> None:
+    def run_unless_stored(self, folder: Path) -> None:
         """Train in a subfolder, going on from its checkpoint if any, and store the curve."""
+        if self.curve():
+            return
         os.environ |= {"OMP_NUM_THREADS": "1", "OPENAI_LOG_FORMAT": "csv,log"}
         import mpirl
 
@@ -91,10 +91,14 @@ class _Clock:
         return self._race.is_over(_point_of(row | {CPU_KEY: self._seconds}))
 
 
+def score_of(row: dict[str, Any]) -> float:
+    """Return the test score in a row of the log: the success rate if any, and else the return."""
+    return float(row["test/success_rate" if "test/success_rate" in row else "test/return"])
+
+
 def _point_of(row: dict[str, Any]) -> Point:
-    score = row["test/success_rate" if "test/success_rate" in row else "test/return"]
     counts = (round(float(row[key])) for key in ("total/steps", "total/updates"))
-    return Point(*counts, round(float(row[CPU_KEY]), 1), round(float(score), 2))
+    return Point(*counts, round(float(row[CPU_KEY]), 1), round(score_of(row), 3))
 
 
 def _logged_points(folder: Path) -> list[Point]:
@@ -102,6 +106,13 @@ def _logged_points(folder: Path) -> list[Point]:
         return []
     with (folder / "progress.csv").open() as file:
         return [_point_of(row) for row in csv.DictReader(file)]
+
+
+def stored(name: str) -> list[Point]:
+    """Return the learning curve that the results hold under a name, or an empty one."""
+    lines = CURVES.read_text().splitlines() if CURVES.exists() else []
+    by_name = {run["name"]: run["curve"] for run in map(json.loads, lines)}
+    return [Point(*point) for point in by_name.get(name, [])]
 
 
 def store(name: str, curve: list[Point], **facts: object) -> None:

@@ -9,12 +9,15 @@ from turns import BLOCK, FOLDER, TASK, Turns
 
 import mpirl
 from mpirl.accel import BUILT, native
+from mpirl.mpi.world import World
 
 
 class Entry:
     def __init__(self) -> None:
         self.turns: Turns | None = None
-        self.kernel_seconds = self.start_seconds = 0.0
+        self.start_seconds = self.updates = 0.0
+        self.counts = dict.fromkeys(("kernels", "collectives", "bytes"), 0.0)  # of this turn
+        World.allreduce = self.counted(World.allreduce)
         if BUILT:
             native.forward, native.backward = map(self.timed, (native.forward, native.backward))
 
@@ -22,7 +25,15 @@ class Entry:
         def call(*arguments: Any) -> None:
             began = time.perf_counter()
             kernel(*arguments)
-            self.kernel_seconds += time.perf_counter() - began
+            self.counts["kernels"] += time.perf_counter() - began
+
+        return call
+
+    def counted(self, allreduce: Callable[..., Any]) -> Callable[..., Any]:
+        def call(world: World, array: Any, *operation: str) -> Any:
+            self.counts["collectives"] += 1
+            self.counts["bytes"] += array.nbytes
+            return allreduce(world, array, *operation)
 
         return call
 
@@ -34,8 +45,9 @@ class Entry:
             self.turns = Turns()
         else:
             times = {name: row[f"time/{name}"] for name in ("env", "learn", "wait")}
-            self.turns.report(kernels=self.kernel_seconds, start=self.start_seconds, **times)
-        self.kernel_seconds = 0.0
+            updates = row["total/updates"] - self.updates
+            self.turns.report(start=self.start_seconds, updates=updates, **self.counts, **times)
+        self.counts, self.updates = dict.fromkeys(self.counts, 0.0), row["total/updates"]
         return not self.turns.wait()
 
 
