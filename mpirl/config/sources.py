@@ -15,7 +15,7 @@ from mpirl.config.files import PARAMS, read_config
 from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path
 from mpirl.config.presets import Preset, find_preset
-from mpirl.config.presets.growth import grown
+from mpirl.config.presets.growth import UPDATE_SIZES, grown
 from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
 from mpirl.config.variants import applicable_options, defaults_chosen_by_user
 from mpirl.datasets.files import read_header
@@ -74,19 +74,21 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
     values = values_of(layers)
     origin = origin_of(algorithm)
     preset, recipe, growth = _preset(origin or alg, values, alg, runs)
-    if values["grow_preset"] and (grown_values := grown(recipe, growth, values["workers"])):
-        recipe |= grown_values
-        notes.append(
-            f"the preset takes fewer and larger updates for {values['workers']} workers; "
-            "--grow_preset=false keeps those of one worker"
-        )
     layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
     if origin and recipe:
+        own_defaults = defaults_chosen_by_user(algorithm, origin)
+        grown_values = grown(recipe, growth, values["workers"]) if values["grow_preset"] else {}
+        if grown_values and not UPDATE_SIZES & {*layers.typed_by_user, *own_defaults}:
+            recipe |= grown_values
+            notes.append(
+                f"the preset takes fewer and larger updates for {values['workers']} workers; "
+                "--grow_preset=false keeps those of one worker"
+            )
         whole = check_options(recipe, aliases_of(find_algorithm(origin)[1]), f"preset {preset}")
         applicable = applicable_options(whole, algorithm)
         if lacking := [name for name in whole if name not in applicable]:
             notes.append(f"the preset's {', '.join(lacking)} cannot be set in {alg}")
-        users_own = defaults_chosen_by_user(algorithm, origin) & applicable.keys()
+        users_own = own_defaults & applicable.keys()
         variant_defaults = {name: layers.defaults[name] for name in sorted(users_own)}
         layers = replace(layers, preset=applicable, variant_defaults=variant_defaults)
     if not earlier:

@@ -118,6 +118,8 @@ CASES = {
     "sac-forked": Case(
         {"init_from": RunOf("sac-demonstrations"), "workers": 1, "total_timesteps": 96}
     ),
+    "xqc": Case(OFF_POLICY | HINDSIGHT | DEMONSTRATIONS | {"n_step": 2}),
+    "xqc-batch-norm": Case(OFF_POLICY | ENDING | {"critic_network": "batch_norm"}),
     "sac_v": Case(OFF_POLICY | PRIORITIES),
     "td3": Case(OFF_POLICY | ENDING | {"n_step": 2}),
     "td3-loaded": Case(OFF_POLICY | {"load_path": RunOf("td3", "policy_latest.pt")}),

@@ -53,9 +53,12 @@ def test_updates_get_larger_and_rarer_with_the_workers_and_not_with_the_ranks(al
     assert samples_and_steps_per_update(kept) == samples_and_steps_per_update(resolved[0][0])
 
 
-def test_a_flag_wins_over_the_grown_preset():
-    settings, _ = resolve("her", "FetchPush-v4", 32, total_batch_size=256, critic_lr=1e-4)
-    assert (settings.batch_size, settings.critic_lr, settings.actor_lr) == (8, 1e-4, 3.3e-3)
+def test_a_flag_wins_and_one_for_the_size_of_updates_stops_the_growth():
+    settings, _ = resolve("her", "FetchPush-v4", 32, critic_lr=1e-4)
+    assert (settings.batch_size, settings.critic_lr, settings.actor_lr) == (128, 1e-4, 3.3e-3)
+    settings, _ = resolve("her", "FetchPush-v4", 32, total_batch_size=256)
+    assert (settings.batch_size, settings.updates_per_step, settings.actor_lr) == (8, 16, 1e-3)
+    assert resolve("ppo", "Hopper-v5", 4, nsteps=512)[0].lr == 3e-4
 
 
 @pytest.mark.parametrize("file", PRESET_FILES, ids=lambda file: file.stem)

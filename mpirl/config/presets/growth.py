@@ -12,6 +12,8 @@ import numpy as np
 
 Growth = Mapping[str, Mapping[str, float]]  # by the number of workers, factors on some settings
 BASE_WORKERS = 2  # a preset states its values for up to so many
+# A preset does not grow for a user who sets one of these, since its rates would not suit them.
+UPDATE_SIZES = {"batch_size", "updates_per_step", "nsteps", "nminibatches", "minibatch_size"}
 
 
 def grown(options: Mapping[str, Any], growth: Growth, workers: int) -> dict[str, Any]:
