@@ -30,7 +30,6 @@ class XQC(
 
     network = "layer_norm"
     hidden = 128
-    batch_size = 128
     tau = 0.02
 
     # Each setting is a flag.
