@@ -32,9 +32,11 @@ def input_tensors(argument: Any) -> list[Tensor]:
         return [argument]
     tensors = []
     for part in (argument if isinstance(argument, dict) else vars(argument)).values():
+        if part is None:  # as most of a batch's fields are; the test for a tensor is slow
+            continue
         if isinstance(part, Tensor):
             tensors.append(part)
-        elif isinstance(part, dict | TensorRecord):
+        elif isinstance(part, (dict, TensorRecord)):
             tensors += input_tensors(part)
     return tensors
 

@@ -36,12 +36,10 @@ class RunningMoments(nn.Module):
     def merge(self, their_mean: np.ndarray, their_std: np.ndarray, count: int) -> None:
         """Merge the mean and std of `count` more rows into the running ones (Chan et al. 1979)."""
         mean, std = (torch.as_tensor(x, device=self.mean.device) for x in (their_mean, their_std))
-        self.count += count
-        fraction = count / self.count
+        fraction = 1 / self.count.add_(count).item() * count
         shift = mean - self.mean
-        self.mean += fraction * shift
-        self.variance.lerp_(std.square(), fraction)
-        self.variance += fraction * (1 - fraction) * shift.square()
+        self.mean.add_(fraction * shift)
+        self.variance.lerp_(std.square(), fraction).add_(fraction * (1 - fraction) * shift.square())
 
     def root_mean_square(self) -> float:
         """Return the root mean square of all values so far, or 1 as long as all of them were 0."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,10 +69,13 @@ class BatchSampler:
                 common["report_errors"] = self._errors.append
             with torch.no_grad():
                 extras = self._prepare(rows)
-            for i, number in enumerate(block):
-                common["facts"] = replace(facts, number=number)
-                batch = Batch(**_row(one_step, i), **common, extras=_row(extras, i))
-                yield replace(batch, **_row(n_step, i), one_step=batch) if n_step else batch
+            parts = (_by_update(stacked, len(block)) for stacked in (one_step, n_step, extras))
+            for number, own, of_n_steps, own_extras in zip(block, *parts, strict=True):
+                own |= common
+                own["extras"] = own_extras
+                own["facts"] = UpdateFacts(number, facts.progress, facts.sparse_rewards)
+                batch = Batch(**own)
+                yield Batch(**own | of_n_steps, one_step=batch) if n_step else batch
                 if self._settings.prioritized_replay:
                     self._update_priorities()
 
@@ -157,5 +159,7 @@ class BatchSampler:
             worker.experience.priorities.update(part)
 
 
-def _row(stacked: Stacked, index: int) -> dict[str, Any]:
-    return {name: column[index] for name, column in stacked.items()}
+def _by_update(stacked: Stacked, updates: int) -> list[dict[str, Any]]:
+    """Split columns [updates, B, ...] into the fields of each update's batch."""
+    columns = {name: column.unbind() for name, column in stacked.items()}
+    return [{name: parts[i] for name, parts in columns.items()} for i in range(updates)]
