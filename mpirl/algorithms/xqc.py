@@ -60,7 +60,7 @@ def xqc_target(
     `next_logits` is [2, B, atoms]. For each row, Z' is that of the critic with the lower mean.
     """
     first, second = support.mean(next_logits)
-    lower = torch.where((first <= second)[:, None], *next_logits)
+    lower = torch.where((first <= second)[:, None], next_logits[0], next_logits[1])
     return support.project(lower, batch.bootstrap(bonus, gamma), batch.next_weight(gamma))
 
 

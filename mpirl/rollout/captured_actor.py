@@ -4,11 +4,12 @@ For one observation, torch's overhead is many times the arithmetic of a small ac
 """
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from mpirl.accel.capture import GraphCapture
-from mpirl.nets.actor_critic import Actor, GaussianActor
+from mpirl.nets.actor_critic import Actor
 
 
 class CapturedActor:
@@ -40,7 +41,5 @@ def _act(normalizer: nn.Module, actor: Actor, obs: Tensor) -> Tensor:
     return actor(normalizer(obs))
 
 
-def _sample(
-    normalizer: nn.Module, actor: GaussianActor, given: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
+def _sample(normalizer: nn.Module, actor: Any, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     return actor.sample(normalizer(given["obs"]), given["noise"])

@@ -35,7 +35,8 @@ PARTS = {
     "ddpg": {"hindsight": True, "n_step": 3, "demo_file": DATA, **PRIORITIZED, **MIRRORED},
     "sac": {"hindsight": True, "demo_file": DATA},
     "xqc": {"hindsight": True, "demo_file": DATA, "n_step": 2, "atoms": 11, **PRIORITIZED},
-    "xqc batch_norm": {"critic_network": "batch_norm", "atoms": 11},
+    # Batch norm cancels a goal that all of a worker's rows share, and Adam would amplify the rest.
+    "xqc batch_norm": {"critic_network": "batch_norm", "hindsight": True, "goal_noise": 0.1},
     "sac_v": {"n_step": 3, **PRIORITIZED},
     "td3": {"n_step": 2},
     "td3 offline": {"dataset": DATA, "hindsight": True, "goal_noise": 0.1},

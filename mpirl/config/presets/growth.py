@@ -24,7 +24,8 @@ def grown(options: Mapping[str, Any], growth: Growth, workers: int) -> dict[str,
     """
     if workers <= BASE_WORKERS or not growth:
         return {}
-    tables = {BASE_WORKERS: {}} | {int(count): factors for count, factors in growth.items()}
+    tables = {int(count): factors for count, factors in growth.items()}
+    tables[BASE_WORKERS] = {}
     counts, values = sorted(tables), {}
     for name in (name for name in options if any(name in each for each in tables.values())):
         logs = [math.log(tables[count].get(name, 1)) for count in counts]
