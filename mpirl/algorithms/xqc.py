@@ -30,7 +30,7 @@ class XQC(
 
     network = "layer_norm"
     hidden = 128
-    tau = 0.02
+    tau: float = 0.02
 
     # Each setting is a flag.
     atoms: Annotated[int, Interval(ge=2, le=1024)] = setting(
