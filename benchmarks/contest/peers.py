@@ -8,7 +8,7 @@ from contest.referee import HERE, Entrant
 
 PEERS = HERE.with_name(".venv")
 PEER_PYTHON = str(PEERS / "bin" / "python")
-PEER_PACKAGES = ["stable-baselines3", "sbx-rl", "jax"]
+PEER_PACKAGES = ["stable-baselines3", "sb3-contrib", "sbx-rl", "jax"]
 
 
 def install_peers() -> str:
