@@ -1,4 +1,4 @@
-"""Makes tasks that no one here wrote, under names that no preset knows, and scores policies on them.
+"""Makes tasks that no one here wrote, under names that no preset knows, and scores policies.
 
 mpirl and its peers both import it, each in its own environment.
 """

@@ -19,6 +19,8 @@ QFunction = Callable[[Tensor, Tensor], Tensor]  # from observations and actions 
 class DDPG(extend.CloningSettings, extend.OffPolicySettings):
     """Deep deterministic policy gradient."""
 
+    normalize_rewards = True
+
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noise_eps: NonNegative = setting(
         0.1,
@@ -32,14 +34,16 @@ class DDPG(extend.CloningSettings, extend.OffPolicySettings):
     )
     clip_return: bool = setting(
         True,
-        "While all rewards are -1 or 0, keep the critic's targets above -1/(1-gamma).",
+        "While all rewards are 0 or the same -c, keep the critic's targets above -c/(1-gamma).",
         only_with=(
             Condition("gamma below 1", lambda s: s.gamma < 1),
             Condition("no clip_Q_neg", lambda s: s.clip_Q_neg is None),
         ),
     )
     clip_Q_neg: Annotated[float, Lt(0)] | None = setting(
-        None, "A floor for the critic's targets, in units of the environment's reward."
+        None,
+        "A floor for the critic's targets, in units of the environment's reward.",
+        in_reward_units=True,
     )
     test_with_polyak: bool = setting(False, "Test and save the target actor in place of the actor.")
 
@@ -51,14 +55,17 @@ class DDPG(extend.CloningSettings, extend.OffPolicySettings):
         return extend.GaussianNoise(self.noise_eps, self.random_eps)
 
 
-def return_bounds(settings: DDPG, sparse: bool, lowest_reward: float) -> tuple[float, float]:
-    """Return the lowest and highest return. If `sparse`, rewards lie in [`lowest_reward`, 0]."""
-    low, high = -math.inf, 0.0 if sparse else math.inf
+def return_bounds(
+    settings: DDPG, batch: extend.Batch, lowest_reward: float
+) -> tuple[Tensor, Tensor]:
+    """Return the lowest and the highest possible return, in the units that the critic learns."""
+    low: Tensor | float = -math.inf
     if settings.clip_Q_neg is not None:
         low = settings.clip_Q_neg
-    elif sparse and settings.clip_return and settings.gamma < 1:
-        low = lowest_reward / (1 - settings.gamma)
-    return low, high
+    elif batch.sparse_rewards and settings.clip_return and settings.gamma < 1:
+        low = lowest_reward / (1 - settings.gamma) * batch.step_cost
+    high = 0.0 if batch.sparse_rewards else math.inf
+    return low * batch.reward_unit, high * batch.reward_unit
 
 
 @torch.no_grad()
@@ -72,8 +79,7 @@ def ddpg_target(
     """Return r + gamma Q'(s', pi'(s')) of the target networks, clipped to the possible returns."""
     next_value = critic(batch.next_obs, actor(batch.next_obs)).view_as(batch.reward)
     target = batch.bootstrap(next_value, settings.gamma)
-    low, high = return_bounds(settings, batch.sparse_rewards, lowest_reward)
-    return target.clamp(low * batch.reward_unit, high * batch.reward_unit)
+    return target.clamp(*return_bounds(settings, batch, lowest_reward))
 
 
 def ddpg_critic_loss(critic: QFunction, batch: extend.Batch, target: Tensor) -> Tensor:

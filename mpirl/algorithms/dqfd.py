@@ -29,6 +29,7 @@ class DQfD(DQN):
         0.8,
         "How far the Q-value of a demonstrated action should lie above those of all others.",
         only_with=Condition("margin_weight above 0", lambda s: s.margin_weight > 0),
+        in_reward_units=True,
     )
     margin_weight: NonNegative = setting(
         1.0, "Weight of the margin loss, which favours demonstrated actions."

@@ -30,6 +30,7 @@ class DQN(
     updates_per_step = 0.5
     critic_lr: float = 5e-4
     tau: float = 1.0
+    normalize_rewards = True
 
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     target_interval: PositiveCount = setting(200, "Updates between moves of the target network.")

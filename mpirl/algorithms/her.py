@@ -26,7 +26,6 @@ class HER(DDPG):
     noise_eps = 0.2
     random_eps = 0.3
     action_l2 = 1.0
-    norm_eps = 0.01
     norm_clip = 5.0
     n_test_rollouts = 24
 

@@ -16,9 +16,13 @@ LEARNED_ALPHA = Condition("alpha=none, a learned temperature", lambda s: s.alpha
 class SAC(extend.CloningSettings, extend.OffPolicySettings):
     """Soft actor-critic, with twin critics."""
 
+    normalize_rewards = True  # so the temperature is relative to a typical reward
+
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     alpha: NonNegative | None = setting(
-        None, "A fixed weight of the entropy bonus, the temperature. With `none`, it is learned."
+        None,
+        "A fixed weight of the entropy bonus, the temperature. With `none`, it is learned.",
+        in_reward_units=True,
     )
     initial_alpha: Positive = setting(
         1.0, "The first value of the learned temperature.", only_with=LEARNED_ALPHA

@@ -13,6 +13,7 @@ a narrow peak of Q counts for little, and it updates the actor less often than t
 The file ends with TD3+BC (Fujimoto and Gu 2021), which learns from a dataset instead.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,8 @@ class TD3(extend.CloningSettings, extend.OffPolicySettings, only_with=ONLY_ONLIN
     Settings that all off-policy algorithms have, such as gamma, tau and the learning rates, are
     inherited. `--help` lists them.
     """
+
+    normalize_rewards = True
 
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noise_eps: NonNegative = setting(
@@ -137,6 +140,19 @@ def td3_bc_loss(value: Tensor, action: Tensor, batch: extend.Batch, weight: floa
     return (action - batch.action).square().mean() - weight * value.mean()
 
 
+def largest_weight(cloning_error: float, squared_slope: float, action_size: int) -> float:
+    """Return the weight on Q at which the actor strays from the data as far as those vary.
+
+    A critic knows an action's effect only as far as the data's actions vary in a state. On
+    noise-free data its slope dQ/da is arbitrary, and the paper's weight would follow it.
+
+    The loss is least at a distance of weight * action_size * slope / 2 from the data's mean action.
+    This weight makes its square half of the mean squared `cloning_error`, whose other half is
+    then the data's own variance.
+    """
+    return 2 / action_size * math.sqrt(cloning_error / 2 / max(squared_slope, 1e-30))
+
+
 class TD3BCLearner(TD3Learner):
     """TD3 whose actor also imitates the actions of a dataset."""
 
@@ -151,5 +167,13 @@ class TD3BCLearner(TD3Learner):
         obs = batch.obs if batch.served_obs is None else batch.served_obs
         action = self.actor(obs)
         value = self.value(obs, action)
-        mean_size = self.mean_over_ranks(value.abs().mean().item())
-        return td3_bc_loss(value, action, batch, self.settings.bc_alpha / max(mean_size, 1e-8))
+        (slope,) = torch.autograd.grad(value.sum(), action, retain_graph=True)
+        mean_size, mean_slope, error = (
+            self.mean_over_ranks(each.mean().item())
+            for each in (value.abs(), slope.square(), (action - batch.action).square())
+        )
+        weight = min(
+            self.settings.bc_alpha / max(mean_size, 1e-8),
+            largest_weight(error, mean_slope, action.shape[1]),
+        )
+        return td3_bc_loss(value, action, batch, weight)

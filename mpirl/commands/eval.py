@@ -64,6 +64,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
             task = Task.of(args)
             env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)
+        env = env.with_origin(policy.layout.origin)
         cap = EpisodeCap(env.env, task.max_steps)
         episodes = Tester(env, args.seed, cap).trials(policy, args.episodes, world)
     result = {"env": task.env, "env_kwargs": task.kwargs, "seed": args.seed} | _summary(episodes)

@@ -20,8 +20,12 @@ class SourceLayers:
 
     # The defaults of the algorithm's dataclass, and one worker per rank.
     defaults: Overrides = field(default_factory=dict)
-    # The preset that was named, or that was made for the environment.
+    # No normalization of rewards, if another source gives a value in the rewards' own units.
+    implied_units: Overrides = field(default_factory=dict)
+    # The preset that was named, or that was made for the environment or for its kind of task.
     preset: Overrides = field(default_factory=dict)
+    # What was measured on the task, such as the tolerance of its goals.
+    task: Overrides = field(default_factory=dict)
     # The defaults that the user wrote into a copy or subclass, where its preset has a value too.
     variant_defaults: Overrides = field(default_factory=dict)
     # baselines' length of a cycle, if a flag counts in cycles, as --n_batches does.

@@ -1,6 +1,7 @@
 """Builds a run's settings from flags, files and presets, and refuses flags that make no sense."""
 
 from collections.abc import Callable, Mapping
+from contextlib import chdir
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from mpirl.config.aliases import DividedCount
 from mpirl.config.files import NOT_SAVED, PARAMS
 from mpirl.config.final_values import FinalValues, merge_layers
+from mpirl.config.recipes import TaskOptions, options_from_task
 from mpirl.config.sources import Sources, read_sources
+from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.settings import Settings
 from mpirl.settings.conditions import unmet_condition
@@ -21,18 +24,26 @@ class SettingsResolver:
 
     `resolver[name]` is the final value of one setting, per worker.
 
-    A few settings depend on the environment's time limit. So a caller reads `env` first, makes the
-    environment, and then calls `with_time_limit(...).settings()`.
+    A few settings depend on the environment. So a caller reads `env` first, makes the environment,
+    and then calls `with_task(...).with_time_limit(...).settings()`.
     """
 
+    flags: Mapping[str, Any]
     sources: Sources
     values: FinalValues
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], ranks: int) -> "SettingsResolver":
         """Read the flags, and the files and preset they name, for a job of so many MPI `ranks`."""
-        directory = Path.cwd()  # now, since the user's modules and environments may change it
-        sources = read_sources(flags, ranks, directory)
+        # The directory is read now, since the user's modules and environments may change it.
+        return cls._read(flags, ranks, Path.cwd(), TaskOptions())
+
+    @classmethod
+    def _read(
+        cls, flags: Mapping[str, Any], ranks: int, directory: Path, task: TaskOptions
+    ) -> "SettingsResolver":
+        sources = read_sources(flags, ranks, directory, task.options)
+        sources = replace(sources, notes=[*task.notes, *sources.notes])
         values = FinalValues(merge_layers(sources.layers), sources.aliases, ranks, directory)
         if values["workers"] < ranks:
             raise UsageError(
@@ -42,7 +53,18 @@ class SettingsResolver:
         for name in ("env_kwargs", "eval_env_kwargs", "network_kwargs", *NETWORK_SOURCES):
             if name in values.options and NOT_SAVED in repr(values[name]):
                 raise UsageError(f"{PARAMS} could not hold all of {name}: pass it again")
-        return cls(sources, values)
+        return cls(flags, sources, values)
+
+    def measure_task(self, env: FlatEnv) -> TaskOptions:
+        """Return the settings that depend on the task. That may take some random steps in it."""
+        return options_from_task(self.sources, self.values, env)
+
+    def with_task(self, task: TaskOptions) -> "SettingsResolver":
+        """Return a resolver that also has the settings which were derived from the task."""
+        if not task.options:
+            return self
+        with chdir(self.values.directory):  # from which the flags name their files
+            return self._read(self.flags, self.values.ranks, self.values.directory, task)
 
     def with_time_limit(self, measure: Callable[[], int | None]) -> "SettingsResolver":
         """Return a copy that calls `measure` when a setting needs the episodes' time limit."""
@@ -88,7 +110,7 @@ class SettingsResolver:
         """Return start-up notes on where settings came from, and on counts that were rounded up."""
         notes, layers = list(self.sources.notes), self.sources.layers
         for name, own in layers.variant_defaults.items():
-            of_preset = layers.preset[name]
+            of_preset = (layers.preset | layers.task)[name]
             has_won = self.values.options[name] is own
             if has_won and (own.alias.name, own.value) != (of_preset.alias.name, of_preset.value):
                 notes.append(f"your default {own} replaces the preset's {of_preset}")
@@ -113,5 +135,6 @@ class SettingsResolver:
         """
         layers, value_of = self.sources.layers, self.values.value_of
         typed = value_of(name, layers.typed_by_user[name])
-        others = layers.defaults, layers.preset, layers.named_run, layers.stored_run, layers.dataset
+        others = [layers.defaults, layers.preset, layers.task]
+        others += [layers.named_run, layers.stored_run, layers.dataset]
         return any(value_of(name, layer[name]) == typed for layer in others if name in layer)

@@ -14,7 +14,7 @@ from mpirl.config.aliases import IMPLIED_CYCLE, Alias, aliases_of
 from mpirl.config.files import PARAMS, read_config
 from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path
-from mpirl.config.presets import Preset, find_preset
+from mpirl.config.presets import GOALS, Preset, find_preset, presets_of
 from mpirl.config.presets.growth import UPDATE_SIZES, grown
 from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
 from mpirl.config.variants import applicable_options, defaults_chosen_by_user
@@ -33,10 +33,17 @@ class Sources:
     aliases: dict[str, Alias]
     layers: SourceLayers
     notes: list[str]  # for the banner
+    is_new_task: bool  # false if a stored run holds what was measured on this task
+    takes_recipe: bool  # whether the kind of task is to choose the preset, since nothing else does
 
 
-def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sources:
-    """Read and check the flags, and every file and preset that they lead to."""
+def read_sources(
+    flags: Mapping[str, Any], ranks: int, directory: Path, of_task: Mapping[str, Any]
+) -> Sources:
+    """Read and check the flags, and every file and preset that they lead to.
+
+    `of_task` holds the settings that were derived from the task, once it has been made.
+    """
     config, config_run = _read_config_flag(flags)
     asked = {**(config_run.options if config_run else config), **flags}
     earlier = earlier_run(asked)
@@ -55,6 +62,9 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
     stored_run: Overrides = {}
     for run in runs:
         stored_run |= run.layer(algorithm, aliases)
+    is_new_task = not any(run.is_on(asked.get("env")) for run in runs)
+    if is_new_task:
+        stored_run.pop("observation_origin", None)
     notes = [note for run in runs for note in run.notes(algorithm, aliases)]
 
     layers = SourceLayers(
@@ -62,6 +72,7 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
         flags=check_options({**flags, "alg": alg}, aliases),
         stored_run=stored_run,
         defaults=_defaults(algorithm, aliases, ranks),
+        task=check_options(of_task, aliases),
     )
     chosen = layers.stored_run | layers.typed_by_user
     layers = replace(
@@ -75,8 +86,10 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
     origin = origin_of(algorithm)
     preset, recipe, growth = _preset(origin or alg, values, alg, runs)
     layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
+    own_defaults = defaults_chosen_by_user(algorithm, origin) if origin else set()
+    is_open = values["preset"] is None and preset == "none"
+    takes_recipe = is_open and GOALS in presets_of(origin or alg)
     if origin and recipe:
-        own_defaults = defaults_chosen_by_user(algorithm, origin)
         grown_values = grown(recipe, growth, values["workers"]) if values["grow_preset"] else {}
         if grown_values and not UPDATE_SIZES & {*layers.typed_by_user, *own_defaults}:
             recipe |= grown_values
@@ -88,12 +101,33 @@ def read_sources(flags: Mapping[str, Any], ranks: int, directory: Path) -> Sourc
         applicable = applicable_options(whole, algorithm)
         if lacking := [name for name in whole if name not in applicable]:
             notes.append(f"the preset's {', '.join(lacking)} cannot be set in {alg}")
-        users_own = own_defaults & applicable.keys()
-        variant_defaults = {name: layers.defaults[name] for name in sorted(users_own)}
-        layers = replace(layers, preset=applicable, variant_defaults=variant_defaults)
+        layers = replace(layers, preset=applicable)
+    users_own = sorted(own_defaults & {*layers.preset, *layers.task})
+    layers = replace(
+        layers,
+        variant_defaults={name: layers.defaults[name] for name in users_own},
+        implied_units=_implied_units(algorithm, layers, own_defaults, aliases),
+    )
     if not earlier:
         layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
-    return Sources(algorithm, aliases, layers, notes)
+    return Sources(algorithm, aliases, layers, notes, is_new_task, takes_recipe)
+
+
+def _implied_units(
+    algorithm: type[Settings],
+    layers: SourceLayers,
+    own_defaults: set[str],
+    aliases: dict[str, Alias],
+) -> Overrides:
+    """Turn the normalization of rewards off if a value in their own units is given."""
+    if "normalize_rewards" not in aliases or "normalize_rewards" in own_defaults:
+        return {}
+    given = {name: layers.defaults[name] for name in own_defaults}
+    given |= layers.preset | layers.typed_by_user
+    for name in (each.name for each in fields(algorithm) if each.metadata.get("in_reward_units")):
+        if name in given and given[name].value is not None:
+            return check_options({"normalize_rewards": False}, aliases)
+    return {}
 
 
 def _preset(origin: str, values: FinalValues, alg: str, runs: list[ParamsFile]) -> Preset:
@@ -165,7 +199,9 @@ def _named_run(algorithm: type[Settings], values: FinalValues) -> Overrides:
                     f"{setting.name} needs a run of {run_of.alg}, "
                     f"but {path} is one of {params.get('alg')}"
                 )
-            layer |= check_options({name: params[name] for name in run_of.inherits}, values.aliases)
+            layer |= check_options(
+                {name: params.get(name) for name in run_of.inherits}, values.aliases
+            )
     return layer
 
 

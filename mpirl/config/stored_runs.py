@@ -9,12 +9,15 @@ from typing import Any
 from mpirl.config.aliases import Alias, RunValues, total_of
 from mpirl.config.files import PARAMS, RECORD_KEYS, read_config
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path, check_value
+from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
 from mpirl.settings import STAND_IN, Settings
 
 # The settings that a launch does not pass on to the next launch, and a run not to another run.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
+# What a run did that is older than one of these settings. For all others, that is the default.
+_BEFORE_IT_EXISTED = {"seek_novelty": False}
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,23 @@ class ParamsFile:
 
     path: Path
     options: dict[str, Any]
+    is_of_same_algorithm: bool = True  # as the new launch
 
     def was_made_with(self, alg: str, preset: str) -> bool:
         """Tell whether mpirl wrote this file, for a run with this algorithm and preset."""
         made_with = self.options.get("alg"), self.options.get("preset")
         return "format_version" in self.options and made_with == (alg, preset)
 
+    def is_on(self, env: Any) -> bool:
+        """Tell whether the stored run's environment stays that of a launch which names `env`."""
+        return env is None or env_name(env) == self.options.get("env")
+
     def for_algorithm(self, alg: str, aliases: dict[str, Alias]) -> "ParamsFile":
         """Return the stored run's settings that apply to `alg`, which may be another algorithm."""
         if self.options.get("alg", alg) == alg:
             return self
         unknown = self.options.keys() - {*aliases, *RECORD_KEYS}
-        return ParamsFile(self.path, _without(self.options, {*unknown, "preset"}))
+        return ParamsFile(self.path, _without(self.options, {*unknown, "preset"}), False)
 
     def layer(self, algorithm: type[Settings], aliases: dict[str, Alias]) -> Overrides:
         """Return a stored run's settings, checked and ready to merge with the other sources.
@@ -65,7 +73,10 @@ class ParamsFile:
                 yield f"{self.path}: {name} counts, and totals.{total_name} does not"
 
     def _checked(self, aliases: dict[str, Alias]) -> Overrides:
-        return check_options(_without(self.options, RECORD_KEYS), aliases, str(self.path))
+        options = _without(self.options, RECORD_KEYS)
+        if self.is_of_same_algorithm:
+            options = {k: v for k, v in _BEFORE_IT_EXISTED.items() if k in aliases} | options
+        return check_options(options, aliases, str(self.path))
 
     def _counts_per_worker(self, algorithm: type[Settings]) -> Iterator[tuple[str, str]]:
         """Yield the name of each stored setting that counts per worker, and that of its total."""

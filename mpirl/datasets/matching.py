@@ -111,7 +111,8 @@ def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
 
 def _goal_rewards(episodes: Episodes, task: GoalTask, goal_offset: int) -> np.ndarray:
     """Compute each step's reward in a dataset, for the goal seen before (offset 0) or after (1)."""
-    achieved, desired = (goals.reshape(len(goals), -1) for goals in episodes.observations[-2:])
+    origin = task.layout.origin[task.layout.desired]
+    achieved, desired = (g.reshape(len(g), -1) - origin for g in episodes.observations[-2:])
     rewards = []
     for steps in episodes.chunks(range(len(episodes))):
         before = steps + episodes.episode_of[steps]  # the indices of the steps' observations

@@ -48,7 +48,7 @@ class EnvFactory:
             or env.actions.describe() != self.first.actions.describe()
         ):
             raise UsageError(f"the environment of {name} has other spaces than that of training")
-        return env
+        return env.with_origin(self.first.layout.origin)
 
     def make_for_training(self, name: str) -> FlatEnv:
         """Make a training environment, or reuse the first if a process can open only one."""
@@ -59,14 +59,14 @@ class EnvFactory:
                 cure = f"if a process can open it only once, {_ONE_WORKER_PER_RANK}"
                 raise UsageError(f"{error}; {cure}") from error
             self.notes.append(f"{name} reuses the first environment, after this: {error}")
-            return FlatEnv(self.first.env, name)
+            return self.first.renamed(name)
 
     def make_tester(self) -> Tester:
         """Make the object that plays test episodes.
 
         It uses the first instance of the environment, unless `eval_env_kwargs` asks for another.
         """
-        settings, env = self.settings, FlatEnv(self.first.env, "a test episode")
+        settings, env = self.settings, self.first.renamed("a test episode")
         if settings.eval_env_kwargs:
             env = self.make(settings.env_kwargs | settings.eval_env_kwargs, env.name)
         return Tester(env, settings.seed, EpisodeCap(env.env, settings.max_test_steps))

@@ -21,11 +21,13 @@ from mpirl.envs.stepping import Step
 from mpirl.policy.policy import Policy
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.episodes import Scores
+from mpirl.rollout.evaluation import mean_scores
 from mpirl.rollout.worker import Worker, WorkerState
 from mpirl.storage.state import Declaration, Inherited, State, Stateful, warm_start
 
 UPDATES_PER_CYCLE = 50  # in a stage that takes no environment steps
 _EARLY_EPOCHS = 4
+TASK = "env", "env_kwargs"  # the settings that say which task a run has
 
 
 def early_epoch_length(budget: int) -> int:
@@ -38,7 +40,8 @@ def learned(name: str, *, by_part: bool = False, unless_changed: tuple[str, ...]
 
     A fork leaves it out if the settings of the networks' inputs have changed.
     """
-    return Inherited(name, ("relative_goals", "normalize_observations", *unless_changed), by_part)
+    of_inputs = "relative_goals", "normalize_observations", "observation_origin"
+    return Inherited(name, (*of_inputs, *unless_changed), by_part)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Stage(Stateful, ABC):
     workers: Sequence[WorkerState[Any]] = ()
     log_aliases: Mapping[str, str] = MappingProxyType({})  # further log keys, and what they repeat
     worker_bytes = 0  # the size that a worker's state will reach
+    test_spread = 0.0  # the standard deviation of the returns in the latest test
 
     def __init__(self, job: Job, budget: int, epoch_length: int) -> None:
         self.job, self.budget, self.epoch_length = job, budget, epoch_length
@@ -100,7 +104,9 @@ class Stage(Stateful, ABC):
         if self.policy is None:
             return {}
         episodes = job.settings.n_test_rollouts * job.settings.workers
-        scores = job.envs.tester.evaluate(self.policy, episodes, job.world, self.score)
+        played = job.envs.tester.trials(self.policy, episodes, job.world, self.score)
+        scores = mean_scores(played)
+        self.test_spread = float(np.std([each["return"] for each in played] or [0]))
         self.settle_success(reported="success_rate" in scores)
         if scores and self.reports_success:
             scores.setdefault("success_rate", 0.0)
@@ -128,6 +134,10 @@ class Stage(Stateful, ABC):
             std = np.sqrt(np.maximum(squares / count - mean**2, 0))
             values |= {"action/mean": mean.mean(), "action/std": std.mean()}
         return values
+
+    def why_not_learning(self, row: Mapping[str, float]) -> str | None:
+        """Name a fault that this stage's data or the log's last `row` shows, if any. Collective."""
+        return None
 
     def settle_success(self, *, reported: bool = False) -> None:
         """Agree among the ranks on whether the environment ever reports success. Collective.

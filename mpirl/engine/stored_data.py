@@ -4,6 +4,8 @@ import json
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from mpirl.datasets.files import checksum, convert_command, load_episodes
 from mpirl.datasets.matching import (
     STAND_IN,
@@ -58,9 +60,9 @@ class StoredData:
 
     @cached_property
     def sparse(self) -> bool:
-        """Whether the dataset has rewards, and each of them is -1 or 0."""
+        """Whether the dataset has rewards, and each of them is 0 or one same negative value."""
         rewards = self.episodes.rewards
-        return rewards is not None and bool(((rewards == 0) | (rewards == -1)).all())
+        return rewards is not None and bool(np.isin(rewards, (0, rewards.min(initial=0))).all())
 
     def share(self, worker: int, workers: int, steps: int | None = None) -> range:
         """Return a worker's contiguous shard of `range(steps)`, by default of all transitions."""

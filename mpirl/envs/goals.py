@@ -29,16 +29,16 @@ def has_goals(env: FlatEnv) -> bool:
     return env.layout.goal_size > 0 and optional(env.env, "compute_reward") is not None
 
 
-def _random_steps(env: FlatEnv, rng: np.random.Generator) -> tuple[list[Step], np.ndarray | None]:
-    """Probe a goal environment with a few random steps, and return them.
+def random_episodes(env: FlatEnv, count: int, longest: int) -> tuple[list[Step], np.ndarray | None]:
+    """Take `count` random steps, in episodes of at most `longest` steps, and return them.
 
     Also return their goals as they were before the outer wrappers, or None without such wrappers.
     """
     steps: list[Step] = []
-    own_goals = []
+    own_goals, rng = [], np.random.default_rng(0)
     with watching_own_goals(env.env) as latest:
-        for number in range(PROBE_STEPS):
-            if number % PROBE_EPISODE_STEPS == 0 or steps[-1].ends_episode:
+        for number in range(count):
+            if number % longest == 0 or steps[-1].ends_episode:
                 env.reset(number)
             step = env.step(env.actions.random(rng))
             # Copied, since the environment may reuse the dict and its arrays.
@@ -55,6 +55,11 @@ def _pairings(achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np
     Each achieved goal is paired with its desired goal, with itself, and with another achieved one.
     """
     return np.tile(achieved, (3, 1)), np.concatenate([desired, achieved, np.roll(achieved, 1, 0)])
+
+
+def _are_close(values: np.ndarray, expected: np.ndarray, share: float) -> np.ndarray:
+    """Tell which values are within a `share` of the largest expected one, whatever their unit."""
+    return np.abs(values - expected) <= share * np.abs(expected).max(initial=0)
 
 
 def _goals_changed() -> UsageError:
@@ -104,7 +109,7 @@ class _GoalFunction:
         self.takes_batches = True
         agrees = False
         with suppress(Exception):  # whatever the reason, it cannot take a batch
-            agrees = np.allclose(self(fields, *rows), expected, rtol=1e-4, atol=1e-6)
+            agrees = bool(_are_close(self(fields, *rows), expected, 1e-4).all())
         self.takes_batches = agrees and bool(complete.any())
 
     def __call__(
@@ -151,9 +156,10 @@ class GoalTask:
         self._leaf = layout.leaves[-1]
         self.goal_size = layout.goal_size
         self._reward_wrappers = reward_wrappers(env.env)
-        steps, own_goals = _random_steps(env, np.random.default_rng(0))
+        steps, own_goals = random_episodes(env, PROBE_STEPS, PROBE_EPISODE_STEPS)
         seen = np.stack([step.next_obs for step in steps])
         if own_goals is not None:
+            own_goals = own_goals - layout.origin[layout.own_size :]
             self._require_shift(own_goals, seen)
         achieved, desired = _pairings(seen[:, layout.achieved], seen[:, layout.desired])
         goals = self._as_goals(achieved, desired)
@@ -185,7 +191,7 @@ class GoalTask:
         if own_goals is not None:
             unwrapped = self.reward(*_pairings(*np.split(own_goals, 2, axis=1)), info)
             relabelled = slice(len(steps), None)
-            if not np.allclose(rewards[relabelled], unwrapped[relabelled], rtol=1e-3, atol=1e-3):
+            if not _are_close(rewards[relabelled], unwrapped[relabelled], 1e-3).all():
                 raise _goals_changed()
 
         own, *others = rewards.reshape(3, -1)
@@ -223,7 +229,7 @@ class GoalTask:
         earlier_goals = np.stack([step.obs[self.layout.desired] for step in steps])
         candidates = np.stack([rewards, self.reward(achieved, earlier_goals, info)])
         env_rewards = [step.reward for step in steps]
-        return bool(np.isclose(candidates, env_rewards, atol=1e-3).any(axis=0).all())
+        return bool(_are_close(candidates, np.array(env_rewards), 1e-3).any(axis=0).all())
 
     @property
     def tells_ending(self) -> bool:
@@ -275,4 +281,7 @@ class GoalTask:
         dtype = self._leaf.dtype
         achieved = achieved[:, : self.goal_size]
         desired = desired[:, : self.goal_size]
+        if self._leaf.origin:
+            origin = np.array(self._leaf.origin)
+            achieved, desired = achieved + origin, desired + origin
         return achieved.reshape(shape).astype(dtype), desired.reshape(shape).astype(dtype)

@@ -1,6 +1,7 @@
 """Makes the environment that the user names, and wraps it in mpirl's `Boundary`."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 
 from mpirl.envs import old_gym
 from mpirl.envs.boundary import Boundary, own_copy
+from mpirl.envs.finding import module_that_registers
 from mpirl.envs.layers import Env, layers_of, package_of
 from mpirl.envs.process_state import ProcessState, restore_callers_state
 from mpirl.envs.quiet import stdout_to_stderr
@@ -116,6 +118,15 @@ def _directory_after_import(name: str, directory_before: str) -> str:
     return os.getcwd()
 
 
+def _hint_for_unknown(name: str) -> str:
+    """Suggest the module that would register an unknown id, or else a known id that is like it."""
+    module = module_that_registers(name)
+    if module and module not in sys.modules:
+        return f"; the installed module {module} may register it: try --env={module}:{name}"
+    close = get_close_matches(name, gymnasium.registry, n=1, cutoff=0.8)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
 def _make_named(source: str, kwargs: Mapping[str, Any]) -> Any:
     module_name, _, name = source.rpartition(":")
     if module_name:
@@ -132,9 +143,7 @@ def _make_named(source: str, kwargs: Mapping[str, Any]) -> Any:
     version = find_highest_version(namespace, base)
     current = get_env_id(namespace, base, version)
     if name not in gymnasium.registry and version is None:
-        close = get_close_matches(name, gymnasium.registry, n=1, cutoff=0.8)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise UsageError(f"unknown environment {source}{hint}")
+        raise UsageError(f"unknown environment {source}{_hint_for_unknown(name)}")
     try:
         return gymnasium.make(name, disable_env_checker=True, **kwargs)
     except (gymnasium.error.Error, ImportError) as error:

@@ -1,7 +1,8 @@
 """Flattens nested observations into the float32 vectors that mpirl works with, and back."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
@@ -21,7 +22,8 @@ class Leaf:
     """Describes one array (a leaf) of a nested observation, found by the keys in `path`.
 
     A discrete leaf is encoded one-hot: for each of its integers, `classes` holds the number of
-    possible values, and `first_class` the lowest.
+    possible values, and `first_class` the lowest. An `origin` is subtracted from the values before
+    they are rounded to float32.
     """
 
     path: tuple[str | int, ...]
@@ -29,6 +31,7 @@ class Leaf:
     dtype: str
     classes: tuple[int, ...] = ()
     first_class: tuple[int, ...] = ()
+    origin: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -40,22 +43,26 @@ class Leaf:
         """The name of this part of an observation in messages, as `observation['velocity']`."""
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
-    def encode(self, observation: Any) -> np.ndarray:
-        """Extract this part from a nested observation or a batch, as float32 [..., size]."""
-        value = np.asarray(reduce(getitem, self.path, observation), dtype=np.float32)
+    def encode(self, observation: Any, dtype: type = np.float32) -> np.ndarray:
+        """Extract this part from a nested observation or a batch, shape [..., size]."""
+        value: np.ndarray = np.asarray(
+            reduce(getitem, self.path, observation), dtype=float if self.origin else dtype
+        )
         if value.ndim == 0 and self.shape == (1,):
             value = value[None]
         batch_shape = value.shape[: value.ndim - len(self.shape)]
         if value.shape != batch_shape + self.shape:
             raise ValueError(f"shape {value.shape} in place of {self.shape}")
         value = value.reshape(*batch_shape, -1)
+        if self.origin:
+            return (value - self.origin).astype(dtype)
         if not self.classes:
             return value
         index = value - self.first_class
         if not ((index >= 0) & (index < self.classes)).all():
             raise ValueError(f"{value.ravel()} lies outside the discrete space")
         one_hots = [index[..., i, None] == np.arange(n) for i, n in enumerate(self.classes)]
-        return np.concatenate(one_hots, axis=-1, dtype=np.float32)
+        return np.concatenate(one_hots, axis=-1, dtype=dtype)
 
 
 def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[Leaf]:
@@ -120,7 +127,31 @@ class ObservationLayout:
 
     def describe(self) -> list[dict[str, Any]]:
         """Return the observations' layout as plain data, for a policy file or a dataset."""
-        return [asdict(leaf) for leaf in self.leaves]
+        return [
+            {key: value for key, value in asdict(leaf).items() if key != "origin" or value}
+            for leaf in self.leaves
+        ]
+
+    def with_origin(self, origin: Sequence[float] | np.ndarray | None) -> "ObservationLayout":
+        """Return this layout, with flat observations that count from `origin`, or else from 0."""
+        flat = np.zeros(self.size) if origin is None else np.array(origin, dtype=float)
+        if len(flat) != self.size:
+            raise UsageError(
+                f"observation_origin has {len(flat)} values, and an observation {self.size}"
+            )
+        if (flat[self.achieved] != flat[self.desired]).any():
+            raise UsageError("observation_origin must be equal for the achieved and desired goal")
+        parts = np.split(flat, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
+        leaves = [
+            replace(leaf, origin=tuple(part.tolist()) if part.any() and not leaf.classes else ())
+            for leaf, part in zip(self.leaves, parts, strict=True)
+        ]
+        return ObservationLayout(tuple(leaves))
+
+    @cached_property
+    def origin(self) -> np.ndarray:
+        """The observation, flat and in float64, that is encoded as zeros."""
+        return np.concatenate([leaf.origin or np.zeros(leaf.size) for leaf in self.leaves])
 
     @cached_property
     def size(self) -> int:
@@ -151,11 +182,13 @@ class ObservationLayout:
 
     @cached_property
     def _vector_shapes(self) -> tuple[tuple[int, ...], ...] | None:
-        """The shapes of an observation's parts, if all are vectors that need no one-hot code."""
-        are_vectors = all(len(leaf.shape) == 1 and not leaf.classes for leaf in self.leaves)
+        """The shapes of an observation's parts, if all are vectors that are copied as they are."""
+        are_vectors = all(
+            len(leaf.shape) == 1 and not (leaf.classes or leaf.origin) for leaf in self.leaves
+        )
         return tuple(leaf.shape for leaf in self.leaves) if are_vectors else None
 
-    def encode(self, observation: Any) -> np.ndarray:
+    def encode(self, observation: Any, dtype: type = np.float32) -> np.ndarray:
         """Flatten an observation or a batch into a new array, shape [..., size]."""
         if self._vector_shapes is not None:
             # This shortcut serves most steps. The general way below names what does not fit.
@@ -163,13 +196,13 @@ class ObservationLayout:
                 vectors = [reduce(getitem, leaf.path, observation) for leaf in self.leaves]
                 shapes = [vector.shape for vector in vectors if type(vector) is np.ndarray]
                 if tuple(shapes) == self._vector_shapes:
-                    return np.concatenate(vectors, dtype=np.float32)
+                    return np.concatenate(vectors, dtype=dtype)
             except (LookupError, TypeError, ValueError):
                 pass
         parts = []
         for leaf in self.leaves:
             try:
-                parts.append(leaf.encode(observation))
+                parts.append(leaf.encode(observation, dtype))
             except (LookupError, TypeError, ValueError) as error:
                 raise UsageError(f"{leaf.name} does not fit its space: {error}") from error
         if len({part.shape[:-1] for part in parts}) > 1:
@@ -199,6 +232,8 @@ class ObservationLayout:
             if leaf.classes:
                 one_hots = np.split(part, np.cumsum(leaf.classes)[:-1], axis=1)
                 part = np.stack([hot.argmax(axis=1) for hot in one_hots], axis=1) + leaf.first_class
+            elif leaf.origin:
+                part = part + np.array(leaf.origin)
             arrays.append(part.reshape(len(flat), *leaf.shape))
         return arrays
 

@@ -1,6 +1,7 @@
 """Adapts an environment to flat observations, checked to be finite, and normalized actions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +40,22 @@ class Step(NamedTuple):
 class FlatEnv:
     """An environment whose observations and actions are flat float32 vectors."""
 
-    def __init__(self, env: Env, name: str) -> None:
+    def __init__(self, env: Env, name: str, layout: ObservationLayout | None = None) -> None:
+        """Wrap `env`, which messages call `name`. A `layout` must be that of its observations."""
         self.env = env
         self.name = name
-        self.layout = ObservationLayout.of(env.observation_space)
+        self.layout = layout or ObservationLayout.of(env.observation_space)
         self.actions = actions_of(env.action_space)
         self.obs = np.zeros(self.layout.size, dtype=np.float32)
         self.steps = 0  # for messages; the owner may set it
+
+    def renamed(self, name: str) -> "FlatEnv":
+        """Return another handle on the same environment, which messages call `name`."""
+        return FlatEnv(self.env, name, self.layout)
+
+    def with_origin(self, origin: Sequence[float] | np.ndarray | None) -> "FlatEnv":
+        """Return another handle on the same environment, whose observations count from `origin`."""
+        return FlatEnv(self.env, self.name, self.layout.with_origin(origin))
 
     def reset(self, seed: int, options: Options = None) -> None:
         """Begin an episode, and put its first observation in `obs`."""
@@ -84,13 +94,30 @@ class FlatWrapper(FlatEnv):
     """
 
     def __init__(self, inner: FlatEnv, layout: ObservationLayout) -> None:
-        super().__init__(inner.env, inner.name)
+        super().__init__(inner.env, inner.name, layout)
         self.inner = inner
-        self.layout = layout
-        self.obs = np.zeros(layout.size, dtype=np.float32)
 
     def inner_step(self, action: np.ndarray) -> Step:
         """Step the wrapped environment, and keep its count of steps equal to this one's."""
         self.inner.steps = self.steps
         self.steps = self.steps + 1
         return self.inner.step(action)
+
+
+class CutEpisodes(FlatWrapper):
+    """An environment whose episodes are truncated after `length` steps."""
+
+    def __init__(self, inner: FlatEnv, length: int) -> None:
+        super().__init__(inner, inner.layout)
+        self._length = self._left = length
+
+    def reset(self, seed: int, options: Options = None) -> None:
+        """Begin an episode, and put its first observation in `obs`."""
+        self.inner.reset(seed, options)
+        self.obs, self._left = self.inner.obs, self._length
+
+    def step(self, action: np.ndarray) -> Step:
+        """Take an action, and return the transition, which is truncated if it is the last."""
+        step = self.inner_step(action)
+        self.obs, self._left = step.next_obs, self._left - 1
+        return step if self._left > 0 else step._replace(truncated=True)

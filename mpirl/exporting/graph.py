@@ -105,7 +105,10 @@ class EncoderGraph(_PolicyCopy):
 
 def _encode(leaf: Leaf, array: Tensor) -> Tensor:
     """Flatten one array of the observation as `Leaf.encode` does, in operations that export."""
-    values = array.float().reshape(array.shape[0], -1)
+    values = array.reshape(array.shape[0], -1)
+    if leaf.origin:
+        values = values.double() - torch.tensor(leaf.origin, dtype=torch.float64)
+    values = values.float()
     if not leaf.classes:
         return values
     one_hots = [

@@ -16,7 +16,7 @@ def random_observations(policy: Policy, count: int, rng: np.random.Generator) ->
     layout = normalizer.layout
     goal_start = normalizer.size - layout.goal_size
     is_outlier = np.arange(count) % 8 == 7
-    spread = np.where(is_outlier, 30, 1)[:, None] * normalizer.scale.cpu().numpy()
+    spread = np.where(is_outlier, 30, 1)[:, None] * normalizer.spread.cpu().numpy()
     inputs = rng.normal(normalizer.shift.cpu().numpy(), spread)
     flat = rng.normal(size=(count, layout.size))
     flat[:, :goal_start] = inputs[:, :goal_start]
@@ -44,6 +44,7 @@ def random_transitions(policy: Policy, count: int, rng: np.random.Generator) -> 
 
 def _as_leaf_array(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Turn flat random values into a valid batch of one array of the observation."""
+    values = values + (leaf.origin or 0)
     if leaf.classes:
         values = leaf.first_class + rng.integers(
             leaf.classes, size=(len(values), len(leaf.classes))

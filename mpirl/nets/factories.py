@@ -136,6 +136,8 @@ def _normalized(
     hidden: Sequence[int],
     dropout: float = 0.0,
 ) -> NormalizedMLP:
+    if not 0 <= dropout < 1:
+        raise ValueError("dropout must be at least 0 and below 1")
     rng = np.random.default_rng(int(torch.randint(2**62, ())))
     return kind([inputs, *hidden, outputs], members, rng, dropout=dropout)
 

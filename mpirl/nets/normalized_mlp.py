@@ -187,6 +187,8 @@ class BatchNormMLP(NormalizedMLP):
                 f"the network {BATCH_NORM} trains only on whole replay batches, or on several that "
                 f"torch.cat has joined; use {LAYER_NORM}"
             )
+        if count < 2 * len(rows.rngs):
+            raise UsageError(f"the network {BATCH_NORM} needs a batch_size of 2 or more per worker")
         moments = running.new_empty(len(rows.rngs), *running.shape)
         outputs = self._run(inputs, members, Norm.BATCH, moments, batches=count // rows.total)
         if torch.is_grad_enabled() and self.flat.requires_grad:

@@ -13,6 +13,8 @@ from mpirl.mpi import mpi_moments
 from mpirl.mpi.world import World
 
 _BYTES_PER_VALUE = 24  # a mean and a variance in float64, and a normalizer's shift and scale
+_LEAST_RELATIVE_STD = 1e-6  # of a value's size; what varies less than that is float32's rounding
+_IGNORED = 2.0**80  # the scale of a value that has never varied, so no weight was trained on it
 
 
 class RunningMoments(nn.Module):
@@ -31,7 +33,10 @@ class RunningMoments(nn.Module):
 
     def add(self, rows: np.ndarray, world: World) -> None:
         """Update the running mean and variance from each rank's new rows [N, size]. Collective."""
-        self.merge(*mpi_moments(rows, comm=world))
+        with np.errstate(invalid="ignore"):  # no rank may have a row
+            mean, std, count = mpi_moments(rows, comm=world)
+        if count:
+            self.merge(mean, std, count)
 
     def merge(self, their_mean: np.ndarray, their_std: np.ndarray, count: int) -> None:
         """Merge the mean and std of `count` more rows into the running ones (Chan et al. 1979)."""
@@ -51,7 +56,7 @@ class InputRules:
     """The settings for normalizing and clipping observations, as a policy file holds them."""
 
     normalize_observations: bool
-    norm_eps: float
+    norm_eps: float | None
     norm_clip: float
     clip_obs: float | None
     relative_goals: bool
@@ -110,7 +115,17 @@ class Normalizer(nn.Module):
         if self.rules.normalize_observations:
             self.moments.merge(mean, std, count)
             self.shift.copy_(self.moments.mean)
-            self.scale.copy_(self.moments.variance.sqrt().clamp(min=self.rules.norm_eps))
+            self.scale.copy_(self._scale_of_moments())
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether observations are to be standardized, but none has been added yet."""
+        return self.rules.normalize_observations and not self.moments.count.item()
+
+    @property
+    def spread(self) -> Tensor:
+        """The standard deviation by which each input is divided, or 0 if it has never varied."""
+        return torch.where(self.scale == _IGNORED, 0.0, self.scale)
 
     def statistics(self) -> dict[str, float]:
         """Return the average mean and std of observations and of goals, under baselines' keys."""
@@ -119,9 +134,16 @@ class Normalizer(nn.Module):
         return {
             f"{name}/{statistic}": values[part].mean().item()
             for name, part in parts.items()
-            for statistic, values in (("mean", self.shift), ("std", self.scale))
+            for statistic, values in (("mean", self.shift), ("std", self.spread))
             if part.start < part.stop
         }
+
+    def _scale_of_moments(self) -> Tensor:
+        std, size = self.moments.variance.sqrt(), self.moments.mean.abs()
+        if self.rules.norm_eps is not None:
+            return std.clamp(min=self.rules.norm_eps)
+        has_varied = std > 1e-12 * size  # more than the rounding of the mean
+        return torch.where(has_varied, std.maximum(_LEAST_RELATIVE_STD * size), _IGNORED)
 
     def _arrange(self, obs: Tensor) -> Tensor:
         """Prepare raw observations for standardizing, as far as the settings ask for it.

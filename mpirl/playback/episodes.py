@@ -42,7 +42,8 @@ class DrivenEpisode(Episode):
         If `driver` is a policy, it sees the environment exactly as it does in a test.
         """
         policy = driver if isinstance(driver, Policy) else None
-        stepped = RawEnv(env) if policy is None else FlatEnv(env, f"episode {number}")
+        name = f"episode {number}"
+        stepped = RawEnv(env) if policy is None else FlatEnv(env, name, policy.layout)
         super().__init__(stepped, *begin_episode(env, policy, seed, number), cap, policy)
         self.drawn_env = env
         self.number = number

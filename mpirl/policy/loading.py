@@ -56,7 +56,8 @@ class StoredPolicy:
     def settings(self) -> dict[str, Any]:
         """Return the settings that give a run this policy's normalization and built-in network."""
         with self._reporting_faults():
-            settings = dict(self.content["inputs"])
+            origin = self.layout.origin.tolist() if self.layout.origin.any() else None
+            settings = self.content["inputs"] | {"observation_origin": origin}
             source = self.network.get("source", {})
             if has_stock_network(self.network):
                 _, *widths, _ = self.network["sizes"]

@@ -18,11 +18,12 @@ from mpirl.storage.file_format import FileFormat
 
 
 class _PolicyFormat(FileFormat):
-    """The format of policy files. Version 2 adds the user's own networks to version 1."""
+    """The format of policy files. Version 2 adds the user's own networks, and an origin."""
 
     def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
         """Write a policy file in the lowest version that holds it, so older releases read it."""
-        version = 1 if has_stock_network(content["network"]) else 2
+        has_origin = any("origin" in leaf for leaf in content["observations"])
+        version = 1 if has_stock_network(content["network"]) and not has_origin else 2
         super().write(path, content | {"version": version}, may_replace)
 
 

@@ -38,8 +38,9 @@ class Reflection:
             self._order[_checked_indices(pair, own, "observation")] = self._order[pair[::-1]]
         self._sign = np.ones(layout.size, dtype=np.float32)
         self._sign[positions + vectors] = -1
-        self._offset = np.zeros(layout.size, dtype=np.float32)
-        self._offset[positions] = 2 * mirror.get("plane", 0.0)
+        offset = self._sign * layout.origin[self._order] - layout.origin
+        offset[positions] += 2 * mirror.get("plane", 0.0)
+        self._offset = offset.astype(np.float32)
         self._action_order = np.arange(action_size + object_actions)
         for pair in mirror.get("swapped_actions", []):
             indices = _checked_indices(pair, action_size, "action")
@@ -94,7 +95,7 @@ class Reflection:
         if layout.size > given.size:  # an algorithm has widened the goals
             goals = np.repeat(_UNBOUNDED, layout.size - given.own_size, axis=1)
             values = np.hstack([values[:, : given.own_size], goals])
-        bounds = values[:2]
+        bounds = values[:2] - layout.origin
         is_bit = values[2]
         reflected = np.sort(self.of_obs(bounds), axis=0)
         overlap = np.minimum(bounds[1], reflected[1]) > np.maximum(bounds[0], reflected[0])

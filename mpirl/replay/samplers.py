@@ -1,5 +1,6 @@
 """Replay samplers, uniform and hindsight, which decide what is stored and how it is drawn."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from mpirl.datasets.episodes import Episodes
 from mpirl.datasets.matching import info_rows
 from mpirl.envs.goals import GoalTask
 from mpirl.envs.stepping import Step
+from mpirl.errors import UsageError
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.tolerance import GoalTolerance
 from mpirl.settings.sampling import Strategy
@@ -143,7 +145,7 @@ class HindsightSampler(UniformSampler):
         moving_share: float = 0.0,
         other_goal_share: float = 0.0,
         frontier_share: float = 0.0,
-        goal_noise: float = 0.0,
+        goal_noise: float | Sequence[float] = 0.0,
     ) -> None:
         super().__init__(contents)
         self.task = task
@@ -152,7 +154,13 @@ class HindsightSampler(UniformSampler):
         self.moving_share = moving_share
         self.other_goal_share = other_goal_share
         self.frontier_share = frontier_share
-        self.goal_noise = goal_noise
+        if np.size(goal_noise) not in (1, task.goal_size):
+            raise UsageError(
+                f"goal_noise has {np.size(goal_noise)} values, and a goal {task.goal_size}"
+            )
+        self.goal_noise = np.resize(np.array(goal_noise, np.float32), task.layout.goal_size)
+        # Noise that differs from value to value tells in which unit each is measured.
+        self._goal_unit = self.goal_noise if self.goal_noise.all() else np.float32(1)
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
         self.ends_on_success = False
         self.tolerance = GoalTolerance()
@@ -260,7 +268,7 @@ class HindsightSampler(UniformSampler):
         if self.contents.served_goal:
             is_later = sources >= transition_ids
             self.task.set_goals(rows["served_obs"], chosen[is_later], goal[is_later])
-        if self.goal_noise:
+        if self.goal_noise.any():
             goal += self.goal_noise * rng.standard_normal(goal.shape, np.float32)
         if self.other_goal_share:
             other = np.flatnonzero(rng.random(len(chosen)) < self.other_goal_share)
@@ -285,7 +293,7 @@ class HindsightSampler(UniformSampler):
         An imitated action is a good example for those goals and for its own, but for no others.
         """
         sampler = copy(self)
-        sampler.goal_noise = sampler.other_goal_share = 0.0
+        sampler.goal_noise, sampler.other_goal_share = np.zeros_like(self.goal_noise), 0.0
         if self.strategy == "episode":
             sampler.strategy = "future"
         return sampler
@@ -307,22 +315,24 @@ class HindsightSampler(UniformSampler):
         candidates = rng.integers(*stored, FRONTIER_CANDIDATES)
         achieved = buffer.take_part(candidates, "next_obs", layout.achieved)
         desired = buffer.take_part(rng.integers(*stored, FRONTIER_GOALS), "obs", layout.desired)
-        achieved, desired = achieved - desired[0], desired - desired[0]  # keeps float32 accurate
+        # Counted from a goal, so that float32 stays accurate.
+        achieved, desired = ((each - desired[0]) / self._goal_unit for each in (achieved, desired))
         distances = np.square(achieved).sum(axis=1) - 2 * desired @ achieved.T  # less a constant
         return candidates[distances.argmin(axis=1)]
 
     def _moving(self, buffer: ReplayBuffer, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw `count` transitions; return the ids of those after which the achieved goal moves.
-
-        Those are the steps whose achieved goal is not yet the last one of their episode.
-        """
+        """Draw `count` transitions; return the ids of those after which the goal moves."""
         transition_ids = rng.integers(buffer.oldest, buffer.added, count)
+        return transition_ids[self.still_moves(buffer, transition_ids)]
+
+    def still_moves(self, buffer: ReplayBuffer, transition_ids: np.ndarray) -> np.ndarray:
+        """Tell for each transition whether its achieved goal is not yet its episode's last one."""
         achieved = self.task.layout.achieved
         last = buffer.episode_range(transition_ids)[1] - 1
         now = buffer.take_part(transition_ids, "obs", achieved)
         final = buffer.take_part(last, "next_obs", achieved)
         info = buffer.take_part(transition_ids, "info", slice(None))
-        return transition_ids[~self.task.reaches(now, final, info)]
+        return ~self.task.reaches(now, final, info)
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, info: np.ndarray) -> np.ndarray | bool:
         """Tell for each relabelled transition whether its new goal would end the episode there."""

@@ -30,6 +30,7 @@ def setting(
     only_with: Conditions = (),
     split_over_workers: bool = False,
     run_of: RunOf | None = None,
+    in_reward_units: bool = False,
 ) -> T:
     """Declare a field of a settings dataclass, which makes it a flag with this `help` text.
 
@@ -43,6 +44,8 @@ def setting(
         split_over_workers: Marks a count for the whole job, which the user may only set to a
             multiple of the number of workers.
         run_of: Marks the folder of an earlier run, from which some defaults come.
+        in_reward_units: Marks a value that is meant in the units of the environment's rewards. A
+            run that is given one does not normalize its rewards, unless it is told to.
     """
     metadata: dict[str, Any] = {
         "help": help,
@@ -52,6 +55,7 @@ def setting(
         "only_with": only_with,
         "split_over_workers": split_over_workers,
         "run_of": run_of,
+        "in_reward_units": in_reward_units,
     }
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
@@ -91,7 +95,7 @@ class SettingsGroup:
             value = vars(cls).get(name, inherited)
             if name in removed:
                 cls.__annotations__[name] = ClassVar[Any]
-                setattr(cls, name, default_of(inherited))
+                setattr(cls, name, default_of(inherited) if value is inherited else value)
             elif not isinstance(value, Field):
                 cls.__annotations__[name] = hints[name]
                 setattr(cls, name, setting(value, **{"help": "", **inherited.metadata}))

@@ -105,9 +105,10 @@ class InputSettings(Settings):
     normalize_observations: bool = setting(
         True, "Standardize observations by their running mean and standard deviation."
     )
-    norm_eps: Positive = setting(
-        1e-4,
-        "Lower bound on the standard deviation by which observations are normalized.",
+    norm_eps: Positive | None = setting(
+        None,
+        "Lower bound on the standard deviation by which observations are normalized, in their own "
+        "units. Unless given there is none, and a value that has never varied is ignored.",
         only_with=_NORMALIZING,
     )
     norm_clip: Positive = setting(
@@ -123,4 +124,10 @@ class InputSettings(Settings):
     )
     observe_achieved_goal: bool = setting(
         True, "On a task with goals, include the achieved goal in the networks' inputs."
+    )
+    observation_origin: list[float] | None = setting(
+        None,
+        "A flat observation that is subtracted from every observation before it is rounded to "
+        "float32. Unless given: a typical one if values are so far from 0 that they would lose "
+        "their variation, as map coordinates do.",
     )

@@ -29,6 +29,11 @@ class OnPolicySettings(ArchitectureSettings, InputSettings):
     normalize_rewards: bool = setting(
         True, "Divide rewards by the standard deviation of the running discounted returns."
     )
+    seek_novelty: bool = setting(
+        True,
+        "Add a bonus for unusual observations to a rollout whose rewards are all the same cost, or "
+        "all 0 before any reward was seen, since there is nothing else to learn from.",
+    )
     reward_scale: Positive = setting(
         1.0,
         "A factor on the rewards that updates learn from, applied after normalizing. "

@@ -26,10 +26,15 @@ class RewardSettings(SettingsGroup):
     """Settings that scale or transform replayed rewards. The log shows them unchanged."""
 
     reward_scale: Positive = setting(
-        1.0, "A factor on the rewards that updates learn from. Logged returns are not scaled."
+        1.0,
+        "A factor on the rewards that updates learn from. Logged returns are not scaled.",
+        in_reward_units=True,
     )
     normalize_rewards: bool = setting(
-        False, "Divide the rewards that updates learn from by their running root mean square."
+        False,
+        "Divide the rewards that updates learn from by the running root mean square of those that "
+        "are not 0. A flag in the rewards' own units, such as reward_scale, turns this off "
+        "unless it is given too.",
     )
     reward_transform: Literal["none", "clip", "log"] = setting(
         "none",

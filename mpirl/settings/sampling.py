@@ -94,9 +94,10 @@ class HindsightSettings(SettingsGroup):
         "the achieved goals nearest to desired ones, relabelled with those achieved goals.",
         only_with=(_HINDSIGHT, NOT_PRIORITIZED),
     )
-    goal_noise: NonNegative = setting(
+    goal_noise: NonNegative | list[NonNegative] = setting(
         0.0,
-        "Standard deviation of the Gaussian noise added to hindsight goals, in the goals' units.",
+        "Standard deviation of the Gaussian noise added to hindsight goals, in the goals' units: "
+        "one number, or a list of one for each value of a goal.",
         only_with=(
             *_RELABELLING,
             Condition("other_goal_share below 1", lambda s: s.other_goal_share < 1),

@@ -22,6 +22,15 @@ def checkpoint_from_format_1(content: State) -> None:
             _upgrade_worker(worker_in_stage)
 
 
+def checkpoint_from_format_2(content: State) -> None:
+    """Upgrade a checkpoint's file in place. Its run has no record of the untrained scores."""
+    if loop := content["state"].get("loop"):
+        loop["record"] = {"untrained": {}, "best": {}, "training_returns": [math.inf, -math.inf]}
+    for stage in content["state"].get("stages", ()):
+        if "return_moments" in stage:  # of an on-policy algorithm
+            stage["has_seen_reward"] = True
+
+
 def _upgrade_stage(stage: State) -> None:
     stage.setdefault("reports_success", False)
     stage.setdefault("test_cap", {"endless": False})

@@ -15,11 +15,13 @@ from mpirl.mpi.faults import shared
 from mpirl.mpi.watchdog import extended_timeout
 from mpirl.mpi.world import World
 from mpirl.storage.file_format import DamagedFileError, FileFormat
-from mpirl.storage.migrations import checkpoint_from_format_1
+from mpirl.storage.migrations import checkpoint_from_format_1, checkpoint_from_format_2
 from mpirl.storage.state import State
 
 CHECKPOINT_FILE = FileFormat(
-    "mpirl checkpoint file", version=2, upgrades={1: checkpoint_from_format_1}
+    "mpirl checkpoint file",
+    version=3,
+    upgrades={1: checkpoint_from_format_1, 2: checkpoint_from_format_2},
 )
 KEPT = 2  # the number of checkpoints that stay on disk
 _LEARNER = "learner.pt"

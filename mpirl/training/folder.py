@@ -102,7 +102,7 @@ def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, A
     old = read_config(folder / PARAMS)
     new = plain(settings)
     fixed = experiment_settings(settings)
-    # A setting that is newer than the run has a default that does what the run did.
+    # A setting that is newer than the run takes the value that does what the run did.
     return {name: (old[name], new[name]) for name in fixed if old.get(name, new[name]) != new[name]}
 
 

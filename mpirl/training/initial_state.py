@@ -55,6 +55,11 @@ def _start_from_policy(loop: Loop, path: str) -> None:
     if "structure" in ours["network"] and "structure" not in theirs["network"]:
         ours["network"] = summarize_actor(ours["network"])  # all of it would fill a page
     for part in ours:
+        if part == "network" and ("source" in theirs[part]) != ("source" in ours[part]):
+            raise UsageError(
+                f"the policy in {path} does not fit this run: its actor is "
+                f"{summarize_actor(theirs[part])}, and --actor_network must name the same kind"
+            )
         if theirs[part] != ours[part]:
             raise UsageError(
                 f"the policy in {path} does not fit this run: it has the {part} {theirs[part]}, "

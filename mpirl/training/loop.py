@@ -17,6 +17,7 @@ from mpirl.policy.policy import Policy
 from mpirl.rollout.episodes import Scores
 from mpirl.storage.state import State, Stateful
 from mpirl.training.checkpoints import Checkpoint, Checkpoints
+from mpirl.training.diagnosis import LearningRecord
 from mpirl.training.folder import PolicyFiles
 from mpirl.training.progress import progress_bar
 
@@ -35,7 +36,7 @@ class Loop(Stateful):
     `time.monotonic`; `max_seconds` counts from there.
     """
 
-    saved = ("stage_number", "epoch", "row", "seconds", "policies")
+    saved = ("stage_number", "epoch", "row", "seconds", "policies", "record")
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class Loop(Stateful):
         self.checkpoints = Checkpoints(folder, job.world)
         interval = self.settings.policy_save_interval
         self.policies = PolicyFiles(folder, interval, is_writer=job.world.rank == 0)
+        self.record = LearningRecord()
         self.stage_number = 0
         self.epoch = 0
         self.row: EpochRow = {}  # the last one logged
@@ -189,6 +191,9 @@ class Loop(Stateful):
             self._write_files()
         self._read_clock()
         self._log_with_callback(self._gather_row(scores))
+        if stage.policy is not None and stage.policy is self.policy:
+            trained = (each for each in self.stages if each.policy is self.policy)
+            self.record.add(stage, self.row, is_untrained=not any(each.done for each in trained))
         self._warn_of_absent_info_keywords()
         self.epoch += 1
 

@@ -134,8 +134,12 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
             fast_simulator=resolver["fast_simulator"],
         )
         env = FlatEnv(cleanup.enter_context(made), FIRST_INSTANCE)
-        resolver = resolver.with_time_limit(partial(time_limit, made))
+        of_task = resolver.measure_task(env)
+    of_task = world.broadcast_object(of_task)  # a real robot would show each rank another
+    with together(world):
+        resolver = resolver.with_task(of_task).with_time_limit(partial(time_limit, made))
         settings = replace(resolver.settings(), log_path=str(folder))
+        env = env.with_origin(getattr(settings, "observation_origin", None))
         notes = resolver.notes(settings)
         settings = _normalizing_in_place_of_wrappers(settings, made, notes)
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
@@ -226,9 +230,12 @@ def _train(loop: Loop, save_path: SavePath | None) -> None:
     is_over = stopped_by in (None, BY_CALLBACK)
     if save_path is not None and loop.policy is not None and is_over:
         _on_first_rank(loop.world, partial(save_path.save, loop.policy, loop.stages[-1].done))
+    verdict = loop.record.verdict(loop.stage, loop.row) if loop.finished else None
     if loop.world.rank == 0:
         if loop.settings.save_plot and is_over:
             _draw_progress(loop)
+        if verdict is not None:
+            logger.log(verdict)
         logger.log(_closing_line(loop, stopped_by))
     loop.world.barrier()
 

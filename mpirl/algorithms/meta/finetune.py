@@ -34,6 +34,7 @@ from mpirl.storage.state import Inherited
 _INHERITED_SETTINGS = (
     *("env", "env_kwargs", "eval_env_kwargs", "hidden", "layers", "gamma", "reward_scale"),
     *("reward_transform", "normalize_observations", "norm_eps", "norm_clip", "clip_obs"),
+    "observation_origin",
 )
 
 
@@ -43,6 +44,7 @@ class FinetunedPEARL(SAC, without=(*NOT_FOR_TASKS, ArchitectureSettings, "normal
     start_steps.
     """
 
+    normalize_rewards = False  # PEARL's critics know the rewards in their own units
     env = "mpirl/PointGoal-v0"
     start_steps: Count = 1800
     actor_lr = critic_lr = alpha_lr = 1e-4

@@ -13,7 +13,13 @@ from mpirl.algorithms.meta.process import (
     ProcessStage,
 )
 from mpirl.algorithms.meta.random_collection import RandomCollectionStage
-from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, BoundedCount, TaskSettings, family_of
+from mpirl.algorithms.meta.tasks import (
+    NOT_FOR_TASKS,
+    BoundedCount,
+    TaskSettings,
+    family_of,
+    with_ending_episodes,
+)
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
@@ -65,7 +71,9 @@ class NeuralProcessRL(TaskSettings, SAC, without=NOT_FOR_TASKS):
     )
 
     def stages(self, job: Job) -> list[Stage]:
-        family, kit = family_of(job), Kit(job)
+        family = family_of(job)
+        job = with_ending_episodes(job, family, self.survey_steps)
+        kit = Kit(job)
         process = NeuralProcess(
             obs_size=kit.obs_size,
             action_size=kit.action_size,

@@ -14,7 +14,13 @@ from annotated_types import Interval
 from torch import Tensor
 
 from mpirl.algorithms.meta.task_replay import TaskReplay
-from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, TaskData, TaskSettings, family_of
+from mpirl.algorithms.meta.tasks import (
+    NOT_FOR_TASKS,
+    TaskData,
+    TaskSettings,
+    family_of,
+    with_ending_episodes,
+)
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
@@ -224,6 +230,7 @@ class BeliefStage(OffPolicyStage):
         if settings.infer_after >= settings.adaptation_episodes:
             raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.family = family_of(job)
+        job = with_ending_episodes(job, self.family, settings.start_steps)
         self.data = TaskData(job, self.family, settings.task_data)
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
         self.row_bytes = ReplayBuffer.row_bytes(widths)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +13,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
+from mpirl.envs.stepping import CutEpisodes
 from mpirl.envs.tasks.family import Family
 from mpirl.errors import UsageError
 from mpirl.mpi.progress import heartbeat
@@ -68,30 +69,31 @@ def family_of(job: Job) -> Family:
     """
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
-    if isinstance(job.settings, TaskSettings):  # fine-tuning stays on one task anyway
-        _require_episodes_end(job, family)
     return family
 
 
-def _require_episodes_end(job: Job, family: Family) -> None:
-    """Raise an error if a meta-RL environment's episodes never end, since a worker changes its task
-    only between episodes.
+def with_ending_episodes(job: Job, family: Family, first_steps: int) -> Job:
+    """Return the job with truncated training episodes, if the family's would never end.
+
+    A worker changes its task only between episodes. They get as long as test episodes, or shorter
+    if a worker could otherwise not visit each of its tasks within its `first_steps`.
     """
-    if declared_time_limit(job.env.env) is not None:
-        return
     env, rng = job.env, np.random.default_rng(0)
+    if declared_time_limit(env.env) is not None:
+        return job
     episode = Episode(env, 0, {"task": family.training[0]}, EpisodeCap(env.env))
     for _ in episode.play(lambda _: env.actions.random(rng)):
         heartbeat()
     if not episode.was_cut:
-        return
-    fault = (
-        f"a random episode of {env_name(job.settings.env)} had not ended after "
-        f"{episode.length:,} steps, and a worker changes its task only between episodes"
+        return job
+    cap = job.envs.tester.cap
+    cap.note_cut()
+    per_task = first_steps // len(family.share(0, job.settings.workers))
+    length = min(cap.steps, max(per_task, 2)) if first_steps else cap.steps
+    job.notes.append(
+        f"episodes never end, so in training each is cut after {length} steps, to change the task"
     )
-    if not job.has_checkpoint:  # a run that has begun cannot change its environment
-        raise UsageError(f"{fault}: give it a time limit, such as gymnasium's TimeLimit wrapper")
-    job.notes.append(fault)
+    return replace(job, envs=job.envs.wrapped(lambda env: CutEpisodes(env, length)))
 
 
 def _files_in(path: str | None) -> list[Path]:

@@ -9,6 +9,7 @@ from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
 from mpirl.algorithms.objects.locomotion_rewards import AuxiliaryForm
+from mpirl.algorithms.objects.moving import RAW_OBSERVATIONS
 from mpirl.engine.job import Job
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
@@ -16,12 +17,13 @@ from mpirl.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPGBD(HER, ObjectSettings):
+class DDPGBD(HER, ObjectSettings, without=RAW_OBSERVATIONS):
     """DDPG with hindsight, plus a reward for moving an object as a self-moving copy
     learned to.
     """
 
     env = "FetchPush-v4"
+    normalize_rewards = False  # the rewards that it adds are in the task's own units
     aux_form: AuxiliaryForm = setting(
         "critics",
         "How the task's reward r is combined with r_aux, the auxiliary reward for moving the "

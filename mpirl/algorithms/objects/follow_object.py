@@ -12,7 +12,12 @@ from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.curriculum import CurriculumRules, CurriculumStage
 from mpirl.algorithms.objects.goal_part_rewards import GoalPartRewards
-from mpirl.algorithms.objects.moving import MovingObjectSettings, moving_stage, object_env
+from mpirl.algorithms.objects.moving import (
+    RAW_OBSERVATIONS,
+    MovingObjectSettings,
+    moving_stage,
+    object_env,
+)
 from mpirl.algorithms.objects.paths import PathObjective, PathStage
 from mpirl.algorithms.objects.team import TeamLearner
 from mpirl.engine.batch_memory import reserve_batches
@@ -45,7 +50,9 @@ def _has_several_objects(job: Job) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class FollowObject(
-    HER, MovingObjectSettings, without=(DemonstrationSettings, CloningSettings, "n_step")
+    HER,
+    MovingObjectSettings,
+    without=(DemonstrationSettings, CloningSettings, "n_step", *RAW_OBSERVATIONS),
 ):
     """DDPG with hindsight, on easier goals along the manipulated object's predicted path."""
 

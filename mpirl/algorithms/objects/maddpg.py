@@ -16,6 +16,7 @@ from torch import Tensor
 from mpirl.algorithms.ddpg import DDPG
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
+from mpirl.algorithms.objects.moving import RAW_OBSERVATIONS
 from mpirl.algorithms.objects.object_agents import (
     EstimatedObject,
     FrozenObject,
@@ -54,11 +55,19 @@ _EXPLORING = EnvCondition(
 
 @dataclass(frozen=True, kw_only=True)
 class TeamSettings(
-    HER, without=(ArchitectureSettings, DemonstrationSettings, CloningSettings, "n_step")
+    HER,
+    without=(
+        ArchitectureSettings,
+        DemonstrationSettings,
+        CloningSettings,
+        "n_step",
+        *RAW_OBSERVATIONS,
+    ),
 ):
     """Settings of multi-agent training in which the manipulated object can be an agent too."""
 
     env = "FetchPush-v4"
+    normalize_rewards = False  # the rewards that it adds are in the task's own units
     ai_object_rate: Share | None = setting(
         None,
         "Probability that the manipulated object is actuated in a training episode: it then moves "

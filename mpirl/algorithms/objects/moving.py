@@ -29,6 +29,8 @@ from mpirl.settings.networks import NetworkSettings
 
 # The object's settings have an effect only if its model is learned, and not loaded.
 LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None) is None)
+# The robot's goals are compared with those of the object's own task, so neither may be shifted.
+RAW_OBSERVATIONS = ("observation_origin",)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from mpirl import logger
 from mpirl.algorithms.curiosity.novelty import Gate
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
 from mpirl.algorithms.objects.locomotion_rewards import LocomotionRewards, combined
-from mpirl.algorithms.objects.moving import LEARNED
+from mpirl.algorithms.objects.moving import LEARNED, RAW_OBSERVATIONS
 from mpirl.algorithms.ppo import PPO, PPOLearner
 from mpirl.engine.job import Job
 from mpirl.engine.on_policy.stage import OnPolicyStage
@@ -26,7 +26,7 @@ GATED = Condition("rnd_gate", lambda s: s.rnd_gate)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOBD(PPO, ObjectSettings):
+class PPOBD(PPO, ObjectSettings, without=RAW_OBSERVATIONS):
     """PPO, plus a reward for moving an object as a self-moving copy learned to. No hindsight."""
 
     env = "mpirl/PointPush-v0"

@@ -1,4 +1,4 @@
-"""Presets: tuned settings for particular environments, kept in the TOML files of this folder.
+"""Presets: tuned settings for an environment or a kind of task, kept in TOML files here.
 
 A file names the `algorithms` that it serves. Each of its tables is a preset, which is chosen by its
 name or by an environment id in its `envs`. A preset states totals for the whole job, so that more
@@ -19,6 +19,7 @@ from mpirl.config.presets.growth import Growth
 from mpirl.errors import UsageError
 
 PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
+GOALS, OBJECT_GOALS = "goals", "object_goals"  # the presets that a task gets by its kind
 
 
 class Preset(NamedTuple):
@@ -29,13 +30,19 @@ class Preset(NamedTuple):
     growth: Growth
 
 
-def find_preset(alg: str, env: str, name: str | None) -> Preset:
-    """Return `alg`'s preset `name`, or by default the one for `env`."""
+def presets_of(alg: str) -> dict[str, Any]:
+    """Return the table of each of an algorithm's presets, by its name."""
     presets: dict[str, Any] = {}
     for file in PRESET_FILES:
         tables = read_config(file)
         if alg in tables.pop("algorithms"):
             presets |= tables
+    return presets
+
+
+def find_preset(alg: str, env: str, name: str | None) -> Preset:
+    """Return `alg`'s preset `name`, or by default the one for `env`."""
+    presets = presets_of(alg)
     env = env.rpartition(":")[2]
     if name is None:
         name = next((key for key in presets if env in presets[key].get("envs", ())), "none")

@@ -28,6 +28,8 @@ class Batch(BaseBatch):
     rngs: Rngs = ()  # of the workers, each of which gave an equal part of the rows, in this order
     # What a reward of 1 has become through --reward_scale and --normalize_rewards.
     reward_unit: Tensor = field(default_factory=lambda: torch.ones(()))
+    # With `sparse_rewards`, the c for which each reward of the environment is 0 or -c.
+    step_cost: Tensor = field(default_factory=lambda: torch.ones(()))
 
     # With demonstrations.
     demo: Tensor | None = None  # [B], 1 for a demonstration and else 0
@@ -45,7 +47,7 @@ class Batch(BaseBatch):
 
     @property
     def sparse_rewards(self) -> bool:
-        """Whether every reward of the environment so far, on any rank, was -1 or 0."""
+        """Whether every reward so far, on any rank, was 0 or -1, after any normalization."""
         return branch_on(lambda batch: batch.facts.sparse_rewards, self)
 
     def bootstrap(self, next_value: Tensor, gamma: float) -> Tensor:

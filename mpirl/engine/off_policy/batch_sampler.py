@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,13 @@ _SAMPLERS_OWN = {"number", "relabelled", "failed", "info"}  # columns that no le
 Stacked = dict[str, Tensor]  # each is [updates, B, ...]
 
 
+class RewardUnits(NamedTuple):
+    """The sizes that relate a batch's rewards to the environment's. `Batch` describes each."""
+
+    reward_unit: float
+    step_cost: float
+
+
 class BatchSampler:
     """A sampler that builds training batches from the replay buffers of a rank's workers.
 
@@ -48,21 +55,22 @@ class BatchSampler:
         self._errors: list[Tensor] = []  # that the update in progress has reported
 
     def batches(
-        self, numbers: range, facts: UpdateFacts, reward_unit: float, *, anneal: bool
+        self, numbers: range, facts: UpdateFacts, units: RewardUnits, *, anneal: bool
     ) -> Iterator[Batch]:
         """Yield a replay batch for each gradient update in the range `numbers`. Collective.
 
-        Rewards are multiplied by `reward_unit`. With `anneal`, the exponent of prioritized
-        replay's weights rises with the number.
+        With `anneal`, the exponent of prioritized replay's weights rises with the number.
         """
         block_size = self._block_size()
-        unit = torch.tensor(reward_unit, dtype=torch.float32, device=self._job.device)
+        reward_unit = units.reward_unit
+        common: dict[str, Any] = {"rngs": self._rngs}
+        for name, value in units._asdict().items():
+            common[name] = torch.tensor(value, dtype=torch.float32, device=self._job.device)
         for first in range(0, len(numbers), block_size):
             block = numbers[first : first + block_size]
             rows = self._draw(block)
             one_step = self._one_step_fields(rows, reward_unit)
             n_step = self._n_step_fields(rows, reward_unit)
-            common: dict[str, Any] = {"rngs": self._rngs, "reward_unit": unit}
             if self._settings.prioritized_replay:
                 probability = rows["probability"][..., 0]
                 one_step["weight"] = self._weights(probability, block[0] if anneal else 0)

@@ -1,7 +1,7 @@
 """The part of off-policy training that samples the replay buffers and runs gradient updates."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
 from mpirl.engine.network_checks import check_networks
 from mpirl.engine.off_policy.batch import Batch
-from mpirl.engine.off_policy.batch_sampler import BatchSampler
+from mpirl.engine.off_policy.batch_sampler import BatchSampler, RewardUnits
 from mpirl.engine.off_policy.learner import Learner, MakeLearner
 from mpirl.engine.off_policy.replay_factory import ReplayFactory
 from mpirl.engine.off_policy.return_range import ReturnRange
+from mpirl.engine.off_policy.symptoms import goal_stays_put, values_diverged
 from mpirl.engine.rewards import TRANSFORMS, RewardShaper
-from mpirl.engine.stage import learned
+from mpirl.engine.stage import TASK, learned
 from mpirl.envs.stepping import Step
 from mpirl.errors import TrainingError, UsageError
 from mpirl.nets.actor_critic import Actor
@@ -30,6 +31,7 @@ from mpirl.nets.batch_rows import BatchRows
 from mpirl.nets.normalizer import RunningMoments
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import ReplayBuffer, Rows
+from mpirl.replay.replay import Replay
 from mpirl.rollout.episodes import Scores
 from mpirl.rollout.worker import WorkerState
 from mpirl.settings.replay import ReplaySettings
@@ -41,7 +43,7 @@ _SMALL_BATCH = 32  # below it, the fixed costs of an update outweigh its product
 class ReplayStage(LearnerStage):
     """The base of training stages that learn from replay buffers. Subclasses fill the buffers."""
 
-    saved = (*LearnerStage.saved, learned("reward_moments"), "sparse")
+    saved = (*LearnerStage.saved, learned("reward_moments", unless_changed=TASK), "sparse")
     learner: Learner
     policy: Policy
 
@@ -67,6 +69,7 @@ class ReplayStage(LearnerStage):
 
         self.normalizer, self.reward_moments = kit.normalizer, RunningMoments(1)
         self.return_range = ReturnRange(job) if learner.largest_return else None
+        self._normalizes_rewards = settings.normalize_rewards and not self.return_range
         tested, policy_state = job.envs.tester.env, learner.policy_state() or job.envs.augmenter
         self.policy = Policy(
             self.normalizer, learner.tested_actor(), tested.actions, policy_state, tested.layout
@@ -98,16 +101,18 @@ class ReplayStage(LearnerStage):
     def batches(self, numbers: range, *, anneal: bool = True) -> Iterator[Batch]:
         """Yield a replay batch for each gradient update in the range `numbers`. Collective."""
         facts = UpdateFacts(progress=self.done / max(self.budget, 1), sparse_rewards=self.sparse)
-        return self._sampler.batches(numbers, facts, self._reward_unit(), anneal=anneal)
+        return self._sampler.batches(numbers, facts, self._reward_units(), anneal=anneal)
 
-    def _reward_unit(self) -> float:
-        """Return the factor on the rewards that updates learn from."""
-        unit = self.settings.reward_scale
+    def _reward_units(self) -> RewardUnits:
+        scale = self.settings.reward_scale
         if self.return_range and self.learner.largest_return:
-            return unit * self.learner.largest_return / (self.return_range.largest or 1.0)
-        if self.settings.normalize_rewards:
-            return unit / self.reward_moments.root_mean_square()
-        return unit
+            scale *= self.learner.largest_return / (self.return_range.largest or 1.0)
+        typical = self._typical_reward()
+        return RewardUnits(scale / typical, typical)
+
+    def _typical_reward(self) -> float:
+        """Return the size by which rewards are normalized, or 1 if they are not."""
+        return self.reward_moments.root_mean_square() if self._normalizes_rewards else 1.0
 
     def learn(self, numbers: range, log_prefix: str, *, anneal: bool = True) -> None:
         """Run the gradient updates in the range `numbers`, and log mean metrics. Collective."""
@@ -144,10 +149,13 @@ class ReplayStage(LearnerStage):
         if self.return_range:
             by_worker = [self._transformed(rows["reward"]) for rows in new_steps]
             self.return_range.add(by_worker, [rows["terminated"] for rows in new_steps])
-        elif self.settings.normalize_rewards:
-            self.reward_moments.add(self._transformed(rewards), world)
+        if self._normalizes_rewards:
+            # Without the zeros, a reward that is rare keeps its size, however rare it is.
+            rewards = self._transformed(rewards)
+            self.reward_moments.add(rewards[rewards != 0, None], world)
         if self.sparse:
-            mine = np.array([((rewards == 0) | (rewards == -1)).all()], dtype=np.int8)
+            is_cost = np.isclose(rewards, -self._typical_reward(), rtol=1e-6, atol=0)
+            mine = np.array([((rewards == 0) | is_cost).all()], dtype=np.int8)
             self.sparse = bool(world.allreduce(mine, "min").item())
 
     def _transformed(self, rewards: np.ndarray) -> np.ndarray:
@@ -173,6 +181,13 @@ class ReplayStage(LearnerStage):
         action = self.job.tensor(np.stack([step.action for step in steps]))
         value = self.learner.value(self.normalizer(obs), action)
         return {} if value is None else {"mean_Q": value.mean().item()}
+
+    def why_not_learning(self, row: Mapping[str, float]) -> str | None:
+        replays = [w.experience for w in self.workers if isinstance(w.experience, Replay)]
+        world, gamma = self.job.world, self.settings.gamma
+        per_reward = self._reward_units().reward_unit / (1 - gamma) if gamma < 1 else 0.0
+        diverged = values_diverged(replays, world, row.get("test/mean_Q", 0.0), per_reward)
+        return diverged or goal_stays_put(replays, world)
 
     def start_from_policy(self, policy: Policy) -> None:
         parts = vars(self.learner).values()

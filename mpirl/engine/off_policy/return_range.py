@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpirl.engine.job import Job
-from mpirl.engine.stage import learned
+from mpirl.engine.stage import TASK, learned
 from mpirl.settings.replay import ReplaySettings
 from mpirl.storage.state import Stateful
 
@@ -19,7 +19,7 @@ class ReturnRange(Stateful):
     critic bootstraps past it.
     """
 
-    saved = (learned("largest"), "_sums")
+    saved = (learned("largest", unless_changed=TASK), "_sums")
 
     def __init__(self, job: Job) -> None:
         settings = job.settings_as(ReplaySettings)

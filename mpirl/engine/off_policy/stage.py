@@ -12,7 +12,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.off_policy.learner import MakeLearner
 from mpirl.engine.off_policy.replay_stage import ReplayStage
 from mpirl.engine.rewards import RewardShaper
-from mpirl.engine.stage import Fork
+from mpirl.engine.stage import TASK, Fork
 from mpirl.engine.workers import make_workers
 from mpirl.envs.layers import package_of
 from mpirl.envs.stepping import Options
@@ -107,7 +107,7 @@ class OffPolicyStage(ReplayStage):
 
     def why_not_inherit_buffers(self, fork: Fork) -> str | None:
         """Return why a forked run cannot reuse the old run's replay buffers, or None if it can."""
-        return "the environment changed" if fork.changes("env", "env_kwargs") else None
+        return "the environment changed" if fork.changes(*TASK, "observation_origin") else None
 
     def _renew_captured_actor(self) -> None:
         """Let mpirl's own actors explore through graph capture. A user's may depend on anything."""

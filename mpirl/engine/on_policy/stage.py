@@ -1,7 +1,7 @@
 """The cycle of every on-policy algorithm: a rollout by each worker, then one improvement."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,10 @@ from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
 from mpirl.engine.network_checks import check_networks
 from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
+from mpirl.engine.on_policy.novelty import has_nothing_to_learn, with_novelty
 from mpirl.engine.on_policy.store import RolloutStore, advantages
 from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
-from mpirl.engine.stage import learned
+from mpirl.engine.stage import TASK, learned
 from mpirl.engine.workers import make_workers
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
@@ -37,6 +38,8 @@ from mpirl.rollout.worker import Worker
 from mpirl.settings.on_policy import OnPolicySettings
 
 REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
+# A policy explores no more below this share of a uniform choice's entropy, or this std of actions.
+_LEAST_SHARE_OF_ENTROPY, _LEAST_STD = 0.1, 0.05
 
 
 def _prepare_actor(actor: object, job: Job) -> None:
@@ -65,7 +68,13 @@ class OnPolicyStage(LearnerStage):
     called with the settings and a `Kit`.
     """
 
-    saved = (*LearnerStage.saved, learned("return_moments"), "recent", "minibatch_updates")
+    saved = (
+        *LearnerStage.saved,
+        learned("return_moments", unless_changed=TASK),
+        "recent",
+        "minibatch_updates",
+        learned("has_seen_reward", unless_changed=TASK),
+    )
     learner: OnPolicyLearner
     workers: list[Worker[RolloutStore]]
 
@@ -103,6 +112,7 @@ class OnPolicyStage(LearnerStage):
         self._rngs = [worker.rng for worker in self.workers]
         self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
         self.minibatch_updates = 0
+        self.has_seen_reward = False
         self._actor_outputs = GraphCapture(self._compute_actor_outputs, watch_each_call=False)
 
     def cycle(self, limit: int) -> None:
@@ -110,10 +120,13 @@ class OnPolicyStage(LearnerStage):
         with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
             rollouts = self._collect()
         with job.stopwatch.timing("learn"), self.learning(self.minibatch_updates + 1) as history:
+            seen = np.concatenate([steps["obs"] for steps in rollouts])
+            if is_first := self.normalizer.is_blank:
+                self.normalizer.add(seen, job.world)
             rollout = self._with_advantages(self._with_learned_rewards(rollouts))
             metrics = dict(self.learner.improve(rollout, self._take_update) or {})
-            # Only now, so that the update saw what the policy saw when it acted.
-            self.normalizer.add(np.concatenate([steps["obs"] for steps in rollouts]), job.world)
+            if not is_first:  # only now, so that the update saw what the policy saw when it acted
+                self.normalizer.add(seen, job.world)
             self._gather_episodes()
         metrics |= {key: sum(values) / len(values) for key, values in history.items()}
         for key, value in metrics.items():
@@ -127,6 +140,17 @@ class OnPolicyStage(LearnerStage):
         if len(self.recent):
             values["train/recent_return"], values["train/recent_length"] = self.recent.mean(axis=0)
         return values
+
+    def why_not_learning(self, row: Mapping[str, float]) -> str | None:
+        entropy = row.get("loss/policy_entropy", row.get("entropy"))
+        actions = self.job.env.actions.size
+        if self.job.is_discrete:
+            least = _LEAST_SHARE_OF_ENTROPY * math.log(actions)
+        else:
+            least = actions * math.log(_LEAST_STD * math.sqrt(2 * math.pi * math.e))
+        if entropy is not None and entropy < least:
+            return f"the entropy collapsed, to {entropy:.3g}, so the policy no longer explores"
+        return None
 
     def rows_of(self, batch: RolloutBatch) -> BatchRows:
         return BatchRows(len(batch.obs), self._rngs, interleaved=True)
@@ -146,8 +170,13 @@ class OnPolicyStage(LearnerStage):
             worker.log.ended = []
         noise = np.stack([actor.noise(w.rng, self.settings.nsteps) for w in workers], axis=1)
 
+        # Observations in unknown units would mislead a new policy, so at first it acts blindly.
+        is_blind = self.normalizer.is_blank
+
         def act(step: int) -> np.ndarray:
             obs = self.job.tensor(np.array([worker.env.obs for worker in workers]))
+            if is_blind:
+                obs = torch.zeros_like(obs)
             return actor.draw(self._actor_outputs(obs).cpu().numpy(), noise[step])
 
         self._actor_outputs.check_again()  # the learner's code has run since the last rollout
@@ -165,6 +194,11 @@ class OnPolicyStage(LearnerStage):
             self.return_moments.add(np.reshape(returns, (-1, 1)), self.job.world)
             std = self.return_moments.variance.sqrt().item() or 1.0
             rewards = (rewards / std).clip(-REWARD_CLIP, REWARD_CLIP)
+        self.has_seen_reward |= any(self.job.world.allgather(bool(rewards.any())))
+        if settings.seek_novelty and has_nothing_to_learn(
+            self.job, rollouts, rewards, has_seen_reward=self.has_seen_reward
+        ):
+            rewards = with_novelty(self.job, rollouts, rewards, self.normalizer)
         pairs = zip(rollouts, rewards * settings.reward_scale, strict=True)
         return [steps | {"reward": reward} for steps, reward in pairs]
 

@@ -1,0 +1,85 @@
+"""Derives settings from a new run's task: the recipe for its kind, and values in its own units."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mpirl.config.final_values import FinalValues
+from mpirl.config.presets import GOALS, OBJECT_GOALS
+from mpirl.config.sources import Sources
+from mpirl.envs.boundary import boundary_of
+from mpirl.envs.goals import has_goals
+from mpirl.envs.stepping import FlatEnv
+from mpirl.envs.survey import GOAL_STEPS, GoalFacts, distant_origin, survey_goals
+from mpirl.settings import STAND_IN
+
+_HORIZON = 0.4  # 1/(1-gamma), as a share of the time limit
+_GAMMA_RANGE = 0.9, 0.99
+_NOISE_LENGTH = 0.7  # of the noise on a hindsight goal, as a share of the task's tolerance
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The settings that were derived from a run's task, with lines for the banner on why."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> TaskOptions:
+    """Play some random steps in `env` if the settings that no source gives depend on the task.
+
+    `values` are the settings as the other sources have them.
+    """
+    derived = TaskOptions()
+    if not sources.is_new_task or values["env"] == STAND_IN:
+        return derived
+    if _may_move_origin(sources, values, env) and (origin := distant_origin(env)):
+        derived.options["observation_origin"] = origin
+        derived.notes.append(
+            "some observed values are too far from 0 for float32, so observation_origin is "
+            "subtracted first"
+        )
+    is_by_kind = sources.takes_recipe or values["preset"] in (GOALS, OBJECT_GOALS)
+    if is_by_kind and has_goals(env) and values["replay_strategy"] != "none":
+        given = values["observation_origin"] if "observation_origin" in values.options else None
+        facts = survey_goals(env.with_origin(derived.options.get("observation_origin", given)))
+        _add_goal_recipe(derived, facts, choose=sources.takes_recipe)
+    return derived
+
+
+def _may_move_origin(sources: Sources, values: FinalValues, env: FlatEnv) -> bool:
+    """Tell whether the origin is still open, and nothing needs the observations' raw values."""
+    name, boundary = "observation_origin", boundary_of(env.env)
+    is_open = name in values.options and values.options[name] is sources.layers.defaults[name]
+    if not (is_open and boundary is not None and boundary.is_users_code):
+        return False
+    return values["normalize_observations"] and values["clip_obs"] is None
+
+
+def _add_goal_recipe(derived: TaskOptions, facts: GoalFacts, *, choose: bool) -> None:
+    options = derived.options
+    if choose:
+        options["preset"] = OBJECT_GOALS if facts.has_object else GOALS
+        kind = "an object that rests until it is touched" if facts.has_object else "the agent's own"
+        derived.notes.append(
+            f"the preset {options['preset']} is chosen since the achieved goal moved in "
+            f"{facts.moving_share:.0%} of {GOAL_STEPS} random steps, like {kind}; "
+            "--preset=none gives the bare defaults"
+        )
+    if facts.time_limit is not None:
+        gamma = np.clip(1 - 1 / (_HORIZON * facts.time_limit), *_GAMMA_RANGE)
+        options["gamma"] = round(float(gamma), 4)
+    if facts.tolerance.any():
+        noise = _NOISE_LENGTH * facts.tolerance / math.sqrt(len(facts.tolerance))
+        is_round = np.allclose(noise, noise[0], rtol=0.01, atol=0)
+        options["goal_noise"] = float(noise.mean()) if is_round else noise.tolist()
+    if measured := [name for name in ("gamma", "goal_noise") if name in options]:
+        listed = (
+            f"{name} {np.array2string(np.array(options[name]), precision=4)}" for name in measured
+        )
+        derived.notes.append(
+            f"unless given, the task's time limit and tolerance set {' and '.join(listed)}"
+        )
