@@ -6,7 +6,6 @@ import pytest
 import toy_envs
 from runs import last_stage, tiny
 
-import mpirl
 from mpirl.rollout import episodes
 
 
@@ -32,9 +31,17 @@ def soon_endless(monkeypatch):
 
 
 @pytest.mark.parametrize("alg", ["pearl", "pearl_hierarchy", "np_rl"])
-def test_an_endless_family_is_refused(alg, tmp_path):
-    with pytest.raises(mpirl.UsageError, match=r"not ended after 30 steps.*TimeLimit"):
-        tiny(tmp_path, alg, env=OwnEnding, resume=True)
+def test_training_visits_every_task_of_an_endless_family(alg, tmp_path):
+    visited = set()
+
+    class Watched(OwnEnding):
+        def reset(self, **arguments):
+            visited.add((arguments["options"] or {}).get("task"))
+            return super().reset(**arguments)
+
+    tiny(tmp_path, alg, env=Watched)
+    assert visited >= {*range(6)}
+    assert "in training each is cut after" in (tmp_path / "log.txt").read_text()
 
 
 def test_a_family_that_ends_its_own_episodes_trains_on_all_tasks(tmp_path):
@@ -43,8 +50,9 @@ def test_a_family_that_ends_its_own_episodes_trains_on_all_tasks(tmp_path):
 
 
 def test_a_run_that_has_begun_on_an_endless_family_resumes(tmp_path):
-    with patch("mpirl.algorithms.meta.tasks._require_episodes_end"):  # as in the first release
+    uncut = patch("mpirl.algorithms.meta.pearl.with_ending_episodes", lambda job, *_: job)
+    with uncut:  # as in the first release
         stage = last_stage(tmp_path, "pearl", env=OwnEnding, total_timesteps=96)
     assert list(stage.workers[0].experience.buffers.tasks) == [0]
-    assert tiny(tmp_path, "pearl", env=OwnEnding, resume=True).finished
-    assert "changes its task only between episodes" in (tmp_path / "log.txt").read_text()
+    stage = last_stage(tmp_path, "pearl", env=OwnEnding, resume=True)
+    assert len(stage.workers[0].experience.buffers.tasks) > 1

@@ -77,6 +77,15 @@ def test_the_normalizer_counts_the_demonstrations_once(workers, tmp_path):
     assert run.policy.normalizer.moments.count == 144 + 120
 
 
+def test_the_weight_on_q_lets_the_actor_stray_as_far_as_the_data_vary():
+    """Data with a std of 0.3 in each of two dimensions, and a Q whose slope is 4 in each."""
+    weight = td3.largest_weight(cloning_error=2 * 0.3**2, squared_slope=16, action_size=2)
+    action = torch.full((3, 2), 0.3, requires_grad=True)
+    centred = replace(SHOWN, action=torch.zeros(3, 2))
+    td3.td3_bc_loss(4 * action.sum(dim=1), action, centred, weight).backward()
+    assert action.grad.abs().max() < 1e-6 and td3.largest_weight(0, 16, 2) == 0
+
+
 def test_the_td3_bc_loss():
     loss = td3.td3_bc_loss(torch.tensor([2.0, 4, 6]), torch.zeros(3, 2), SHOWN, 2.5 / 4)
     assert loss.item() == pytest.approx(3.5 / 6 - 2.5)

@@ -109,12 +109,12 @@ def test_ppo_bd_learns_to_reach_goals(tmp_path):
     assert_learns(tmp_path, make_env(env, {}), SUCCESS, 0.7)
 
 
-@pytest.mark.parametrize(("alg", "settings"), [("bc", {}), ("td3", {"gamma": 0.9, "tau": 0.05})])
-def test_a_dataset_alone_teaches_to_reach_goals(alg, settings, tmp_path):
+@pytest.mark.parametrize(("alg", "noise"), [("bc", 0.7), ("td3", 0.7), ("td3", 0)])
+def test_a_dataset_alone_teaches_to_reach_goals(alg, noise, tmp_path):
     def roughly_to_the_goal(env):
-        """Without noise, a critic could not tell the action's effect from the state's."""
-        return np.float32((env.goal - env.position) / 0.2 + rng.normal(0, 0.7, 2)).clip(-1, 1)
+        return np.float32((env.goal - env.position) / 0.2 + rng.normal(0, noise, 2)).clip(-1, 1)
 
+    settings = {"gamma": 0.9, "tau": 0.05} if alg == "td3" else {}
     env, rng = "toy_envs:PointGoal-v0", np.random.default_rng(0)
     data = record(tmp_path / "scripted.npz", env, 100, roughly_to_the_goal)
     small = {"hidden": 32, "total_batch_size": 64, "lr": 3e-3, "relative_goals": True}

@@ -60,3 +60,19 @@ def test_workers_cannot_share_one_instance(tmp_path):
     for source in (env, lambda: env):
         with pytest.raises(UsageError, match="new environment"):
             tiny(tmp_path, "td3", env=source, workers=2)
+
+
+@pytest.mark.parametrize("name", ["PretzelFold-v1", "PretzelBakeDense-v3"])
+def test_an_unknown_id_names_the_installed_module_that_registers_it(name, tmp_path, monkeypatch):
+    source = 'register("PretzelFold-v1")\nregister(f"Pretzel{task}-v3")\nraise SystemExit'
+    files = {
+        "pretzel_gym/__init__.py": source,
+        "pretzel_gym-1.dist-info/METADATA": "Name: pretzel-gym\nRequires-Dist: gymnasium>=1\n",
+        "pretzel_gym-1.dist-info/RECORD": "pretzel_gym/__init__.py,,\n",
+    }
+    for path, text in files.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match=f"try --env=pretzel_gym:{name}"):
+        make_env(name, {})
