@@ -13,6 +13,7 @@ nav:
   - Train:
       - training.md
       - environments.md
+      - not-learning.md
       - objects.md
       - object-tasks.md
       - data.md

@@ -20,7 +20,7 @@ CHANGES_WITH = [
     ({"weight_decay": 0.1}, {"decoupled_weight_decay": True}),
     (PRIORITIZED, {"prioritized_replay_alpha": 1, "prioritized_replay_eps": 2}),
     (PRIORITIZED, {"prioritized_replay_beta0": 0.1, "prioritized_replay_beta_iters": 5}),
-    ({"dataset": DATA}, {"bc_alpha": 0.5}),
+    ({"dataset": DATA}, {"bc_alpha": 0.001}),
     ({"task_parameters": 1}, {"task_mode": "remove"}),
     ({"task_parameters": 1, "task_mode": "scale"}, {"task_range": "0,5"}),
     ({"learn_bounds": True}, {"bound_quantile": 0.2}),
@@ -54,7 +54,10 @@ CHANGES = {
     "start_steps": ({"total_start_steps": 40}, {}),
     "cycle_steps": ({"total_cycle_steps": 8}, {}),
     "updates_per_step": ({"total_updates_per_step": 0.3}, {}),
-    "normalize_rewards": ({"normalize_rewards": True}, {"normalize_rewards": False} | HINDSIGHT),
+    "normalize_rewards": (
+        {"normalize_rewards": True},
+        {"normalize_rewards": False, "reward_transform": "log"} | HINDSIGHT,
+    ),
     "replay_k": ({"replay_k": 1}, HINDSIGHT),
     "other_goal_share": ({"other_goal_share": 0.5}, HINDSIGHT),
     "goal_noise": ({"goal_noise": 0.1}, HINDSIGHT),
@@ -185,9 +188,10 @@ CHANGES |= {
     for base, changes in CHANGES_WITH
     for name, value in changes.items()
 }
-BRIEF = {"total_epoch_steps": 600, "total_test_rollouts": 1}
+BRIEF = {"preset": "none", "total_epoch_steps": 600, "total_test_rollouts": 1}
 # These choose the task, the hardware or files, or say when a launch saves and ends.
 TESTED_ELSEWHERE = {
+    *("observation_origin", "seek_novelty"),
     *("alg", "env", "preset", "grow_preset", "config"),
     *("kernels", "device", "capture", "fast_simulator"),
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),

@@ -73,7 +73,9 @@ def test_an_episode_keeps_its_imagined_goal_and_is_paid_for_it(tmp_path):
 
 
 def test_the_fixed_form_has_a_critic_for_each_goal_and_relabels_both_alike(tmp_path):
-    stage = last_stage(tmp_path, "follow_object", subgoals="fixed", total_buffer_size=200)
+    stage = last_stage(
+        tmp_path, "follow_object", subgoals="fixed", total_buffer_size=200, preset="none"
+    )
     memory, layout = stage.workers[0].experience, stage.job.env.layout
     episode = memory.buffer.take(np.arange(20))["obs"][:, layout.desired]
     assert len(np.unique(episode[:, :2], axis=0)) == 1

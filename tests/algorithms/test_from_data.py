@@ -62,7 +62,7 @@ def test_each_batch_has_its_share_of_relabelled_demonstrations(tmp_path, monkeyp
     batches = []
     monkeypatch.setattr(DDPGLearner, "update", lambda _, batch: batches.append(batch) or {})
     path = record(tmp_path / "a.npz", "toy_envs:PointGoal-v0", driver=lambda _: np.float32([1, 0]))
-    raw = {"normalize_observations": False, "kernels": "torch", "workers": 2}
+    raw = {"preset": "none", "normalize_observations": False, "kernels": "torch", "workers": 2}
     tiny(tmp_path / "run", demo_file=path, demo_batch_size=3, **raw)
     for batch in batches:
         assert batch.demo.tolist() == ([0] * 9 + [1] * 3) * 2

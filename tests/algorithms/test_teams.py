@@ -17,7 +17,7 @@ S, Z, ROBOT, OBJECT = [*range(6)], [*range(6, 12)], [0, 1], [2, 3]
 
 def stage_and_batch(folder, alg, **settings):
     """Every other row is actuated."""
-    stage = last_stage(folder, alg, **settings)
+    stage = last_stage(folder, alg, preset="none", **settings)
     batch = batch_of(stage)
     actuated = (torch.arange(len(batch.obs)) % 2).float()[:, None]
     return stage, replace(batch, extras={**batch.extras, "actuated": actuated})

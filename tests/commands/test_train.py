@@ -83,6 +83,7 @@ def test_an_environment_that_one_rank_cannot_make_gets_a_traceback(tmp_path, mpi
 @pytest.mark.parametrize("what", ["observation", "reward", "gradient"])
 def test_what_is_not_finite_is_named_and_never_saved(what, tmp_path):
     settings = {"env_kwargs": {"fault": what, "at": 50}, "total_test_rollouts": 0}
+    settings["normalize_rewards"] = False  # so that a huge reward overflows the loss
     with pytest.raises(TrainingError, match=rf"^the {what} is NaN or infinite .*step \d+"):
         tiny(tmp_path, "td3", env="toy_envs:Faulty", checkpoint_seconds=1e-9, **settings)
     assert abs(mpirl.load_policy(tmp_path / "policy_latest.pt")([1.0])) <= 1

@@ -68,6 +68,7 @@ def test_each_factor_has_a_number_to_multiply(file):
     for name in tables:
         presets = [find_preset(alg, "", name) for alg in algorithms]
         growing = {key for each in presets for factors in each.growth.values() for key in factors}
+        growing -= {"total_timesteps"}  # a recipe by kind of task leaves the budget to the user
         assert growing <= {key for each in presets for key in each.options}
 
 

@@ -136,7 +136,7 @@ def test_every_preset_resolves(alg):
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=acktr", "unknown algorithm acktr; use her"),
         ("--alg=json:loads", "is no algorithm"),
-        ("--preset=best", "it has reach, baselines, plain, push, pick, .*, none"),
+        ("--preset=best", "it has reach, baselines, plain, goals, .*, none"),
         ("--workers=1", "2 ranks are more than the run's 1 workers"),
         ("--resume", "resume needs log_path"),
         ("sac", "unexpected argument sac"),

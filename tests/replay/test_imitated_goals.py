@@ -16,7 +16,7 @@ def stage_with(folder, alg, data_flag, **options):
     env, kwargs = "replays:OwnGoals", {"discrete": alg == "dqfd"}
     options |= {data_flag: record(folder / "shown.npz", env, **kwargs), "env_kwargs": kwargs}
     options |= {"normalize_observations": False, "total_batch_size": 400, "total_timesteps": 56}
-    return last_stage(folder / "run", alg, env=env, **FOREIGN_GOALS, **options)
+    return last_stage(folder / "run", alg, env=env, preset="none", **FOREIGN_GOALS, **options)
 
 
 @pytest.mark.parametrize(

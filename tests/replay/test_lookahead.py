@@ -37,6 +37,7 @@ def test_a_three_step_target(ending, expected, tmp_path, monkeypatch):
 
     monkeypatch.setattr(TD3Learner, "update", note)
     task = {"env": "toy_envs:Target", "dataset": tmp_path / "a.npz", "total_timesteps": 5}
+    task["normalize_rewards"] = False
     tiny(tmp_path / "run", "td3", n_step=5, gamma=0.9, env_kwargs={"length": 3}, **task)
     tail = 10 * (ending == "truncations")
     known = [3 + 0.9 * tail, 4.7 + 0.81 * tail, expected]
@@ -92,7 +93,7 @@ def test_the_states_between_have_the_new_goal_and_end_with_the_episode(tmp_path)
     task = {"env": "toy_envs:Counter", "env_kwargs": {"episodes": [[5, True], [3, False]]}}
     options = {"hindsight": True, "mirrors": [{"goal": [0]}], "normalize_observations": False}
     options |= {"n_step": 4, "gamma": 0.5, "total_timesteps": 56, "total_batch_size": 100}
-    batch = batch_of(last_stage(tmp_path, "sac", **task, **options))
+    batch = batch_of(last_stage(tmp_path, "sac", preset="none", **task, **options))
     steps = 1 - batch.discount.log2().round()
     assert set(steps.tolist()) == {1, 2, 3, 4}
     for i in (1, 2, 3):

@@ -62,4 +62,4 @@ def test_a_run_that_learns_gets_no_such_line_and_neither_does_one_that_continues
 @pytest.mark.mpi(2)
 def test_the_ranks_agree_on_the_cause(tmp_path):
     tiny(tmp_path, env_kwargs={"speed": 0.0})
-    assert "it did in 0 of 8 episodes" in verdict(tmp_path)
+    assert "it did in 0 of 6 episodes" in verdict(tmp_path)

@@ -139,7 +139,9 @@ def test_training_and_submit_refuse_a_sweeps_folder(folder, tmp_path):
     for start in (
         lambda: short(folder),
         lambda: short(folder, resume=True),
-        lambda: submit.main([f"--log_path={folder}", "--resume", "--time=10", "-np", "1"]),
+        lambda: submit.main(
+            [f"--log_path={folder}", "--resume", "--time=10", "-np", "1", "--dry_run"]
+        ),
     ):
         with pytest.raises(UsageError, match="holds a sweep's runs") as refusal:
             start()
