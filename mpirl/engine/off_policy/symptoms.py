@@ -21,7 +21,7 @@ def goal_stays_put(replays: Sequence[Replay], world: World) -> str | None:
         if isinstance(sampler, HindsightSampler) and len(buffer):
             ids = np.linspace(buffer.oldest, buffer.added - 1, _EPISODES_LOOKED_AT).astype(int)
             starts = np.unique(buffer.episode_range(ids)[0])
-            counts += len(starts), np.count_nonzero(sampler.still_moves(buffer, starts))
+            counts += np.array([len(starts), sampler.still_moves(buffer, starts).sum()])
     episodes, moved = world.allreduce(counts)
     if moved < _HARDLY * episodes:
         return (
