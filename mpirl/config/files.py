@@ -31,7 +31,10 @@ RECORD_KEYS = (
     "command",
     "versions",
     "live_normalizers",
+    "measured",
 )
+# What a run did that is older than one of these settings. For all others, that is the default.
+BEFORE_IT_EXISTED = {"seek_novelty": False, "observation_origin": None}
 NOT_SAVED = "<not saved: "
 MAX_CONFIG_BYTES = 16 * 2**20
 _PACKAGES = ("mpirl", "torch", "numpy", "mpi4py", "gymnasium", "gymnasium-robotics", "mujoco")
@@ -115,13 +118,19 @@ def has_live_normalizers(folder: Path) -> bool:
     return (folder / PARAMS).exists() and read_config(folder).get("live_normalizers", True)
 
 
-def write_params(folder: Path, settings: Settings, world: World, num_env: int | None) -> None:
-    """Write params.json: the run's settings, and a record of how it was launched."""
+def write_params(
+    folder: Path, settings: Settings, world: World, num_env: int | None, measured: list[str]
+) -> None:
+    """Write params.json: the run's settings, and a record of how it was launched.
+
+    `measured` names the settings whose values were derived from the task.
+    """
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     record = {
         "format_version": PARAMS_VERSION,
         "totals": totals(settings),
         "from_num_env": num_env,
+        "measured": measured,
         "ranks": world.size,
         "command": shlex.join(sys.orig_argv),
         "live_normalizers": settings.resume and has_live_normalizers(folder),

@@ -20,8 +20,6 @@ class SourceLayers:
 
     # The defaults of the algorithm's dataclass, and one worker per rank.
     defaults: Overrides = field(default_factory=dict)
-    # No normalization of rewards, if another source gives a value in the rewards' own units.
-    implied_units: Overrides = field(default_factory=dict)
     # The preset that was named, or that was made for the environment or for its kind of task.
     preset: Overrides = field(default_factory=dict)
     # What was measured on the task, such as the tolerance of its goals.
@@ -36,6 +34,8 @@ class SourceLayers:
     named_run: Overrides = field(default_factory=dict)
     # The run that is resumed or forked, and over that a params.json that is given as --config.
     stored_run: Overrides = field(default_factory=dict)
+    # No normalization of rewards, if another source gives a value in the rewards' own units.
+    implied_units: Overrides = field(default_factory=dict)
     # A --config file that the user wrote.
     config_file: Overrides = field(default_factory=dict)
     # The command line's flags, or the keywords of `mpirl.train`.

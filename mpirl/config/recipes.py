@@ -8,7 +8,7 @@ import numpy as np
 
 from mpirl.config.final_values import FinalValues
 from mpirl.config.presets import GOALS, OBJECT_GOALS
-from mpirl.config.sources import Sources
+from mpirl.config.sources import ORIGIN, Sources
 from mpirl.envs.boundary import boundary_of
 from mpirl.envs.goals import has_goals
 from mpirl.envs.stepping import FlatEnv
@@ -36,24 +36,26 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
     derived = TaskOptions()
     if not sources.is_new_task or values["env"] == STAND_IN:
         return derived
-    if _may_move_origin(sources, values, env) and (origin := distant_origin(env)):
-        derived.options["observation_origin"] = origin
+    if ORIGIN in values.options:
+        env = env.with_origin(values[ORIGIN])
+    is_fork = values["init_from"] is not None  # a new origin costs it the old run's networks
+    if _may_move_origin(sources, values, env) and (origin := distant_origin(env, cautious=is_fork)):
+        env = env.with_origin(origin)
+        derived.options[ORIGIN] = origin
         derived.notes.append(
             "some observed values are too far from 0 for float32, so observation_origin is "
             "subtracted first"
         )
     is_by_kind = sources.takes_recipe or values["preset"] in (GOALS, OBJECT_GOALS)
     if is_by_kind and has_goals(env) and values["replay_strategy"] != "none":
-        given = values["observation_origin"] if "observation_origin" in values.options else None
-        facts = survey_goals(env.with_origin(derived.options.get("observation_origin", given)))
-        _add_goal_recipe(derived, facts, choose=sources.takes_recipe)
+        _add_goal_recipe(derived, survey_goals(env), choose=sources.takes_recipe)
     return derived
 
 
 def _may_move_origin(sources: Sources, values: FinalValues, env: FlatEnv) -> bool:
     """Tell whether the origin is still open, and nothing needs the observations' raw values."""
-    name, boundary = "observation_origin", boundary_of(env.env)
-    is_open = name in values.options and values.options[name] is sources.layers.defaults[name]
+    boundary, layers = boundary_of(env.env), sources.layers
+    is_open = ORIGIN in values.options and ORIGIN not in layers.typed_by_user | layers.loaded_policy
     if not (is_open and boundary is not None and boundary.is_users_code):
         return False
     return values["normalize_observations"] and values["clip_obs"] is None

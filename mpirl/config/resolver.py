@@ -73,6 +73,14 @@ class SettingsResolver:
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
+    @property
+    def measured(self) -> list[str]:
+        """The names of the settings that were derived from the task, now or by a stored run."""
+        layers, chosen = self.sources.layers, self.values.options
+        now = {name for name, option in layers.task.items() if chosen[name] is option}
+        kept = {*self.sources.measured_before} - layers.typed_by_user.keys()
+        return sorted((now | kept) & chosen.keys())
+
     def path(self, name: str) -> Path | None:
         """Return the value of a setting that names a file or folder, as an absolute path."""
         return self.values.path(name)

@@ -6,6 +6,7 @@ they are read in the order of that dependence. Which of them wins is up to `fina
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from mpirl.errors import UsageError
 from mpirl.policy.loading import StoredPolicy
 from mpirl.settings import STAND_IN, Settings, default_of
 
+ORIGIN = "observation_origin"
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -34,6 +37,7 @@ class Sources:
     layers: SourceLayers
     notes: list[str]  # for the banner
     is_new_task: bool  # false if a stored run holds what was measured on this task
+    measured_before: list[str]  # the names of the settings that a stored run derived from it
     takes_recipe: bool  # whether the kind of task is to choose the preset, since nothing else does
 
 
@@ -62,9 +66,13 @@ def read_sources(
     stored_run: Overrides = {}
     for run in runs:
         stored_run |= run.layer(algorithm, aliases)
-    is_new_task = not any(run.is_on(asked.get("env")) for run in runs)
+    is_new_task = not any(run.has_task_of(asked) for run in runs)
+    measured_before = [name for run in runs for name in run.options.get("measured", ())]
     if is_new_task:
-        stored_run.pop("observation_origin", None)
+        # The recipe stays, as all its values do. So does an origin, unless the new task needs one.
+        stale = {*measured_before} - {"preset", ORIGIN} | {ORIGIN} & of_task.keys()
+        stored_run = {name: option for name, option in stored_run.items() if name not in stale}
+        measured_before = [name for name in measured_before if name not in stale]
     notes = [note for run in runs for note in run.notes(algorithm, aliases)]
 
     layers = SourceLayers(
@@ -97,6 +105,7 @@ def read_sources(
                 f"the preset takes fewer and larger updates for {values['workers']} workers; "
                 "--grow_preset=false keeps those of one worker"
             )
+        recipe |= _room_for_typed_share(recipe, layers.typed_by_user)
         whole = check_options(recipe, aliases_of(find_algorithm(origin)[1]), f"preset {preset}")
         applicable = applicable_options(whole, algorithm)
         if lacking := [name for name in whole if name not in applicable]:
@@ -110,7 +119,16 @@ def read_sources(
     )
     if not earlier:
         layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
-    return Sources(algorithm, aliases, layers, notes, is_new_task, takes_recipe)
+    return Sources(algorithm, aliases, layers, notes, is_new_task, measured_before, takes_recipe)
+
+
+def _room_for_typed_share(recipe: Mapping[str, Any], typed: Overrides) -> dict[str, float]:
+    """Return a preset's share of a hindsight batch, cut to what the user's other share leaves."""
+    return {
+        name: min(recipe[name], round(1 - typed[other].value, 12))
+        for name, other in permutations(("moving_share", "frontier_share"))
+        if name in recipe and other in typed
+    }
 
 
 def _implied_units(
@@ -120,10 +138,13 @@ def _implied_units(
     aliases: dict[str, Alias],
 ) -> Overrides:
     """Turn the normalization of rewards off if a value in their own units is given."""
-    if "normalize_rewards" not in aliases or "normalize_rewards" in own_defaults:
+    if "normalize_rewards" not in aliases or "normalize_rewards" in {*own_defaults, *layers.preset}:
         return {}
-    given = {name: layers.defaults[name] for name in own_defaults}
-    given |= layers.preset | layers.typed_by_user
+    given = layers.typed_by_user
+    if stored := layers.stored_run:  # which has settled the matter for its own values
+        given = {k: v for k, v in given.items() if k not in stored or stored[k].value != v.value}
+    else:
+        given = {name: layers.defaults[name] for name in own_defaults} | layers.preset | given
     for name in (each.name for each in fields(algorithm) if each.metadata.get("in_reward_units")):
         if name in given and given[name].value is not None:
             return check_options({"normalize_rewards": False}, aliases)

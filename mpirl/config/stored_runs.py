@@ -7,8 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.config.aliases import Alias, RunValues, total_of
-from mpirl.config.files import PARAMS, RECORD_KEYS, read_config
-from mpirl.config.options import OptionValue, Overrides, check_options, check_path, check_value
+from mpirl.config.files import BEFORE_IT_EXISTED, PARAMS, RECORD_KEYS, read_config
+from mpirl.config.options import (
+    OptionValue,
+    Overrides,
+    check_options,
+    check_path,
+    check_value,
+    literal,
+)
 from mpirl.envs.making import env_name
 from mpirl.errors import UsageError
 from mpirl.settings import STAND_IN, Settings
@@ -16,8 +23,6 @@ from mpirl.settings import STAND_IN, Settings
 # The settings that a launch does not pass on to the next launch, and a run not to another run.
 _OF_ONE_LAUNCH = ("config", "log_path", "resume", "play", "max_seconds")
 _OF_ONE_RUN = (*_OF_ONE_LAUNCH, "init_from", "save_path")
-# What a run did that is older than one of these settings. For all others, that is the default.
-_BEFORE_IT_EXISTED = {"seek_novelty": False}
 
 
 @dataclass(frozen=True)
@@ -27,22 +32,28 @@ class ParamsFile:
     path: Path
     options: dict[str, Any]
     is_of_same_algorithm: bool = True  # as the new launch
+    is_resumed: bool = False
 
     def was_made_with(self, alg: str, preset: str) -> bool:
         """Tell whether mpirl wrote this file, for a run with this algorithm and preset."""
         made_with = self.options.get("alg"), self.options.get("preset")
         return "format_version" in self.options and made_with == (alg, preset)
 
-    def is_on(self, env: Any) -> bool:
-        """Tell whether the stored run's environment stays that of a launch which names `env`."""
-        return env is None or env_name(env) == self.options.get("env")
+    def has_task_of(self, asked: Mapping[str, Any]) -> bool:
+        """Tell whether a launch with the flags `asked` keeps the stored run's task."""
+        if self.is_resumed:
+            return True  # or it will be refused
+        env, kwargs = self.options.get("env"), self.options.get("env_kwargs")
+        is_same_env = "env" not in asked or env_name(asked["env"]) == env
+        return is_same_env and repr(literal(asked.get("env_kwargs", kwargs))) == repr(kwargs)
 
     def for_algorithm(self, alg: str, aliases: dict[str, Alias]) -> "ParamsFile":
         """Return the stored run's settings that apply to `alg`, which may be another algorithm."""
         if self.options.get("alg", alg) == alg:
             return self
         unknown = self.options.keys() - {*aliases, *RECORD_KEYS}
-        return ParamsFile(self.path, _without(self.options, {*unknown, "preset"}), False)
+        options = _without(self.options, {*unknown, "preset"})
+        return replace(self, options=options, is_of_same_algorithm=False)
 
     def layer(self, algorithm: type[Settings], aliases: dict[str, Alias]) -> Overrides:
         """Return a stored run's settings, checked and ready to merge with the other sources.
@@ -75,7 +86,7 @@ class ParamsFile:
     def _checked(self, aliases: dict[str, Alias]) -> Overrides:
         options = _without(self.options, RECORD_KEYS)
         if self.is_of_same_algorithm:
-            options = {k: v for k, v in _BEFORE_IT_EXISTED.items() if k in aliases} | options
+            options = {k: v for k, v in BEFORE_IT_EXISTED.items() if k in aliases} | options
         return check_options(options, aliases, str(self.path))
 
     def _counts_per_worker(self, algorithm: type[Settings]) -> Iterator[tuple[str, str]]:
@@ -101,7 +112,7 @@ def earlier_run(asked: Mapping[str, Any]) -> ParamsFile | None:
             params = read_config(path)
             if "format_version" not in params:
                 raise UsageError(f"{path.parent} is no mpirl run, so it cannot be resumed")
-            return ParamsFile(path, _without(params, _OF_ONE_LAUNCH))
+            return ParamsFile(path, _without(params, _OF_ONE_LAUNCH), is_resumed=True)
     if asked.get("init_from") is None:
         return None
     path = check_path("init_from", asked["init_from"]) / PARAMS

@@ -159,7 +159,7 @@ class GoalTask:
         steps, own_goals = random_episodes(env, PROBE_STEPS, PROBE_EPISODE_STEPS)
         seen = np.stack([step.next_obs for step in steps])
         if own_goals is not None:
-            own_goals = own_goals - layout.origin[layout.own_size :]
+            own_goals = (own_goals - layout.origin[layout.own_size :]).astype(np.float32)
             self._require_shift(own_goals, seen)
         achieved, desired = _pairings(seen[:, layout.achieved], seen[:, layout.desired])
         goals = self._as_goals(achieved, desired)
@@ -214,7 +214,8 @@ class GoalTask:
         wrapped = np.hstack([seen[:, self.layout.achieved], seen[:, self.layout.desired]])
         if wrapped.shape != own_goals.shape:
             raise _goals_changed()
-        changes = np.abs(np.diff(wrapped - own_goals, axis=0)) > 1e-5 * np.abs(wrapped).max()
+        size = max(np.abs(wrapped).max(), np.abs(own_goals).max() / 20)  # for float32's rounding
+        changes = np.abs(np.diff(wrapped - own_goals, axis=0)) > 1e-5 * size
         of_achieved, of_desired = np.split(changes, 2, axis=1)
         # A goal that a wrapper sets holds for a while, unlike one relative to the state.
         if of_achieved.any() or of_desired.any(axis=1).mean() > 0.5:

@@ -10,7 +10,7 @@ from mpirl.envs.process_state import restore_callers_state
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 
-ORIGIN_STEPS, ORIGIN_EPISODE_STEPS = 12, 3
+ORIGIN_EPISODES, ORIGIN_EPISODE_STEPS = 4, 3
 GOAL_STEPS, GOAL_EPISODE_STEPS = 200, 40
 _FAR = 1e4  # float32 has seven digits, so at this ratio of value to variation only three are left
 _STILL = 1e-4  # a goal is at rest in a step that moves it less than this share of the way to go
@@ -18,11 +18,14 @@ _SEARCHED_RANGE = 2.0**-40, 2.0**4  # of a goal's tolerance, in typical distance
 _BISECTIONS = 24
 
 
-def distant_origin(env: FlatEnv) -> list[float] | None:
+def distant_origin(env: FlatEnv, *, cautious: bool) -> list[float] | None:
     """Return what to subtract from flat observations so that float32 keeps their variation.
 
     That is needed for values that are far larger than their changes, such as map coordinates or
-    timestamps. It returns None if there are none.
+    timestamps. It returns None if the present origin will do.
+
+    A small change may also be a simulator's jitter. So where a new origin has a price, be
+    `cautious`: a value then counts only if it is far from 0 beside the other values' changes too.
     """
     layout = env.layout
     is_wide = np.repeat(
@@ -31,34 +34,39 @@ def distant_origin(env: FlatEnv) -> list[float] | None:
     )
     if not is_wide.any():
         return None
-    seen = _exact_observations(env)
+    episodes = _exact_episodes(env)
+    seen = np.concatenate(episodes)
+    if not np.isfinite(seen).all():
+        return None  # training refuses that, and says where
+    change = np.concatenate([np.abs(np.diff(rows, axis=0)) for rows in episodes]).mean(axis=0)
     if layout.goal_size:  # both goals get one origin, so that their difference keeps its meaning
         exchanged = seen[:, : layout.own_size], seen[:, layout.desired], seen[:, layout.achieved]
         seen = np.vstack([seen, np.hstack(exchanged)])
+        change[layout.desired] = change[layout.achieved]
     middle, spread = np.median(seen, axis=0), seen.std(axis=0)
-    # A value that is at rest in these few steps is judged by its size, and by the other values.
-    is_far = np.abs(middle) > _FAR * np.maximum(spread, min(spread.max(), 1) or 1)
-    is_far &= is_wide
-    return np.where(is_far, middle, 0.0).tolist() if is_far.any() else None
+    variation = np.where(change > 0, change, spread)
+    of_others = min(variation.max(), 1) or 1  # for a value that these few steps did not change
+    variation = np.where(variation > 0, variation, of_others).clip(min=cautious * of_others)
+    is_far = is_wide & (np.abs(middle) > np.maximum(_FAR * variation, 10 * spread))
+    return (layout.origin + np.where(is_far, middle, 0.0)).tolist() if is_far.any() else None
 
 
-def _exact_observations(env: FlatEnv) -> np.ndarray:
-    """Return the flat observations of some random steps, in float64."""
-    rng, seen, is_over = np.random.default_rng(0), [], True
-    for number in range(ORIGIN_STEPS):
-        if is_over or number % ORIGIN_EPISODE_STEPS == 0:
-            seen.append(_exact(env.layout, env.env.reset(seed=number)[0]))
-        observation, _, *ends, _ = env.env.step(env.actions.to_env(env.actions.random(rng)))
-        seen.append(_exact(env.layout, observation))
-        is_over = any(ends)
+def _exact_episodes(env: FlatEnv) -> list[np.ndarray]:
+    """Return the flat observations of some short random episodes, in float64."""
+    rng, episodes = np.random.default_rng(0), []
+    for seed in range(ORIGIN_EPISODES):
+        seen, ends = [_exact(env.layout, env.env.reset(seed=seed)[0])], [False]
+        while len(seen) <= ORIGIN_EPISODE_STEPS and not any(ends):
+            observation, _, *ends, _ = env.env.step(env.actions.to_env(env.actions.random(rng)))
+            seen.append(_exact(env.layout, observation))
+        episodes.append(np.array(seen))
     restore_callers_state()
-    # Training refuses what is not finite or does not fit, and says where.
-    rows = [row for row in seen if row.size == env.layout.size and np.isfinite(row).all()]
-    return np.array(rows or [np.zeros(env.layout.size)])
+    return episodes
 
 
 def _exact(layout: ObservationLayout, observation: object) -> np.ndarray:
-    return layout.encode(observation, np.float64).ravel()
+    flat = layout.encode(observation, np.float64).ravel()
+    return flat if flat.size == layout.size else np.full(layout.size, np.nan)
 
 
 @dataclass(frozen=True)

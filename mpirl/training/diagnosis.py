@@ -53,7 +53,8 @@ class LearningRecord(Stateful):
             return None
         lowest, highest = self.training_returns
         cause = stage.why_not_learning(row)
-        if cause is None and lowest == highest:
+        is_flat = lowest == highest == self.untrained["return"] and not self.untrained["spread"]
+        if cause is None and is_flat:
             cause = (
                 f"no reward was ever seen that tells episodes apart: all had the return {lowest:g}"
             )

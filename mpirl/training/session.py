@@ -95,7 +95,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         folder = world.broadcast_object(folder)
         _on_first_rank(world, lambda: cleanup.enter_context(claimed(folder)))
         with Watchdog(world, folder / "heartbeats", resolver["stall_seconds"]):
-            job = _make_job(resolver, folder, world, cleanup)
+            job, resolver = _make_job(resolver, folder, world, cleanup)
             save_path = SavePath(folder, job.settings) if job.settings.save_path else None
             if save_path is not None:
                 _on_first_rank(world, save_path.prepare)
@@ -120,8 +120,13 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         return Run(folder, cast(Policy, loop.policy), loop.row, loop.finished)
 
 
-def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: ExitStack) -> Job:
-    """Set up what training needs: device, backend, environment and final settings. Collective."""
+def _make_job(
+    resolver: SettingsResolver, folder: Path, world: World, cleanup: ExitStack
+) -> tuple[Job, SettingsResolver]:
+    """Set up what training needs: device, backend, environment and final settings. Collective.
+
+    The resolver that it returns knows the task too.
+    """
     with together(world):
         device = choose_device(resolver["device"], world)
         seed = constructor_seed(resolver["seed"], FIRST_INSTANCE)
@@ -155,7 +160,7 @@ def _make_job(resolver: SettingsResolver, folder: Path, world: World, cleanup: E
         envs = Environments.of(EnvFactory(settings, env, len(hosted), cleanup, notes, is_live))
         job = Job(settings, world, device, backend, envs, Stopwatch(world), notes, has_checkpoint)
         resolver.require_effects(settings, job)
-    return job
+    return job, resolver
 
 
 def _normalizing_in_place_of_wrappers(
@@ -217,7 +222,7 @@ def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> Non
             loop.job.notes.append(
                 f"no checkpoint, so the run starts again; see {aside} for its log"
             )
-        write_params(folder, loop.settings, world, resolver.values.num_env)
+        write_params(folder, loop.settings, world, resolver.values.num_env, resolver.measured)
     world.barrier()
     cleanup.enter_context(logger.scoped_configure(folder, comm=world))
     if logger_state is not None:

@@ -78,6 +78,7 @@ def test_flags_win_over_the_recipe(tmp_path):
     ("alg", "flags", "preset"),
     [
         ("sac", {"hindsight": True}, "goals"),
+        ("dqn", {"hindsight": True, "env_kwargs": {"discrete": True}}, "goals"),
         ("sac", {}, "none"),
         ("her", {"preset": "none"}, "none"),
         ("her", {"preset": "baselines"}, "baselines"),
@@ -102,3 +103,24 @@ def test_a_stored_run_resumes_with_the_recipe_that_it_began_with(alg, old, tmp_p
     mpirl.train(log_path=tmp_path, resume=True, total_timesteps=96)
     changed = {name for name, value in params(tmp_path).items() if began[name] != value}
     assert changed <= {"resume", "num_timesteps", "totals"}
+
+
+@pytest.mark.parametrize("source", ["config", "init_from"])
+def test_what_was_measured_is_measured_again_on_another_task(source, tmp_path):
+    task = {"env": "unit_envs:InUnits", "env_kwargs": {"shift": 1e8}}
+    first = tiny(tmp_path / "first", **task, total_timesteps=48, gamma=0.5).path
+    same = begun(tmp_path / "same", None, None, **{source: first})
+    assert same["observation_origin"] == params(first)["observation_origin"]
+    other = begun(tmp_path / "other", None, None, **{source: first}, env_kwargs={"scale": 100})
+    assert other["goal_noise"] == pytest.approx(100 * NOISE, rel=1e-3) and other["gamma"] == 0.5
+    assert np.abs(other["observation_origin"]).max() < 100
+
+
+def test_a_flag_in_the_rewards_units_keeps_its_meaning_beside_a_stored_run(tmp_path):
+    first = tiny(tmp_path / "first", "sac", total_timesteps=0).path
+    assert not begun(tmp_path / "other", None, None, config=first, alpha=0.2)["normalize_rewards"]
+
+
+def test_a_recipes_share_makes_room_for_the_users(tmp_path):
+    found = begun(tmp_path, preset="object_goals", frontier_share=0.9)
+    assert (found["frontier_share"], found["moving_share"]) == (0.9, 0.1)

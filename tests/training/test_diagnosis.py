@@ -54,7 +54,7 @@ def test_a_collapsed_entropy_is_named(env, healthy, collapsed, tmp_path):
 def test_a_run_that_learns_gets_no_such_line_and_neither_does_one_that_continues_it(tmp_path):
     first = tiny(tmp_path / "a", "td3", env=toy_envs.Target, total_timesteps=480, lr=2e-2, gamma=0)
     assert first.metrics["test/return"] > -3 and verdict(first.path) is None
-    stuck = {"env": toy_envs.Target, "lr": 1e-9}
+    stuck = {"env": toy_envs.Target, "total_epoch_steps": 144, "lr": 1e-9}
     assert verdict(tiny(tmp_path / "b", "td3", **stuck, load_path=first.path).path) is None
     assert "updates may be too few" in verdict(tiny(tmp_path / "c", "td3", **stuck).path)
 

@@ -97,6 +97,11 @@ def test_only_distant_values_get_an_origin(far_run, tmp_path):
     assert params(tiny(tmp_path, total_timesteps=0).path)["observation_origin"] is None
 
 
+def test_a_latitude_beside_a_value_of_ordinary_size_gets_an_origin(tmp_path):
+    tiny(tmp_path, env=InUnits, env_kwargs={"scale": [1e-6, 1], "shift": [48, 0]})
+    assert params(tmp_path)["observation_origin"] == pytest.approx([48, 0] * 3, abs=1e-5)
+
+
 def test_a_policy_keeps_its_origin_in_files_and_commands(far_run, tmp_path, capsys):
     seen = InUnits(shift=[FAR, 0]).observation(SPOT)
     loaded = mpirl.load_policy(far_run.path / "policy_latest.pt")
