@@ -13,6 +13,7 @@ from mpirl.envs.boundary import boundary_of
 from mpirl.envs.goals import has_goals
 from mpirl.envs.stepping import FlatEnv
 from mpirl.envs.survey import GOAL_STEPS, GoalFacts, distant_origin, survey_goals
+from mpirl.errors import UsageError
 from mpirl.settings import STAND_IN
 
 _HORIZON = 0.4  # 1/(1-gamma), as a share of the time limit
@@ -47,8 +48,13 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
             "subtracted first"
         )
     is_by_kind = sources.takes_recipe or values["preset"] in (GOALS, OBJECT_GOALS)
-    if is_by_kind and has_goals(env) and values["replay_strategy"] != "none":
-        _add_goal_recipe(derived, survey_goals(env), choose=sources.takes_recipe)
+    # Also without hindsight, so that a comparison of the two has all else equal.
+    if is_by_kind and has_goals(env):
+        try:
+            _add_goal_recipe(derived, survey_goals(env), choose=sources.takes_recipe)
+        except UsageError:
+            if values["replay_strategy"] != "none":
+                raise  # other runs need no compute_reward that works
     return derived
 
 

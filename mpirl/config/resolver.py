@@ -79,7 +79,7 @@ class SettingsResolver:
         layers, chosen = self.sources.layers, self.values.options
         now = {name for name, option in layers.task.items() if chosen[name] is option}
         kept = {*self.sources.measured_before} - layers.typed_by_user.keys()
-        return sorted((now | kept) & chosen.keys())
+        return sorted((now | kept) & chosen.keys() - {"preset"})
 
     def path(self, name: str) -> Path | None:
         """Return the value of a setting that names a file or folder, as an absolute path."""

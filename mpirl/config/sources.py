@@ -70,7 +70,7 @@ def read_sources(
     measured_before = [name for run in runs for name in run.options.get("measured", ())]
     if is_new_task:
         # The recipe stays, as all its values do. So does an origin, unless the new task needs one.
-        stale = {*measured_before} - {"preset", ORIGIN} | {ORIGIN} & of_task.keys()
+        stale = {*measured_before} - {ORIGIN} | {ORIGIN} & of_task.keys()
         stored_run = {name: option for name, option in stored_run.items() if name not in stale}
         measured_before = [name for name in measured_before if name not in stale]
     notes = [note for run in runs for note in run.notes(algorithm, aliases)]

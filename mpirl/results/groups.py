@@ -17,6 +17,7 @@ _FREE_BUT_COMPARED = ("precision", "kernels", "device", "init_from", "load_path"
 # Entries of params.json that do not make a run another experiment.
 _NOT_COMPARED = {
     *("seed", "format_version", "totals", "from_num_env", "ranks", "command", "versions"),
+    *("measured", "observation_origin"),
     *(
         setting.name
         for setting in fields(OffPolicySettings)
@@ -80,7 +81,9 @@ def experiment_and_seed(run: LoggedRun) -> str:
 
 
 def _settings_of(run: LoggedRun) -> dict[str, Any]:
-    return run.params | run.params.get("totals", {})
+    # What was measured on the task may differ by chance, even between seeds.
+    measured = dict.fromkeys(run.params.get("measured", ()), "measured")
+    return run.params | run.params.get("totals", {}) | measured
 
 
 def _label_by_settings(runs: list[LoggedRun], by: Sequence[str]) -> dict[LoggedRun, str]:

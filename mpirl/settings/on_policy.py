@@ -32,7 +32,8 @@ class OnPolicySettings(ArchitectureSettings, InputSettings):
     seek_novelty: bool = setting(
         True,
         "Add a bonus for unusual observations to a rollout whose rewards are all the same cost, or "
-        "all 0 before any reward was seen, since there is nothing else to learn from.",
+        "all 0 before any reward was seen, since there is nothing else to learn from. A run with "
+        "curiosity or an auxiliary reward gets none.",
     )
     reward_scale: Positive = setting(
         1.0,

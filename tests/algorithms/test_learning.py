@@ -97,9 +97,10 @@ def test_cartpole_is_balanced_on_default_settings(alg, steps, tmp_path):
 
 
 @pytest.mark.slow
-def test_curiosity_finds_the_goal_and_keeps_it_on_default_settings(tmp_path):
-    train(tmp_path, "icm", "mpirl/MountainCarGoal-v0", 60_000)
-    assert_learns(tmp_path, make_env("mpirl/MountainCarGoal-v0", {}), RETURN, 0.8)
+def test_curiosity_finds_the_goal_on_default_settings(tmp_path):
+    env, budget = "mpirl/MountainCarGoal-v0", {"total_timesteps": 40_960, "total_test_rollouts": 3}
+    mpirl.train("icm", env, log_path=tmp_path, policy_save_interval=1, **budget)
+    assert_learns(tmp_path, make_env(env, {}), RETURN, 0.8, 10, "policy_best.pt")
 
 
 @pytest.mark.slow

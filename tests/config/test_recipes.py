@@ -14,6 +14,8 @@ import mpirl
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.envs.survey import survey_goals
+from mpirl.results.groups import group_runs
+from mpirl.results.runs import find_runs
 
 NOISE = 0.7 * 0.4 / math.sqrt(2)  # for a tolerance of 0.4 in two dimensions
 
@@ -79,16 +81,18 @@ def test_flags_win_over_the_recipe(tmp_path):
     [
         ("sac", {"hindsight": True}, "goals"),
         ("dqn", {"hindsight": True, "env_kwargs": {"discrete": True}}, "goals"),
-        ("sac", {}, "none"),
+        ("sac", {}, "goals"),
+        ("her", {"hindsight": False}, "goals"),
+        ("ppo", {}, "none"),
         ("her", {"preset": "none"}, "none"),
         ("her", {"preset": "baselines"}, "baselines"),
         ("her", {"preset": "object_goals"}, "object_goals"),
     ],
 )
-def test_a_recipe_is_chosen_only_for_hindsight_without_a_preset(alg, flags, preset, tmp_path):
+def test_a_recipe_is_chosen_unless_a_preset_is_named(alg, flags, preset, tmp_path):
     found = begun(tmp_path, alg, **flags)
     assert found["preset"] == preset
-    assert (found["goal_noise"] > 0) == preset.endswith("goals")
+    assert (found.get("goal_noise", 0) > 0) == preset.endswith("goals")
 
 
 @pytest.mark.parametrize(
@@ -124,3 +128,22 @@ def test_a_flag_in_the_rewards_units_keeps_its_meaning_beside_a_stored_run(tmp_p
 def test_a_recipes_share_makes_room_for_the_users(tmp_path):
     found = begun(tmp_path, preset="object_goals", frontier_share=0.9)
     assert (found["frontier_share"], found["moving_share"]) == (0.9, 0.1)
+
+
+def test_a_task_whose_compute_reward_fails_still_trains_without_hindsight(tmp_path):
+    class WithoutReward(toy_envs.PointGoal):
+        def pay(self, achieved, desired, info):
+            return 0.0
+
+        def compute_reward(self, achieved, desired, info):
+            raise NotImplementedError
+
+    assert begun(tmp_path, "sac", WithoutReward)["preset"] == "none"
+
+
+def test_seeds_whose_measurements_differ_are_one_group(tmp_path):
+    for seed in (0, 1):
+        stored = params(tiny(tmp_path / str(seed), seed=seed, total_timesteps=48).path)
+        stored["goal_noise"] += seed * 1e-6
+        (tmp_path / f"{seed}/params.json").write_text(json.dumps(stored))
+    assert len(group_runs(find_runs([tmp_path]))) == 1

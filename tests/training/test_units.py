@@ -13,6 +13,7 @@ from mpirl.exporting.formats import export
 from mpirl.files import always
 
 FAR = 1e8  # where float32 counts in steps of 8
+ON_THEIR_PARTS = [pytest.param(alg, marks=pytest.mark.slow) for alg in ("ddpg", "sac_v", "trpo")]
 SPOT = {"observation": [0.5, -0.5], "achieved_goal": [0.5, -0.5], "desired_goal": [0, 0.25]}
 
 
@@ -28,7 +29,7 @@ def powers_of_ten(low, high):
     return st.floats(low, high).map(lambda power: 10.0**power)
 
 
-@pytest.mark.parametrize("alg", ["her", "ddpg", "td3", "sac", "sac_v", "xqc", "dqn", "ppo", "trpo"])
+@pytest.mark.parametrize("alg", ["her", "td3", "sac", "xqc", "dqn", "ppo", *ON_THEIR_PARTS])
 def test_units_do_not_change_what_is_learned(alg, tmp_path_factory):
     expected = learned(tmp_path_factory.mktemp("plain"), alg)
     assert len(expected) > 1

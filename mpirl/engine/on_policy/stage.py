@@ -195,7 +195,8 @@ class OnPolicyStage(LearnerStage):
             std = self.return_moments.variance.sqrt().item() or 1.0
             rewards = (rewards / std).clip(-REWARD_CLIP, REWARD_CLIP)
         self.has_seen_reward |= any(self.job.world.allgather(bool(rewards.any())))
-        if settings.seek_novelty and has_nothing_to_learn(
+        may_seek = settings.seek_novelty and not self.shapers  # those explore in their own way
+        if may_seek and has_nothing_to_learn(
             self.job, rollouts, rewards, has_seen_reward=self.has_seen_reward
         ):
             rewards = with_novelty(self.job, rollouts, rewards, self.normalizer)
