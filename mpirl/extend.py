@@ -26,13 +26,14 @@ from mpirl.nets.actor_critic import (
 )
 from mpirl.nets.normalized_mlp import make_unit_length
 from mpirl.nets.q_network import QNetwork
+from mpirl.nets.stochastic import Categorical
 from mpirl.nets.support import Support
 from mpirl.replay.samplers import SampleContents
 from mpirl.rollout.exploration import EpsilonGreedy, GaussianNoise, sample_policy
 from mpirl.settings import STEPPING, Count, NonNegative, Positive, PositiveCount, Share, setting
 from mpirl.settings.conditions import Condition, EnvCondition
 from mpirl.settings.demonstrations import CloningSettings
-from mpirl.settings.on_policy import OnPolicySettings
+from mpirl.settings.on_policy import MemorySettings, OnPolicySettings
 from mpirl.settings.replay import OffPolicySettings, ReplaySettings
 
 __all__ = [  # noqa: RUF022
@@ -42,6 +43,7 @@ __all__ = [  # noqa: RUF022
     "ReplaySettings",
     "CloningSettings",
     "CuriositySettings",
+    "MemorySettings",
     "setting",
     "Count",
     "PositiveCount",
@@ -76,6 +78,7 @@ __all__ = [  # noqa: RUF022
     "Kit",
     "Actor",
     "GaussianActor",
+    "Categorical",
     "QNetwork",
     "Critics",
     "Support",

@@ -31,6 +31,7 @@ CHANGES_WITH = [
     ({"probe_success": 0}, {"total_probe_steps": 10}),
     ({"total_probe_steps": 6, "probe_success": 0.5}, {"probe_episodes": 1}),
     ({"network": "layer_norm"}, {"network_kwargs": {"dropout": 0.5}}),
+    ({"network": "lstm"}, {"memory_units": 3, "sequence_length": 2}),
     ({"total_nsteps": 24}, {"lr_schedule": "cosine"}),
     (CURIOUS, {"curiosity": "rnd", "external_weight": 0.5, "curiosity_bonus": "cosine"}),
     (CURIOUS, {"curiosity_top_share": 0.5, "curiosity_encoder": "identity", "curiosity_hidden": 5}),
@@ -189,9 +190,10 @@ CHANGES |= {
     for name, value in changes.items()
 }
 BRIEF = {"preset": "none", "total_epoch_steps": 600, "total_test_rollouts": 1}
-# These choose the task, the hardware or files, or say when a launch saves and ends.
+# These choose the task, the hardware or files, need a task of their own, or say when to save.
 TESTED_ELSEWHERE = {
     *("observation_origin", "seek_novelty"),
+    *("action_masks", "encoder", "encoder_kwargs", "random_shift"),
     *("alg", "env", "preset", "grow_preset", "config"),
     *("kernels", "device", "capture", "fast_simulator"),
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),
@@ -264,7 +266,8 @@ BREAKS = {
     "dataset": {"dataset": None},
     "noise_clip above 0": {"noise_clip": 0},
     "target_noise above 0": {"target_noise": 0},
-    "network=mlp, or observations that are no image": {"env": "toy_envs:Catch"},
+    "network=lstm or gru": {"network": "mlp"},
+    "an encoder of your own": {"encoder": "auto"},
     "a target network that lags": {"target_interval": 1, "tau": 1},
     "exploration_final_eps below 1": {"exploration_final_eps": 1},
     "margin_weight above 0": {"margin_weight": 0},
@@ -299,6 +302,7 @@ BREAKS = {
 # These name a file, or leave one. Where a condition is broken, only their refusal is tried.
 OF_FILES = {
     "load_path": (OWN_RUN, {}),
+    "encoder_kwargs": ({"width": 3}, {}),
     "save_path": ("policy.pt", {}),
     "policy_save_interval": (1, {}),
     "save_video_interval": (5, {}),

@@ -24,6 +24,7 @@ ALGORITHMS = {
     "bc": "mpirl.algorithms.bc:BC",
     "dynamics": "mpirl.algorithms.dynamics:Dynamics",
     "ppo": "mpirl.algorithms.ppo:PPO",
+    "a2c": "mpirl.algorithms.a2c:A2C",
     "trpo": "mpirl.algorithms.trpo:TRPO",
     "icm": "mpirl.algorithms.curiosity.icm:CuriousTRPO",
     "ppo_bd": "mpirl.algorithms.objects.ppo_bd:PPOBD",

@@ -1,7 +1,8 @@
 """The cross-entropy method (Rubinstein 1999), with decaying noise (Szita and Lőrincz 2006)."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from annotated_types import Interval
 from mpirl import logger
 from mpirl.accel.backend import computing_with
 from mpirl.accel.capture import GraphCapture
+from mpirl.engine.inputs import make_normalizer
 from mpirl.engine.job import Job
-from mpirl.engine.kit import make_normalizer
+from mpirl.engine.kit import choice_options
 from mpirl.engine.stage import Stage, learned
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
@@ -120,7 +122,7 @@ class CEMStage(Stage):
         self.settings = settings
         normalizer = make_normalizer(job)
         sizes = [normalizer.size, *[settings.hidden] * settings.layers, job.env.actions.size]
-        actor_class = Categorical if job.is_discrete else Actor
+        actor_class: Any = partial(Categorical, **choice_options(job)) if job.is_discrete else Actor
         self.policy = Policy(normalizer, actor_class(sizes).to(job.device), job.env.actions)
         self.networks = self.policy.networks
         self._member = actor_class(sizes).to(job.device)  # takes each sample's weights in turn

@@ -2,25 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mpirl import extend
-from mpirl.extend import Condition, Count, EnvCondition, PositiveCount, Share, setting
-
-# The convolutional encoder scales pixels by itself.
-NO_PIXELS = EnvCondition(
-    "network=mlp, or observations that are no image",
-    lambda job: job.settings.network == "mlp" or job.image_shape is None,
-)
-STANDARDIZING = dict.fromkeys(("normalize_observations", "norm_eps", "norm_clip"), NO_PIXELS)
+from mpirl.extend import Condition, Count, PositiveCount, Share, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(
-    extend.ReplaySettings, only_with=STANDARDIZING, without=("actor_network", "critic_network")
-):
+class DQN(extend.ReplaySettings, without=("actor_network", "critic_network")):
     """Double, dueling Q-learning, for discrete actions."""
 
     env = "CartPole-v1"
@@ -46,8 +38,8 @@ class DQN(
     )
     network: str | Callable[..., nn.Module] = setting(
         "auto",
-        "The Q-network: mlp, layer_norm, module:factory, or cnn (an MLP behind convolutions). On "
-        "uint8 images all but mlp get the convolutions. auto is cnn there, and elsewhere mlp.",
+        "The Q-network: auto (an MLP), layer_norm or module:factory, each behind convolutions for "
+        "any image. mlp is an MLP without them, and cnn is one with them.",
     )
     exploration_steps: Count = setting(
         10_000,
@@ -58,6 +50,14 @@ class DQN(
     exploration_final_eps: Share = setting(
         0.02, "Probability of a uniformly random action once exploration_steps have passed."
     )
+
+    @classmethod
+    def encoder_for(cls, encoder: Any, network: Any) -> Any:
+        return (
+            "flat"
+            if (encoder, network) == ("auto", "mlp")
+            else super().encoder_for(encoder, network)
+        )
 
     def stages(self, job: extend.Job) -> list[extend.Stage]:
         return [self.q_learning_stage(job, DQNLearner)]
@@ -71,13 +71,7 @@ class DQN(
             remaining = max(1 - (stage.done + 1) / max(self.exploration_steps, 1), 0)
             return self.exploration_final_eps + (1 - self.exploration_final_eps) * remaining
 
-        job.require_actions(discrete=True)
-        image = None if self.network == "mlp" else job.image_shape
-        if self.network == "cnn" and image is None:
-            raise extend.UsageError(
-                "network=cnn needs observations that are one uint8 array of 2 to 4 axes"
-            )
-        stage = extend.OffPolicyStage(job, learner, extend.EpsilonGreedy(epsilon), image=image)
+        stage = extend.OffPolicyStage(job, learner, extend.EpsilonGreedy(epsilon))
         return stage
 
 

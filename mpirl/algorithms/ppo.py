@@ -22,7 +22,7 @@ BASELINES_KEYS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(extend.CuriositySettings, extend.OnPolicySettings):
+class PPO(extend.CuriositySettings, extend.MemorySettings, extend.OnPolicySettings):
     """Proximal policy optimization. baselines calls it ppo2, and that name works too."""
 
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.

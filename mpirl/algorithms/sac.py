@@ -1,4 +1,7 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, arXiv 1812.05905)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, arXiv 1812.05905).
+
+The file ends with its form for Discrete actions (Christodoulou 2019).
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from mpirl import extend
 from mpirl.extend import Condition, NonNegative, Positive, setting
 
 LEARNED_ALPHA = Condition("alpha=none, a learned temperature", lambda s: s.alpha is None)
+ENTROPY_SHARE = 0.3  # of a uniform choice's entropy, which a discrete policy aims for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,15 +35,18 @@ class SAC(extend.CloningSettings, extend.OffPolicySettings):
     target_entropy: float | None = setting(
         None,
         "The policy's entropy that the learned temperature aims for. Unless given: minus the "
-        "number of action dimensions.",
+        "number of action dimensions, or for Discrete actions 0.3 times that of a uniform choice.",
         only_with=LEARNED_ALPHA,
     )
 
     def stages(self, job: extend.Job) -> list[extend.Stage]:
+        if job.is_discrete:
+            job.require_actions(discrete=True)  # and not of several parts
+            return [extend.OffPolicyStage(job, DiscreteSACLearner, extend.sample_policy)]
         return [extend.OffPolicyStage(job, SACLearner, extend.sample_policy)]
 
 
-def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: float | Tensor) -> Tensor:
     """Return the loss that raises alpha while the entropy is below its target (equation 18)."""
     return -log_alpha * (log_prob.detach().mean() + target_entropy)
 
@@ -89,8 +96,7 @@ class SACLearner(extend.Learner):
 
     def __init__(self, settings: SAC, kit: extend.Kit) -> None:
         self.settings = settings
-        self.actor = kit.gaussian_actor()
-        self.critics = kit.critics(2)
+        self.make_networks(kit)
         self.target_critics = extend.target_of(self.critics)
         self.actor_optimizer = kit.optimizer(self.actor.parameters(), settings.actor_lr)
         self.critic_optimizer = kit.optimizer(self.critics.parameters(), settings.critic_lr)
@@ -100,6 +106,11 @@ class SACLearner(extend.Learner):
             self.alpha_optimizer = kit.optimizer([self.log_alpha], settings.alpha_lr, decay=False)
             given = settings.target_entropy
             self.target_entropy = -kit.action_size if given is None else given
+
+    def make_networks(self, kit: extend.Kit) -> None:
+        """Make the actor and the critics."""
+        self.actor = kit.gaussian_actor()
+        self.critics = kit.critics(2)
 
     @extend.captured  # recorded and replayed for speed, with the same result
     def update(self, batch: extend.Batch) -> extend.Metrics:
@@ -144,3 +155,60 @@ class SACLearner(extend.Learner):
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
+
+
+class DiscreteSACLearner(SACLearner):
+    """SAC for Discrete actions, whose critics rate all of them, so that expectations are exact."""
+
+    actor: extend.Categorical  # type: ignore[assignment]
+
+    def make_networks(self, kit: extend.Kit) -> None:
+        self.actor = kit.actor_of(extend.Categorical)
+        self.critics = kit.critics(2, of_actions=False, outputs=kit.action_size)
+
+    @extend.captured
+    def update(self, batch: extend.Batch) -> extend.Metrics:
+        """Step the temperature, the critics, the actor and the target critics, in that order."""
+        settings, actor = self.settings, self.actor
+        log_probs = actor.head(batch.obs)  # [B, actions]
+        entropy = actor.entropy(log_probs.detach())
+        if settings.alpha is None:
+            loss = temperature_loss(self.log_alpha, -entropy, self.wanted_entropy(batch.obs))
+            self.alpha_optimizer.minimize(loss)
+        alpha = self.temperature()
+
+        values = self.critics(batch.obs)  # [2, B, actions]
+        errors = (values * batch.action).sum(dim=-1) - self.target(batch, alpha)
+        critic_loss = batch.mean_loss(errors) / 2
+        self.critic_optimizer.minimize(critic_loss)
+
+        probs = log_probs.exp()
+        actor_loss = -(probs * soft_value(values.detach(), log_probs, alpha)).sum(dim=-1).mean()
+        self.actor_optimizer.minimize(
+            extend.with_cloning(actor_loss, probs, batch, self.value, settings)
+        )
+
+        extend.move_towards(self.target_critics, self.critics, settings.tau)
+        losses = {"loss/critic": critic_loss, "loss/actor": actor_loss}
+        return losses | {"alpha": alpha, "entropy": entropy.mean()}
+
+    def wanted_entropy(self, obs: Tensor) -> Tensor:
+        """Return the mean target entropy, which counts only the actions that a mask allows."""
+        uniform = self.actor.allowed(obs).sum(dim=-1).log()
+        if self.settings.target_entropy is None:
+            return ENTROPY_SHARE * uniform.mean()
+        return uniform.clamp(max=self.settings.target_entropy).mean()
+
+    @torch.no_grad()
+    def target(self, batch: extend.Batch, alpha: Tensor) -> Tensor:
+        """Return the critics' target [B], and with --n_step the entropy on the way."""
+        log_probs = self.actor.head(batch.next_obs)
+        values = soft_value(self.target_critics(batch.next_obs), log_probs, alpha)
+        target = batch.bootstrap((log_probs.exp() * values).sum(dim=-1), self.settings.gamma)
+        if batch.between_obs is None or batch.between_discount is None:
+            return target
+        entropy = self.actor.entropy(self.actor.head(batch.between_obs.flatten(0, 1)))
+        return target + alpha * (batch.between_discount * entropy.view(len(target), -1)).sum(dim=-1)
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return (self.critics.first(obs) * action).sum(dim=-1)

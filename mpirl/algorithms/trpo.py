@@ -142,7 +142,8 @@ class TRPOLearner(OnPolicyLearner):
         self.settings = settings
         self._mean_over_workers = kit.job.mean_over_workers
         self.actor = kit.stochastic_actor()
-        self.critic = kit.critics(1, of_actions=False)
+        # Through a shared encoder, the value's steps would take the policy out of its trust region.
+        self.critic = kit.critics(1, of_actions=False, own_encoder=True)
         self.optimizer = kit.optimizer(self.critic.parameters(), settings.vf_stepsize)
 
     def improve(self, rollout: Rollout, take_update: TakeUpdate) -> dict[str, float]:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mpirl.datasets.quota import Quota
     from mpirl.envs.layers import Env
     from mpirl.mpi.world import World
+    from mpirl.policy.policy import Policy
 
 _DESCRIPTION = f"""\
 {__doc__}
@@ -109,7 +110,9 @@ def _parser() -> Parser:
     return parser
 
 
-def _driver(args: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any], Any]:
+def _driver(
+    args: argparse.Namespace, task: Task, env: "Env", policy: "Policy | None"
+) -> Callable[[Any], Any]:
     """Return the function that chooses the actions: an expert, a random choice or a policy."""
     from mpirl.datasets.experts import expert_for
     from mpirl.envs.stepping import FlatEnv
@@ -120,12 +123,11 @@ def _driver(args: argparse.Namespace, task: Task, env: "Env") -> Callable[[Any],
         if task.kwargs.get("actuated") or task.kwargs.get("n_objects", 1) != 1:
             raise UsageError("the scripted experts move one passive object")
         return expert
-    if args.random:
-        return lambda _: env.action_space.sample()
+    if policy is None:
+        return lambda _: env.get_wrapper_attr("sample_action")()
     import torch
 
     torch.set_num_threads(1)  # so that rounding does not depend on the number of ranks
-    policy = load_named_policy(args)
     require_fit(policy, flat, task.env)
     return policy
 
@@ -138,9 +140,10 @@ def _by_driver(args: argparse.Namespace, task: Task, output: Path, world: "World
 
     with ExitStack() as cleanup:
         with together(world):
-            env = cleanup.enter_context(task.make())
+            policy = load_named_policy(args) if args.run else None
+            env = cleanup.enter_context(task.for_policy(policy).make())
             quota = _quota(args, env, world.size)
-            driver = _driver(args, task, env)
+            driver = _driver(args, task, env, policy)
         cap = EpisodeCap(env, task.max_steps)
         collector = DatasetCollector(env, driver, args.seed, cap, world)
         collector.fill(quota)

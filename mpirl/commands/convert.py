@@ -115,7 +115,13 @@ def _read(args: argparse.Namespace) -> "Episodes":
 
 def _in_env(episodes: "Episodes", args: argparse.Namespace) -> "Episodes":
     """Return the dataset with the spaces and rewards of the environment that the flags name."""
-    from mpirl.datasets.matching import clipping_notes, is_recorded_in, match_spaces, with_rewards
+    from mpirl.datasets.matching import (
+        clipping_notes,
+        holds_masks,
+        is_recorded_in,
+        match_spaces,
+        with_rewards,
+    )
     from mpirl.envs.goals import GoalTask, has_goals
     from mpirl.envs.making import make_env
     from mpirl.envs.stepping import FlatEnv
@@ -125,7 +131,7 @@ def _in_env(episodes: "Episodes", args: argparse.Namespace) -> "Episodes":
         raise UsageError(f"{args.source} names no environment, so --env_kwargs needs --env")
     if args.env_kwargs or not is_recorded_in(episodes, name):
         episodes = replace(episodes, env_kwargs=_given_kwargs(args), eval_env_kwargs={})
-    with make_env(name, episodes.env_kwargs) as made:
+    with make_env(name, episodes.env_kwargs, action_masks=holds_masks(episodes.layout)) as made:
         env = FlatEnv(made, name)
         episodes = match_spaces(episodes, env, name, args.source)
         for note in clipping_notes(episodes, args.source):

@@ -61,10 +61,10 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
         with together(world):
             reserve_test_episodes(args.episodes, "episodes")
             policy = load_named_policy(args)
-            task = Task.of(args)
+            task = Task.of(args).for_policy(policy)
             env = FlatEnv(cleanup.enter_context(task.make()), "an episode")
             require_fit(policy, env, task.env)
-        env = env.with_origin(policy.layout.origin)
+        env = env.with_layout(policy.layout)
         cap = EpisodeCap(env.env, task.max_steps)
         episodes = Tester(env, args.seed, cap).trials(policy, args.episodes, world)
     result = {"env": task.env, "env_kwargs": task.kwargs, "seed": args.seed} | _summary(episodes)

@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
     policy = None
     if not (args.random or args.keyboard):
         policy = load_named_policy(args)
-    task = Task.of(args)
+    task = Task.of(args).for_policy(policy)
     in_terminal = not (args.video or args.keyboard or has_display())
     with make_drawing_env(task.env, task.make, prefer_text=in_terminal) as env:
         show = Show(
@@ -57,7 +57,7 @@ def main(arguments: list[str]) -> int:
             show.drive_by_hand()
         elif policy is None:
             env.action_space.seed(args.seed)
-            show.play(lambda _: env.action_space.sample())
+            show.play(lambda _: env.get_wrapper_attr("sample_action")())
         else:
             require_fit(policy, FlatEnv(env, task.env), task.env)
             show.play(policy)

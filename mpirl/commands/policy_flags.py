@@ -1,7 +1,7 @@
 """The command-line arguments that name a saved policy and the environment to run it in."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mpirl.commands.local_imports import allow_local_imports
@@ -59,6 +59,7 @@ class Task:
     max_steps: int | None
     seed: int
     live_normalizers: bool = False  # see `make_env`
+    action_masks: bool = True
 
     def make(self, **more_kwargs: Any) -> "Boundary":
         """Make the environment, seeded like the test environment of a run with this seed."""
@@ -67,7 +68,14 @@ class Task:
 
         seed = constructor_seed(self.seed, FIRST_INSTANCE)
         kwargs = self.kwargs | more_kwargs
-        return make_env(self.env, kwargs, seed, live_normalizers=self.live_normalizers)
+        options = {"live_normalizers": self.live_normalizers, "action_masks": self.action_masks}
+        return make_env(self.env, kwargs, seed, **options)
+
+    def for_policy(self, policy: "Policy | None") -> "Task":
+        """Return this task without action masks, if there is a policy that was trained without."""
+        return (
+            self if policy is None else replace(self, action_masks=policy.layout.mask is not None)
+        )
 
     @classmethod
     def of(cls, asked: argparse.Namespace) -> "Task":
@@ -130,7 +138,7 @@ def require_fit(policy: "Policy", env: "FlatEnv", name: str) -> None:
         )
 
     ours, theirs = policy.layout, env.layout
-    if inputs(ours) != inputs(theirs):
+    if inputs(ours) not in (inputs(theirs), inputs(theirs.for_hindsight(goals_are_stacked=False))):
         raise UsageError(
             f"the policy does not fit {name}: it observes {shapes(ours)}, "
             f"and the environment gives {shapes(theirs)}"

@@ -128,6 +128,8 @@ _RENAMED = {
     "target_network_update_freq": "target_interval",
     "learning_starts": "start_steps",
     "timesteps_per_batch": "nsteps",
+    "nlstm": "memory_units",
+    "lrschedule": "lr_schedule",
     "clip_norm": "grad_clip",
     "nb_rollout_steps": "cycle_steps",
 }

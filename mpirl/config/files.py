@@ -33,8 +33,6 @@ RECORD_KEYS = (
     "live_normalizers",
     "measured",
 )
-# What a run did that is older than one of these settings. For all others, that is the default.
-BEFORE_IT_EXISTED = {"seek_novelty": False, "observation_origin": None}
 NOT_SAVED = "<not saved: "
 MAX_CONFIG_BYTES = 16 * 2**20
 _PACKAGES = ("mpirl", "torch", "numpy", "mpi4py", "gymnasium", "gymnasium-robotics", "mujoco")
@@ -76,6 +74,21 @@ def read_config(path: Path) -> dict[str, Any]:
             f"up to version {PARAMS_VERSION}: upgrade mpirl"
         )
     return options
+
+
+def with_newer_settings(params: dict[str, Any]) -> dict[str, Any]:
+    """Add to a run's stored settings those that came later, with the values that do what it did.
+
+    For all that are not listed here, that is the default.
+    """
+    had_convolutions = "dueling" in params and params.get("network") != "mlp"  # as dqn had
+    return {
+        "seek_novelty": False,
+        "observation_origin": None,
+        "action_masks": False,
+        "encoder": "pixels" if had_convolutions else "flat",
+        "random_shift": 0,
+    } | params
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from mpirl.config.final_values import FinalValues
-from mpirl.config.presets import GOALS, OBJECT_GOALS
+from mpirl.config.presets import GOALS, IMAGES, OBJECT_GOALS, TEAM
 from mpirl.config.sources import ORIGIN, Sources
 from mpirl.envs.boundary import boundary_of
 from mpirl.envs.goals import has_goals
+from mpirl.envs.images import find_images
 from mpirl.envs.stepping import FlatEnv
 from mpirl.envs.survey import GOAL_STEPS, GoalFacts, distant_origin, survey_goals
 from mpirl.errors import UsageError
 from mpirl.settings import STAND_IN
+from mpirl.settings.networks import ArchitectureSettings
 
 _HORIZON = 0.4  # 1/(1-gamma), as a share of the time limit
 _GAMMA_RANGE = 0.9, 0.99
@@ -47,15 +49,37 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
             "some observed values are too far from 0 for float32, so observation_origin is "
             "subtracted first"
         )
-    is_by_kind = sources.takes_recipe or values["preset"] in (GOALS, OBJECT_GOALS)
+    is_by_kind = GOALS in sources.recipes or values["preset"] in (GOALS, OBJECT_GOALS)
     # Also without hindsight, so that a comparison of the two has all else equal.
     if is_by_kind and has_goals(env):
         try:
-            _add_goal_recipe(derived, survey_goals(env), choose=sources.takes_recipe)
+            _add_goal_recipe(derived, survey_goals(env), choose=GOALS in sources.recipes)
         except UsageError:
             if values["replay_strategy"] != "none":
                 raise  # other runs need no compute_reward that works
+    kinds = {
+        TEAM: (bool(env.actions.agents), "the task is one for several agents"),
+        IMAGES: (_sees_images(sources, values, env), "an observation holds an image"),
+    }
+    for preset, (fits, reason) in kinds.items():
+        if fits and preset in sources.recipes and "preset" not in derived.options:
+            _choose(derived, preset, reason)
     return derived
+
+
+def _choose(derived: TaskOptions, preset: str, reason: str) -> None:
+    derived.options["preset"] = preset
+    derived.notes.append(
+        f"the preset {preset} is chosen since {reason}; --preset=none gives the bare defaults"
+    )
+
+
+def _sees_images(sources: Sources, values: FinalValues, env: FlatEnv) -> bool:
+    algorithm = sources.algorithm
+    if not issubclass(algorithm, ArchitectureSettings) or "encoder" not in values.options:
+        return False
+    encoder = algorithm.encoder_for(values["encoder"], values["network"])
+    return encoder != "flat" and bool(find_images(env.env, env.layout))
 
 
 def _may_move_origin(sources: Sources, values: FinalValues, env: FlatEnv) -> bool:
@@ -70,13 +94,10 @@ def _may_move_origin(sources: Sources, values: FinalValues, env: FlatEnv) -> boo
 def _add_goal_recipe(derived: TaskOptions, facts: GoalFacts, *, choose: bool) -> None:
     options = derived.options
     if choose:
-        options["preset"] = OBJECT_GOALS if facts.has_object else GOALS
         kind = "an object that rests until it is touched" if facts.has_object else "the agent's own"
-        derived.notes.append(
-            f"the preset {options['preset']} is chosen since the achieved goal moved in "
-            f"{facts.moving_share:.0%} of {GOAL_STEPS} random steps, like {kind}; "
-            "--preset=none gives the bare defaults"
-        )
+        moved = f"moved in {facts.moving_share:.0%} of {GOAL_STEPS} random steps"
+        preset = OBJECT_GOALS if facts.has_object else GOALS
+        _choose(derived, preset, f"the achieved goal {moved}, like {kind}")
     if facts.time_limit is not None:
         gamma = np.clip(1 - 1 / (_HORIZON * facts.time_limit), *_GAMMA_RANGE)
         options["gamma"] = round(float(gamma), 4)

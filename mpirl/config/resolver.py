@@ -50,7 +50,13 @@ class SettingsResolver:
                 f"{ranks} ranks are more than the run's {values['workers']} workers: "
                 "start fewer ranks, or raise --workers in a new run"
             )
-        for name in ("env_kwargs", "eval_env_kwargs", "network_kwargs", *NETWORK_SOURCES):
+        for name in (
+            "env_kwargs",
+            "eval_env_kwargs",
+            "network_kwargs",
+            "encoder_kwargs",
+            *NETWORK_SOURCES,
+        ):
             if name in values.options and NOT_SAVED in repr(values[name]):
                 raise UsageError(f"{PARAMS} could not hold all of {name}: pass it again")
         return cls(flags, sources, values)

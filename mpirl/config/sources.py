@@ -15,7 +15,7 @@ from mpirl.config.aliases import IMPLIED_CYCLE, Alias, aliases_of
 from mpirl.config.files import PARAMS, read_config
 from mpirl.config.final_values import FinalValues, SourceLayers, merge_layers
 from mpirl.config.options import OptionValue, Overrides, check_options, check_path
-from mpirl.config.presets import GOALS, Preset, find_preset, presets_of
+from mpirl.config.presets import BY_KIND, Preset, find_preset, presets_of
 from mpirl.config.presets.growth import UPDATE_SIZES, grown
 from mpirl.config.stored_runs import ParamsFile, earlier_run, params_as_config
 from mpirl.config.variants import applicable_options, defaults_chosen_by_user
@@ -38,7 +38,7 @@ class Sources:
     notes: list[str]  # for the banner
     is_new_task: bool  # false if a stored run holds what was measured on this task
     measured_before: list[str]  # the names of the settings that a stored run derived from it
-    takes_recipe: bool  # whether the kind of task is to choose the preset, since nothing else does
+    recipes: set[str]  # the presets among which the kind of task chooses, if nothing else does
 
 
 def read_sources(
@@ -96,7 +96,7 @@ def read_sources(
     layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
     own_defaults = defaults_chosen_by_user(algorithm, origin) if origin else set()
     is_open = values["preset"] is None and preset == "none"
-    takes_recipe = is_open and GOALS in presets_of(origin or alg)
+    recipes = presets_of(origin or alg).keys() & BY_KIND if is_open else set()
     if origin and recipe:
         grown_values = grown(recipe, growth, values["workers"]) if values["grow_preset"] else {}
         if grown_values and not UPDATE_SIZES & {*layers.typed_by_user, *own_defaults}:
@@ -119,7 +119,7 @@ def read_sources(
     )
     if not earlier:
         layers = replace(layers, loaded_policy=_loaded_policy(values_of(layers)))
-    return Sources(algorithm, aliases, layers, notes, is_new_task, measured_before, takes_recipe)
+    return Sources(algorithm, aliases, layers, notes, is_new_task, measured_before, recipes)
 
 
 def _room_for_typed_share(recipe: Mapping[str, Any], typed: Overrides) -> dict[str, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.config.aliases import Alias, RunValues, total_of
-from mpirl.config.files import BEFORE_IT_EXISTED, PARAMS, RECORD_KEYS, read_config
+from mpirl.config.files import PARAMS, RECORD_KEYS, read_config, with_newer_settings
 from mpirl.config.options import (
     OptionValue,
     Overrides,
@@ -86,7 +86,9 @@ class ParamsFile:
     def _checked(self, aliases: dict[str, Alias]) -> Overrides:
         options = _without(self.options, RECORD_KEYS)
         if self.is_of_same_algorithm:
-            options = {k: v for k, v in BEFORE_IT_EXISTED.items() if k in aliases} | options
+            options = {
+                k: v for k, v in with_newer_settings(options).items() if k in aliases
+            } | options
         return check_options(options, aliases, str(self.path))
 
     def _counts_per_worker(self, algorithm: type[Settings]) -> Iterator[tuple[str, str]]:

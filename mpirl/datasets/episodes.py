@@ -186,8 +186,9 @@ def _faults(
     `leaf` is given if the array holds observations, and `actions` if it holds actions.
     """
     if isinstance(actions, ActionChoice):
-        choices = actions.start + np.arange(actions.size)
-        return ~np.isin(values, choices), f"a value outside {actions}"
+        index = (values - actions.start).reshape(len(values), -1)
+        fits = (index >= 0) & (index < actions.counts) & (index % 1 == 0)
+        return ~fits, f"a value outside {actions}"
     if leaf and leaf.classes:
         index = values.reshape(len(values), -1) - np.array(leaf.first_class)
         return ~((index >= 0) & (index < leaf.classes)), "a value outside its discrete space"

@@ -13,7 +13,7 @@ from mpirl.datasets.episodes import Episodes, observation_keys
 from mpirl.datasets.files import convert_command, read_header
 from mpirl.envs.actions import ActionScale
 from mpirl.envs.goals import GoalTask
-from mpirl.envs.spaces import Leaf, ObservationLayout
+from mpirl.envs.spaces import MASK_KEY, Leaf, ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 
@@ -28,18 +28,44 @@ def match_spaces(episodes: Episodes, env: FlatEnv, name: str, source: object) ->
 
     def shapes(layout: ObservationLayout) -> str:
         pairs = zip(observation_keys(layout), layout.leaves, strict=True)
-        return ", ".join(f"{key}{list(leaf.shape)}" for key, leaf in pairs)
+        return ", ".join(sorted(f"{key}{list(leaf.shape)}" for key, leaf in pairs))
 
     if shapes(episodes.layout) != shapes(env.layout):
+        lacks_masks = env.layout.mask is not None and not holds_masks(episodes.layout)
         raise UsageError(
             f"{source} has {shapes(episodes.layout)}, but {name} gives {shapes(env.layout)}"
+            + "; to learn without masks, give --action_masks=false" * lacks_masks
         )
     actions = episodes.actions
     # Single numbers are the same actions, whether they are stored as [N] or as [N, 1].
     if {actions.shape[1:], env.actions.shape} == {(), (1,)}:
         actions = actions.reshape(-1, *env.actions.shape)
-    matched = replace(episodes, layout=env.layout, action_space=env.actions, actions=actions)
-    return matched.checked(f"{source}, for {name}")
+    by_key = dict(zip(observation_keys(episodes.layout), episodes.observations, strict=True))
+    observations = [by_key[key] for key in observation_keys(env.layout)]
+    spaces_of_env: dict[str, Any] = {"layout": env.layout, "action_space": env.actions}
+    matched = replace(episodes, observations=observations, actions=actions, **spaces_of_env)
+    matched = matched.checked(f"{source}, for {name}")
+    _require_allowed_actions(matched, source)
+    return matched
+
+
+def holds_masks(layout: ObservationLayout) -> bool:
+    """Tell whether a dataset's observations were recorded with their action masks."""
+    return any(leaf.path == (MASK_KEY,) for leaf in layout.leaves)
+
+
+def _require_allowed_actions(episodes: Episodes, source: object) -> None:
+    """Refuse a dataset with an action that its mask forbids, since no policy could learn it."""
+    for leaf, masks in zip(episodes.layout.leaves, episodes.observations, strict=True):
+        for steps in episodes.chunks(range(len(episodes))) if leaf.is_mask else ():
+            taken = episodes.action_space.from_env(episodes.actions[steps])
+            is_forbidden = (taken > masks[steps + episodes.episode_of[steps]]).any(axis=1)
+            if is_forbidden.any():
+                episode = episodes.episode_of[steps[is_forbidden.argmax()]]
+                raise UsageError(
+                    f"{source} has an action that its mask forbids, in episode {episode}; "
+                    "to learn without masks, give --action_masks=false"
+                )
 
 
 def clipping_notes(episodes: Episodes, source: object) -> list[str]:
@@ -111,8 +137,10 @@ def with_rewards(episodes: Episodes, task: GoalTask) -> Episodes:
 
 def _goal_rewards(episodes: Episodes, task: GoalTask, goal_offset: int) -> np.ndarray:
     """Compute each step's reward in a dataset, for the goal seen before (offset 0) or after (1)."""
-    origin = task.layout.origin[task.layout.desired]
-    achieved, desired = (g.reshape(len(g), -1) - origin for g in episodes.observations[-2:])
+    count = 2 * len(task.layout.goal_leaves)
+    pairs = zip(task.layout.leaves[-count:], episodes.observations[-count:], strict=True)
+    goals = np.hstack([replace(leaf, path=()).encode(values, float) for leaf, values in pairs])
+    achieved, desired = np.split(goals, 2, axis=1)
     rewards = []
     for steps in episodes.chunks(range(len(episodes))):
         before = steps + episodes.episode_of[steps]  # the indices of the steps' observations

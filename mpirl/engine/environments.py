@@ -41,14 +41,13 @@ class EnvFactory:
             seed,
             live_normalizers=self.live_normalizers,
             fast_simulator=self.settings.fast_simulator,
+            action_masks=self.first.layout.mask is not None,
         )
         env = FlatEnv(self.cleanup.enter_context(made), name)
-        if (
-            env.layout != self.first.layout
-            or env.actions.describe() != self.first.actions.describe()
-        ):
+        first = FlatEnv(self.first.env, name)  # without the run's changes to its layout
+        if env.layout != first.layout or env.actions.describe() != first.actions.describe():
             raise UsageError(f"the environment of {name} has other spaces than that of training")
-        return env.with_origin(self.first.layout.origin)
+        return env.with_layout(self.first.layout)
 
     def make_for_training(self, name: str) -> FlatEnv:
         """Make a training environment, or reuse the first if a process can open only one."""

@@ -14,15 +14,14 @@ from mpirl.engine.environments import Environments
 from mpirl.engine.stopwatch import Stopwatch
 from mpirl.envs.actions import ActionChoice
 from mpirl.envs.goals import GoalTask
-from mpirl.envs.images import image_shape
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.replay.buffer import Rows
 from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
-from mpirl.settings import Settings
+from mpirl.settings import Settings, SettingsGroup
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=SettingsGroup)
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,8 @@ class Job:
 
     @property
     def is_discrete(self) -> bool:
-        """Whether the action space is `Discrete`."""
+        """Whether the action space is Discrete, MultiDiscrete or MultiBinary."""
         return isinstance(self.env.actions, ActionChoice)
-
-    @property
-    def image_shape(self) -> tuple[int, ...] | None:
-        """The shape of an observation that is one uint8 image or a stack of them, or else None."""
-        return image_shape(self.env.layout)
 
     def settings_as(self, group: type[S]) -> S:
         """Return the run's settings as the type `group`, or refuse if they are of another."""
@@ -84,13 +78,14 @@ class Job:
         self.envs.require_goals()
 
     def require_actions(self, *, discrete: bool) -> None:
-        """Refuse an environment unless its actions are discrete, or continuous, as asked."""
-        if discrete != self.is_discrete:
+        """Refuse an environment unless its actions are Discrete, or continuous, as asked."""
+        if discrete != self.is_discrete or (discrete and self.env.actions.shape):
             needed = (
                 "a Discrete action space" if discrete else "continuous actions (a Box of floats)"
             )
             raise UsageError(
-                f"this algorithm needs {needed}, but they are {self.env.env.action_space}"
+                f"this algorithm needs {needed}, but they are {self.env.env.action_space}; "
+                "ppo takes those"
             )
 
     def for_stage(

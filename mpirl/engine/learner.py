@@ -30,6 +30,7 @@ from mpirl.engine.stage import Stage, learned
 from mpirl.envs.layers import package_of
 from mpirl.mpi.progress import heartbeat
 from mpirl.nets.batch_rows import BatchRows, current_rows
+from mpirl.nets.encoders import remembering_features
 from mpirl.optim import MpiOptimizer
 from mpirl.storage.state import Declaration, State
 
@@ -205,7 +206,7 @@ class LearnerStage(Stage):
         """
         token = current_rows.set(self.rows_of(batch))
         try:
-            with self.train_mode:
+            with self.train_mode, remembering_features():
                 self.learner.before_update(batch)
                 self.train_mode.notice_new_networks()
                 metrics = self._update(batch)

@@ -15,6 +15,8 @@ from mpirl.errors import UsageError, one_line
 from mpirl.mpi.faults import shared
 from mpirl.mpi.world import World
 from mpirl.nets.factories import Ensemble, require_outputs
+from mpirl.nets.models.team_actor import TeamActor
+from mpirl.nets.per_agent import PerAgent
 from mpirl.nets.probing import probe_inputs, probing
 from mpirl.policy.actors import (
     act_alike,
@@ -32,6 +34,11 @@ _ONE_RANK = "Use nn.LayerNorm, or run on one rank with as many --workers as you 
 
 def check_networks(job: Job, policy: Policy, modules: Sequence[nn.Module]) -> None:
     """Refuse a policy's actor, or any of a learner's `modules`, that mpirl cannot train rightly."""
+    if policy.actions.agents[1:] and not any(isinstance(m, PerAgent | TeamActor) for m in modules):
+        raise UsageError(
+            f"{job.settings.alg} would let each agent of the team see all the others' "
+            "observations: use ppo, a2c, trpo or maddpg"
+        )
     # Another seed than at construction, as there will be when the policy file is loaded.
     with seeded_global_rngs(job, 0):
         actor, inputs = policy.actor, policy.actor_input_size()

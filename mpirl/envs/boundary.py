@@ -7,7 +7,7 @@ which wraps each in a `Boundary`. So they cannot disagree on what the environmen
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import is_dataclass
 from functools import cached_property
@@ -18,9 +18,12 @@ import gymnasium
 import numpy as np
 import torch
 
+from mpirl.envs.actions import ActionChoice, actions_of
 from mpirl.envs.layers import Env, declared_time_limit, is_stock, layers_of, time_limit_wrappers
+from mpirl.envs.masks import ActionMasks
 from mpirl.envs.normalizing_wrappers import bypass_normalizers
 from mpirl.envs.process_state import ProcessState, restore_callers_state
+from mpirl.envs.spaces import MASK_KEY
 from mpirl.errors import UsageError
 from mpirl.mpi.progress import heartbeat
 
@@ -31,7 +34,8 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A wrapper that makes any environment behave as the rest of mpirl assumes.
 
     An episode follows from the seed of its `reset`. The environment cannot change the actions and
-    options that it is given. A step returns a float, two bools and a dict of its own.
+    options that it is given. A step returns a float, two bools and a dict of its own. After
+    `look_for_masks`, an observation holds its action mask, if the environment gives any.
     """
 
     resets = 0  # of all instances in this process: it tells a worker if another came between
@@ -47,6 +51,30 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         for layer in layers_of(env):
             _accept_seed_and_options(layer)
         self.required_settings = [] if live_normalizers else bypass_normalizers(env)
+        self.masks: ActionMasks | None = None
+        self._mask: np.ndarray | None = None  # that of the latest observation
+
+    def look_for_masks(self) -> None:
+        """Find out whether the environment forbids some discrete actions. That may reset it."""
+
+        def first_info() -> dict[str, Any]:
+            with suppress(UsageError):  # it comes again if an episode is ever played
+                return self.reset(seed=0)[1]
+            return {}
+
+        with suppress(UsageError):  # `play` shows spaces that mpirl cannot train on
+            if isinstance(actions := actions_of(self.action_space), ActionChoice):
+                self.masks = ActionMasks.find(self.env, actions, first_info)
+        restore_callers_state()
+        if self.masks:
+            self.observation_space = self.masks.space(self.observation_space)
+
+    def sample_action(self) -> Any:
+        """Draw one of the allowed actions uniformly, by the generator of the action space."""
+        if self.masks is None:
+            return self.action_space.sample()
+        actions = self.masks.actions
+        return actions.to_env(actions.random(self.action_space.np_random, self._mask))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Begin an episode. `seed` also seeds the global generators that a user's code may use."""
@@ -58,7 +86,8 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         heartbeat()
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError("the environment's reset must return (observation, info)")
-        return _without_tensors(result) if self._state else result
+        observation, info = _without_tensors(result) if self._state else result
+        return self._with_mask(observation, info, is_last=False), info
 
     def step(self, action: Any) -> Any:
         """Step the environment with a copy of the action; check the results and fix their types."""
@@ -78,7 +107,17 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
             reward = float(reward) if is_number else np.asarray(reward, dtype=float).item()
         except (TypeError, ValueError) as error:
             raise UsageError(f"the reward must be one number, not {reward!r}") from error
-        return observation, reward, bool(terminated), bool(truncated), dict(info or {})
+        terminated, truncated, info = bool(terminated), bool(truncated), dict(info or {})
+        observation = self._with_mask(observation, info, is_last=terminated or truncated)
+        return observation, reward, terminated, truncated, info
+
+    def _with_mask(self, observation: Any, info: dict[str, Any], *, is_last: bool) -> Any:
+        if self.masks is None:
+            return observation
+        with self._isolated:
+            observation = self.masks.added_to(observation, info, is_last=is_last)
+        self._mask = observation[MASK_KEY]
+        return observation
 
     def render(self) -> Any:
         """Render the environment, under its own global generators and working directory."""
@@ -120,7 +159,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         terminated = False
         truncated = False
         while not (terminated or truncated) and steps < min(declared, _MOST_MEASURED_STEPS):
-            _, _, terminated, truncated, _ = self.step(self.action_space.sample())
+            _, _, terminated, truncated, _ = self.step(self.sample_action())
             steps += 1
         if truncated and not terminated:
             return steps

@@ -43,7 +43,7 @@ def watching_own_goals(env: Env) -> Iterator[list[np.ndarray | None]]:
     def watched_step(action: Any) -> Any:
         result = step(action)
         if isinstance(result[0], Mapping) and all(key in result[0] for key in GOAL_KEYS):
-            latest[0] = np.concatenate([np.ravel(result[0][key]) for key in GOAL_KEYS])
+            latest[0] = np.concatenate([_values_of(result[0][key]) for key in GOAL_KEYS])
         return result
 
     owner.step = watched_step
@@ -51,6 +51,19 @@ def watching_own_goals(env: Env) -> Iterator[list[np.ndarray | None]]:
         yield latest
     finally:
         owner.step = step
+
+
+def _values_of(goal: Any) -> np.ndarray:
+    """Flatten a goal, which may be nested, in the order of an `ObservationLayout`."""
+    if isinstance(goal, Mapping):
+        goal = tuple(goal[key] for key in sorted(goal))
+    return np.concatenate([*map(_values_of, goal)]) if isinstance(goal, tuple) else np.ravel(goal)
+
+
+def goals_are_stacked(env: Env) -> bool:
+    """Tell whether a wrapper stacks the goals of several frames, unknown to `compute_reward`."""
+    outer, _ = _outer_layers_and_owner(env)
+    return any(is_stock(layer, "FrameStackObservation") for layer in outer)
 
 
 def reward_wrappers(env: Env) -> list[Any]:

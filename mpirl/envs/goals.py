@@ -8,15 +8,22 @@ called.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpirl.envs.goal_wrappers import reward_wrappers, through_wrappers, watching_own_goals
+from mpirl.envs.goal_wrappers import (
+    goals_are_stacked,
+    reward_wrappers,
+    through_wrappers,
+    watching_own_goals,
+)
 from mpirl.envs.info_fields import Info, InfoFields, WatchedInfo
 from mpirl.envs.layers import optional
 from mpirl.envs.process_state import default_dtype, restore_callers_state, users_dtype
-from mpirl.envs.spaces import ObservationLayout
+from mpirl.envs.spaces import ObservationLayout, nested
 from mpirl.envs.stepping import FlatEnv, Step
 from mpirl.errors import TrainingError, UsageError, one_line
 
@@ -27,6 +34,12 @@ PROBE_EPISODE_STEPS = 7
 def has_goals(env: FlatEnv) -> bool:
     """Tell whether an environment has achieved and desired goals, and a `compute_reward`."""
     return env.layout.goal_size > 0 and optional(env.env, "compute_reward") is not None
+
+
+def for_hindsight(env: FlatEnv) -> FlatEnv:
+    """Return a handle on `env` whose flat observations end in goals that can be replaced."""
+    stacked = goals_are_stacked(env.env)
+    return env.with_layout(env.layout.for_hindsight(goals_are_stacked=stacked))
 
 
 def random_episodes(env: FlatEnv, count: int, longest: int) -> tuple[list[Step], np.ndarray | None]:
@@ -40,7 +53,7 @@ def random_episodes(env: FlatEnv, count: int, longest: int) -> tuple[list[Step],
         for number in range(count):
             if number % longest == 0 or steps[-1].ends_episode:
                 env.reset(number)
-            step = env.step(env.actions.random(rng))
+            step = env.step(env.random_action(rng))
             # Copied, since the environment may reuse the dict and its arrays.
             info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in step.info.items()}
             steps.append(step._replace(info=info))
@@ -153,7 +166,8 @@ class GoalTask:
         """
         self.for_new_goal = for_new_goal
         self.layout = layout = env.layout
-        self._leaf = layout.leaves[-1]
+        self._leaves = [replace(leaf, path=leaf.path[1:]) for leaf in layout.goal_leaves]
+        self._origin = layout.origin[layout.desired]
         self.goal_size = layout.goal_size
         self._reward_wrappers = reward_wrappers(env.env)
         steps, own_goals = random_episodes(env, PROBE_STEPS, PROBE_EPISODE_STEPS)
@@ -169,6 +183,8 @@ class GoalTask:
         self._functions: dict[str, _GoalFunction] = {}
         for name in ("compute_reward", "compute_terminated"):
             if method := optional(env.env, name):
+                if self._leaves[0].path:
+                    method = partial(self._call_on_nested, method)
                 function = _GoalFunction(name, method)
                 with suppress(NotImplementedError):
                     function.try_rows(
@@ -277,12 +293,25 @@ class GoalTask:
         return task
 
     def _as_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Convert flat goals into the shape and type of the environment's goal space."""
-        shape = (len(achieved), *self._leaf.shape)
-        dtype = self._leaf.dtype
-        achieved = achieved[:, : self.goal_size]
-        desired = desired[:, : self.goal_size]
-        if self._leaf.origin:
-            origin = np.array(self._leaf.origin)
-            achieved, desired = achieved + origin, desired + origin
-        return achieved.reshape(shape).astype(dtype), desired.reshape(shape).astype(dtype)
+        """Convert flat goals into the shape and type of the environment's goal space.
+
+        Nested goals stay flat, since they are yet to be split by row.
+        """
+        achieved, desired = achieved[:, : self.goal_size], desired[:, : self.goal_size]
+        if self._origin.any():
+            achieved, desired = achieved + self._origin, desired + self._origin
+        if self._leaves[0].path:
+            return achieved, desired
+        return self._typed(achieved), self._typed(desired)
+
+    def _typed(self, goals: np.ndarray) -> Any:
+        """Give flat goals [..., goal_size] the nesting, shapes and types of the goal space."""
+        arrays, start = [], 0
+        for leaf in self._leaves:
+            part = goals[..., start : start + leaf.size]
+            arrays.append(part.reshape((*goals.shape[:-1], *leaf.kept_shape)).astype(leaf.dtype))
+            start += leaf.size
+        return nested([leaf.path for leaf in self._leaves], arrays)
+
+    def _call_on_nested(self, method: Any, achieved: Any, desired: Any, info: Any) -> Any:
+        return method(self._typed(achieved), self._typed(desired), info)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
-from mpirl.envs import old_gym
+from mpirl.envs import old_gym, teams
 from mpirl.envs.boundary import Boundary, own_copy
 from mpirl.envs.finding import module_that_registers
 from mpirl.envs.layers import Env, layers_of, package_of
@@ -38,12 +38,14 @@ def make_env(
     *,
     live_normalizers: bool = False,
     fast_simulator: bool = True,
+    action_masks: bool = True,
 ) -> Boundary:
     """Make an environment from a gymnasium id, `module:Id-v0`, `module:factory` or a callable.
 
     `seed` fixes what its constructor draws from the global random generators. `live_normalizers`
     leaves gymnasium's normalizing wrappers on, for a stored run that learned behind them.
     `fast_simulator` gives a stock Fetch or Hand task a faster class with the same results.
+    `action_masks` adds to each observation the mask of allowed actions, if there is one.
     """
     name = env_name(source)
     state = ProcessState(np.random.MT19937(0))
@@ -55,19 +57,24 @@ def make_env(
         raise UsageError(f"cannot make the environment {name}: {one_line(error)}") from error
     if old_gym.is_env(env):
         env = old_gym.adapt(env)
+    elif teams.is_env(env):
+        env = teams.Team(env)
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{name} returned {type(env).__name__}, which is not an environment")
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(env, space, None), gymnasium.Space):
             raise UsageError(f"the environment {name} has no gymnasium {space}")
-    if not _is_well_behaved(name, env):
-        # A user's code may reach into the simulator in any way, so that stays the stock one.
-        return Boundary(env, state, live_normalizers=live_normalizers)
-    if fast_simulator and package_of(type(env.unwrapped)) == "gymnasium_robotics":
+    is_well_behaved = _is_well_behaved(name, env)
+    # A user's code may reach into the simulator in any way, so that stays the stock one.
+    is_robot = is_well_behaved and package_of(type(env.unwrapped)) == "gymnasium_robotics"
+    if fast_simulator and is_robot:
         from mpirl.envs.fast_robots.stock import speed_up  # other tasks need not import MuJoCo
 
         speed_up(env.unwrapped)
-    return Boundary(env, None, live_normalizers=live_normalizers)
+    boundary = Boundary(env, None if is_well_behaved else state, live_normalizers=live_normalizers)
+    if action_masks:
+        boundary.look_for_masks()
+    return boundary
 
 
 def _construct(source: EnvSource, kwargs: dict[str, Any], state: ProcessState, seed: int) -> Any:
@@ -92,7 +99,7 @@ def _is_well_behaved(name: str, env: Env) -> bool:
     module, _, _ = name.rpartition(":")
     if module:
         packages.add(module.partition(".")[0])
-    return packages <= _WELL_BEHAVED
+    return packages <= _WELL_BEHAVED and not isinstance(env, teams.Team)
 
 
 def env_name(source: EnvSource) -> str:

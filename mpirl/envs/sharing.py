@@ -68,8 +68,10 @@ def _after_random_steps(env: FlatEnv, rng: np.random.Generator, steps: int) -> n
 
     One repeated action moves the simulator further than several different ones would.
     """
-    action = env.actions.random(rng)
+    action = env.random_action(rng)
     for _ in range(steps):
+        if env.layout.mask is not None:  # the last action may be forbidden by now
+            action = env.random_action(rng)
         if env.step(action).ends_episode:
             env.reset(0)
     return env.obs

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import accumulate
 from operator import getitem
 from typing import Any
 
@@ -13,7 +14,9 @@ from gymnasium import spaces
 from mpirl.errors import UsageError
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")
+MASK_KEY = "action_mask"
 MAX_OBSERVATION_SIZE = 1_000_000
+RARE_FIELDS = "origin", "is_mask", "newest_frame"  # of a `Leaf`; files hold them only if set
 _ARRAY_SPACES = (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)
 
 
@@ -23,7 +26,8 @@ class Leaf:
 
     A discrete leaf is encoded one-hot: for each of its integers, `classes` holds the number of
     possible values, and `first_class` the lowest. An `origin` is subtracted from the values before
-    they are rounded to float32.
+    they are rounded to float32. With `newest_frame`, the array is a stack of frames, of which only
+    the last is kept.
     """
 
     path: tuple[str | int, ...]
@@ -32,11 +36,18 @@ class Leaf:
     classes: tuple[int, ...] = ()
     first_class: tuple[int, ...] = ()
     origin: tuple[float, ...] = field(default=(), compare=False)
+    is_mask: bool = False  # whether it says which actions are allowed
+    newest_frame: bool = False
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        """The shape of the values that the flat vector holds."""
+        return self.shape[self.newest_frame :]
 
     @property
     def size(self) -> int:
         """The number of values that this part of an observation takes in the flat vector."""
-        return sum(self.classes) or math.prod(self.shape)
+        return sum(self.classes) or math.prod(self.kept_shape)
 
     @property
     def name(self) -> str:
@@ -54,6 +65,8 @@ class Leaf:
         if value.shape != batch_shape + self.shape:
             raise ValueError(f"shape {value.shape} in place of {self.shape}")
         value = value.reshape(*batch_shape, -1)
+        if self.newest_frame:
+            value = value[..., -self.size :]
         if self.origin:
             return (value - self.origin).astype(dtype)
         if not self.classes:
@@ -63,6 +76,20 @@ class Leaf:
             raise ValueError(f"{value.ravel()} lies outside the discrete space")
         one_hots = [index[..., i, None] == np.arange(n) for i, n in enumerate(self.classes)]
         return np.concatenate(one_hots, axis=-1, dtype=dtype)
+
+    def unflatten(self, values: np.ndarray) -> np.ndarray:
+        """Give a batch of numbers [B, n] this array's shape. A newest frame fills its stack."""
+        whole = np.tile(values, self.shape[0]) if self.newest_frame else values
+        return whole.reshape(len(values), *self.shape)
+
+
+def nested(paths: Sequence[tuple[str | int, ...]], arrays: Sequence[Any]) -> Any:
+    """Arrange arrays in the nesting that their `paths` give, with dicts for tuples."""
+    root: dict[Any, Any] = {}
+    for path, array in zip(paths, arrays, strict=True):
+        *parents, last = ("", *path)
+        reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = array
+    return root[""]
 
 
 def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[Leaf]:
@@ -82,8 +109,8 @@ def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[
     if is_goal or isinstance(space, spaces.Box | spaces.MultiBinary):
         return [Leaf(path, shape, dtype)]
     classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    as_tuples = (tuple(np.ravel(counts).tolist()) for counts in (classes, space.start))
-    return [Leaf(path, shape, dtype, *as_tuples)]
+    counts, starts = (tuple(np.ravel(each).tolist()) for each in (classes, space.start))
+    return [Leaf(path, shape, dtype, counts, starts)]
 
 
 @dataclass(frozen=True)
@@ -128,9 +155,34 @@ class ObservationLayout:
     def describe(self) -> list[dict[str, Any]]:
         """Return the observations' layout as plain data, for a policy file or a dataset."""
         return [
-            {key: value for key, value in asdict(leaf).items() if key != "origin" or value}
+            {key: value for key, value in asdict(leaf).items() if value or key not in RARE_FIELDS}
             for leaf in self.leaves
         ]
+
+    def with_mask(self) -> "ObservationLayout":
+        """Return this layout, with its entry `action_mask` as the mask, just before any goals."""
+        own = [leaf for leaf in self.leaves if not self._is_goal(leaf)]
+        (mask,) = (replace(leaf, is_mask=True) for leaf in own if leaf.path == (MASK_KEY,))
+        others = [leaf for leaf in own if leaf.path != mask.path]
+        return ObservationLayout((*others, mask, *self.leaves[len(own) :]))
+
+    def for_hindsight(self, *, goals_are_stacked: bool) -> "ObservationLayout":
+        """Return this layout with goals as `compute_reward` takes them, also if they are nested.
+
+        Of goals that are stacks of frames, it keeps the newest.
+        """
+        own = [leaf for leaf in self.leaves if not set(leaf.path[:1]) & set(GOAL_KEYS)]
+        goals = [
+            replace(leaf, classes=(), first_class=(), newest_frame=goals_are_stacked)
+            for key in GOAL_KEYS
+            for leaf in self.leaves
+            if leaf.path[:1] == (key,)
+        ]
+        layout = ObservationLayout((*own, *goals))
+        return layout if layout.goal_size else self
+
+    def _is_goal(self, leaf: Leaf) -> bool:
+        return bool(self.goal_size) and leaf.path[0] in GOAL_KEYS
 
     def with_origin(self, origin: Sequence[float] | np.ndarray | None) -> "ObservationLayout":
         """Return this layout, with flat observations that count from `origin`, or else from 0."""
@@ -141,7 +193,7 @@ class ObservationLayout:
             )
         if (flat[self.achieved] != flat[self.desired]).any():
             raise UsageError("observation_origin must be equal for the achieved and desired goal")
-        parts = np.split(flat, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
+        parts = [flat[columns] for columns in self.slices]
         leaves = [
             replace(leaf, origin=tuple(part.tolist()) if part.any() and not leaf.classes else ())
             for leaf, part in zip(self.leaves, parts, strict=True)
@@ -159,11 +211,31 @@ class ObservationLayout:
         return sum(leaf.size for leaf in self.leaves)
 
     @cached_property
+    def slices(self) -> list[slice]:
+        """The slice of a flat observation that holds each of its arrays."""
+        ends = list(accumulate(leaf.size for leaf in self.leaves))
+        return [slice(end - leaf.size, end) for leaf, end in zip(self.leaves, ends, strict=True)]
+
+    @cached_property
+    def mask(self) -> slice | None:
+        """The slice of a flat observation that says which actions are allowed, if there is one."""
+        pairs = zip(self.leaves, self.slices, strict=True)
+        return next((columns for leaf, columns in pairs if leaf.is_mask), None)
+
+    @cached_property
+    def goal_leaves(self) -> tuple[Leaf, ...]:
+        """The arrays of the desired goal; none without achieved and desired goals of one shape."""
+        desired = tuple(leaf for leaf in self.leaves if leaf.path[:1] == GOAL_KEYS[1:])
+        expected = [
+            ((key, *leaf.path[1:]), leaf.shape, ()) for key in GOAL_KEYS for leaf in desired
+        ]
+        last = [(leaf.path, leaf.shape, leaf.classes) for leaf in self.leaves[-len(expected) :]]
+        return desired if last == expected else ()
+
+    @cached_property
     def goal_size(self) -> int:
-        """The number of values in one goal; 0 without achieved and desired goals of one shape."""
-        last = self.leaves[-2:]
-        has_goals = [leaf.path for leaf in last] == [(key,) for key in GOAL_KEYS]
-        return last[0].size if has_goals and last[0].shape == last[1].shape else 0
+        """The number of values in one goal, which is 0 if there are no goals."""
+        return sum(leaf.size for leaf in self.goal_leaves)
 
     @property
     def own_size(self) -> int:
@@ -184,7 +256,8 @@ class ObservationLayout:
     def _vector_shapes(self) -> tuple[tuple[int, ...], ...] | None:
         """The shapes of an observation's parts, if all are vectors that are copied as they are."""
         are_vectors = all(
-            len(leaf.shape) == 1 and not (leaf.classes or leaf.origin) for leaf in self.leaves
+            len(leaf.shape) == 1 and not (leaf.classes or leaf.origin or leaf.newest_frame)
+            for leaf in self.leaves
         )
         return tuple(leaf.shape for leaf in self.leaves) if are_vectors else None
 
@@ -226,24 +299,20 @@ class ObservationLayout:
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """Split flat observations [B, size] into their arrays, with one-hots as integers."""
-        ends = np.cumsum([leaf.size for leaf in self.leaves])
         arrays = []
-        for leaf, part in zip(self.leaves, np.split(flat, ends[:-1], axis=1), strict=True):
+        for leaf, columns in zip(self.leaves, self.slices, strict=True):
+            part = flat[:, columns]
             if leaf.classes:
                 one_hots = np.split(part, np.cumsum(leaf.classes)[:-1], axis=1)
                 part = np.stack([hot.argmax(axis=1) for hot in one_hots], axis=1) + leaf.first_class
             elif leaf.origin:
                 part = part + np.array(leaf.origin)
-            arrays.append(part.reshape(len(flat), *leaf.shape))
+            arrays.append(leaf.unflatten(part))
         return arrays
 
     def nest(self, arrays: list[np.ndarray]) -> Any:
         """Arrange an observation's arrays in the environment's nesting, with dicts for tuples."""
-        root: dict[Any, Any] = {}
-        for leaf, array in zip(self.leaves, arrays, strict=True):
-            *parents, last = ("", *leaf.path)
-            reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = array
-        return root[""]
+        return nested([leaf.path for leaf in self.leaves], arrays)
 
     def decode(self, flat: np.ndarray) -> Any:
         """Turn a flat batch [B, size] back into nested observations."""

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpirl.envs.actions import actions_of
-from mpirl.envs.layers import Env
+from mpirl.envs.actions import ActionChoice, actions_of
+from mpirl.envs.boundary import boundary_of
+from mpirl.envs.layers import Env, optional
 from mpirl.envs.spaces import ObservationLayout
 from mpirl.envs.success import reported_success
 from mpirl.errors import TrainingError, UsageError
@@ -37,6 +38,11 @@ class Step(NamedTuple):
         return reported_success(self.info)
 
 
+def _layout_of(env: Env) -> ObservationLayout:
+    layout, boundary = ObservationLayout.of(env.observation_space), boundary_of(env)
+    return layout.with_mask() if boundary is not None and boundary.masks else layout
+
+
 class FlatEnv:
     """An environment whose observations and actions are flat float32 vectors."""
 
@@ -44,8 +50,8 @@ class FlatEnv:
         """Wrap `env`, which messages call `name`. A `layout` must be that of its observations."""
         self.env = env
         self.name = name
-        self.layout = layout or ObservationLayout.of(env.observation_space)
-        self.actions = actions_of(env.action_space)
+        self.layout = layout or _layout_of(env)
+        self.actions = actions_of(env.action_space, optional(env, "team_agents") or ())
         self.obs = np.zeros(self.layout.size, dtype=np.float32)
         self.steps = 0  # for messages; the owner may set it
 
@@ -53,17 +59,32 @@ class FlatEnv:
         """Return another handle on the same environment, which messages call `name`."""
         return FlatEnv(self.env, name, self.layout)
 
+    def with_layout(self, layout: ObservationLayout) -> "FlatEnv":
+        """Return another handle on the same environment, which flattens observations this way."""
+        return FlatEnv(self.env, self.name, layout)
+
     def with_origin(self, origin: Sequence[float] | np.ndarray | None) -> "FlatEnv":
         """Return another handle on the same environment, whose observations count from `origin`."""
-        return FlatEnv(self.env, self.name, self.layout.with_origin(origin))
+        return self.with_layout(self.layout.with_origin(origin))
 
     def reset(self, seed: int, options: Options = None) -> None:
         """Begin an episode, and put its first observation in `obs`."""
         observation, _ = self.env.reset(seed=seed, options=options)
         self._observe(observation)
 
+    def random_action(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw a flat action uniformly from those that are allowed now."""
+        if self.layout.mask is not None and isinstance(self.actions, ActionChoice):
+            return self.actions.random(rng, self.obs[self.layout.mask])
+        return self.actions.random(rng)
+
     def step(self, action: np.ndarray) -> Step:
         """Take an action that is within [-1, 1] or one-hot, and return the transition."""
+        if self.layout.mask is not None and (action > self.obs[self.layout.mask]).any():
+            raise TrainingError(
+                f"the action {self.actions.to_env(action)} is forbidden by the mask at step "
+                f"{self.steps} of {self.name}; the kit's actors keep to masks"
+            )
         observation, reward, terminated, truncated, info = self.env.step(
             self.actions.to_env(action)
         )

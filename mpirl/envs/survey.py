@@ -53,11 +53,12 @@ def distant_origin(env: FlatEnv, *, cautious: bool) -> list[float] | None:
 
 def _exact_episodes(env: FlatEnv) -> list[np.ndarray]:
     """Return the flat observations of some short random episodes, in float64."""
-    rng, episodes = np.random.default_rng(0), []
+    rng, episodes, env = np.random.default_rng(0), [], env.renamed(env.name)
     for seed in range(ORIGIN_EPISODES):
         seen, ends = [_exact(env.layout, env.env.reset(seed=seed)[0])], [False]
         while len(seen) <= ORIGIN_EPISODE_STEPS and not any(ends):
-            observation, _, *ends, _ = env.env.step(env.actions.to_env(env.actions.random(rng)))
+            env.obs = seen[-1]  # for its mask
+            observation, _, *ends, _ = env.env.step(env.actions.to_env(env.random_action(rng)))
             seen.append(_exact(env.layout, observation))
         episodes.append(np.array(seen))
     restore_callers_state()
@@ -105,7 +106,7 @@ def _tolerance(task: GoalTask, goal: np.ndarray, info: np.ndarray, distance: flo
     """Find by bisection how far each value of a goal may be off while the reward stays the best."""
     size = len(goal)
     unknown = np.zeros(size)
-    if np.dtype(task.layout.leaves[-1].dtype).kind != "f" or not distance:
+    if not distance or any(np.dtype(leaf.dtype).kind != "f" for leaf in task.layout.goal_leaves):
         return unknown
     goals, infos = np.tile(goal, (size, 1)), np.tile(info, (size, 1))
 

@@ -42,12 +42,22 @@ class _ContinuousToEnv(nn.Module):
 class _DiscreteToEnv(nn.Module):
     """Turns one-hot actions into the environment's integers, as `ActionChoice.to_env` does."""
 
+    start: Tensor
+
     def __init__(self, actions: ActionChoice) -> None:
         super().__init__()
-        self.start = actions.start
+        self.counts, self.shape = list(actions.counts), actions.shape
+        self.register_buffer("start", torch.tensor(np.ravel(actions.start)))
 
     def forward(self, one_hot: Tensor) -> Tensor:
-        return one_hot.argmax(dim=-1) + self.start
+        chosen = torch.stack([part.argmax(dim=1) for part in one_hot.split(self.counts, 1)], dim=1)
+        return (chosen + self.start).reshape(one_hot.shape[0], *self.shape)
+
+    def inverse(self, action: Tensor) -> Tensor:
+        """Turn the environment's integers back into flat, one-hot actions."""
+        chosen = action.reshape(action.shape[0], -1) - self.start
+        parts = [chosen[:, i, None] == torch.arange(count) for i, count in enumerate(self.counts)]
+        return torch.cat(parts, dim=1).float()
 
 
 class _PolicyCopy(nn.Module):
@@ -92,7 +102,7 @@ class EncoderGraph(_PolicyCopy):
     """
 
     def forward(self, *arrays: Tensor) -> Tensor:
-        assert self.policy_state is not None and isinstance(self.to_env, _ContinuousToEnv)
+        assert self.policy_state is not None
         count = len(self.leaves)
         obs = self.flat(arrays[:count])
         action = self.to_env.inverse(arrays[count])
@@ -105,7 +115,7 @@ class EncoderGraph(_PolicyCopy):
 
 def _encode(leaf: Leaf, array: Tensor) -> Tensor:
     """Flatten one array of the observation as `Leaf.encode` does, in operations that export."""
-    values = array.reshape(array.shape[0], -1)
+    values = (array[:, -1] if leaf.newest_frame else array).reshape(array.shape[0], -1)
     if leaf.origin:
         values = values.double() - torch.tensor(leaf.origin, dtype=torch.float64)
     values = values.float()

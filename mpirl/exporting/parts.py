@@ -75,13 +75,15 @@ class ActorPart(ExportPart):
     def expected(self, arrays: Arrays) -> np.ndarray:
         if self.policy.policy_state is not None:
             self.policy.memory = torch.from_numpy(arrays[-1])
-        return self.policy(self.policy.layout.nest(arrays[: len(self.observation_names)]))
+        layout = self.policy.layout
+        obs = layout.encode(layout.nest(arrays[: len(self.observation_names)]))
+        return self.policy.actions.to_env(self.policy.act(obs))
 
     def difference(self, expected: np.ndarray, exported: np.ndarray) -> float:
         actions = self.policy.actions
         if isinstance(actions, ActionChoice):
             mismatches = int(np.count_nonzero(expected - exported))
-            excused = len(expected) // 100  # rounding may tip a near tie
+            excused = expected.size // 100  # rounding may tip a near tie
             return float(max(mismatches - excused, 0))
         largest_bound = np.abs([actions.low, actions.high]).max() or 1
         return np.abs(expected - exported).max() / largest_bound

@@ -45,7 +45,9 @@ def random_transitions(policy: Policy, count: int, rng: np.random.Generator) -> 
 def _as_leaf_array(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Turn flat random values into a valid batch of one array of the observation."""
     values = values + (leaf.origin or 0)
-    if leaf.classes:
+    if leaf.is_mask:
+        values = rng.random(values.shape) < 0.75
+    elif leaf.classes:
         values = leaf.first_class + rng.integers(
             leaf.classes, size=(len(values), len(leaf.classes))
         )
@@ -53,4 +55,4 @@ def _as_leaf_array(leaf: Leaf, values: np.ndarray, rng: np.random.Generator) -> 
         values = values.round().clip(np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max)
     elif leaf.dtype == "bool":
         values = values > 0.5
-    return values.reshape(len(values), *leaf.shape).astype(leaf.dtype)
+    return leaf.unflatten(values).astype(leaf.dtype)

@@ -13,9 +13,11 @@ from torch.nn.functional import softplus
 
 from mpirl.accel.backend import current_backend
 from mpirl.accel.squash import Squash
+from mpirl.nets.encoders import EncodedNetwork
 from mpirl.nets.factories import CustomNetwork
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalized_mlp import BatchNormMLP
+from mpirl.nets.per_agent import PerAgent
 
 Network = TypeVar("Network", bound=nn.Module)
 LOG_STD_RANGE = (-20.0, 2.0)  # the clip on the log standard deviation of SAC's policy
@@ -36,14 +38,18 @@ class Actor(nn.Module):
         self.sizes = list(sizes)
         self.mlp = MLP([*sizes[:-1], sizes[-1] * self.outputs_per_action], rng=rng)
 
-    def use_network(self, network: CustomNetwork) -> None:
-        """Replace the actor's built-in MLP by a custom network with the same inputs and outputs."""
+    def use_network(self, network: CustomNetwork | MLP) -> None:
+        """Replace the actor's built-in MLP by another network."""
         self.add_module("mlp", network)
 
     def describe(self) -> dict[str, Any]:
         """Return the actor's `kind` and the arguments that rebuild it, for a policy file."""
-        description = {"kind": self.kind, "sizes": self.sizes}
+        description: dict[str, Any] = {"kind": self.kind, "sizes": self.sizes}
         network = getattr(self, "mlp", None)
+        if isinstance(network, EncodedNetwork):
+            description["encoder"], network = network.encoder.describe(), network.network
+        if isinstance(network, PerAgent):
+            description["shared_by"], network = network.views, network.network
         if isinstance(network, CustomNetwork):
             return description | {"source": network.source}
         return description

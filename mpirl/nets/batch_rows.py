@@ -18,6 +18,8 @@ class BatchRows(NamedTuple):
     interleaved: bool  # whether the workers take turns row by row, or each gave one block
     # Turns means over this rank's workers into means over all workers. Collective.
     mean_over_workers: Callable[[np.ndarray], np.ndarray] = np.asarray
+    # Above 1, the rows form sequences: first comes the first step of each, then the second, ...
+    sequence_length: int = 1
 
 
 # A stage sets it for the time of each update.

@@ -1,38 +1,30 @@
-"""A convolutional encoder for images that arrive as flat vectors of values from 0 to 255."""
+"""A convolutional encoder for images that arrive as flat vectors."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.envs.images import ImageAxes
 from mpirl.nets.mlp import reserve_weights
 
 FILTERS = 32  # in each layer
 FINAL_SIDE = 6  # the image is halved until neither side is longer than this
-MAX_COLOURS = 4  # a last axis of up to this length holds colours, and not the image's width
 
 
 class ImageEncoder(nn.Module):
     """An encoder of 3x3 convolutions that halve the image until it is small (Pathak et al. 2017).
 
-    `shape` ends in height and width, or in those and up to 4 colours. Axes before them, such as
-    stacked frames, are channels too. `size` is the number of features that it gives.
+    `size` is the number of features that it gives.
     """
 
-    def __init__(self, shape: Sequence[int], rng: np.random.Generator | None = None) -> None:
+    def __init__(self, axes: ImageAxes, rng: np.random.Generator | None = None) -> None:
         super().__init__()
-        if len(shape) > 2 and shape[-1] <= MAX_COLOURS:
-            *leading, height, width, colours = shape
-        else:
-            *leading, height, width = shape
-            colours = 1
-        frames = math.prod(leading)
-        self._shape = frames, height, width, colours
+        frames, height, width, colours = self._shape = tuple(axes)
         channels = frames * colours
         layers: list[nn.Module] = []
-        self.activations_per_row = math.prod(shape)
+        self.activations_per_row = math.prod(axes)
         while not layers or max(height, width) > FINAL_SIDE:
             stride = 2 if max(height, width) > FINAL_SIDE else 1
             layers += [_convolution(channels, stride, rng), nn.ReLU()]
@@ -45,7 +37,7 @@ class ImageEncoder(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """Return the features [B, size] of flattened images [B, pixels]."""
         images = obs.reshape(-1, *self._shape).movedim(-1, 2).flatten(1, 2)
-        return self.layers(images / 255 - 0.5).flatten(1)
+        return self.layers(images).flatten(1)
 
 
 def _convolution(channels: int, stride: int, rng: np.random.Generator | None) -> nn.Conv2d:

@@ -72,16 +72,21 @@ class Normalizer(nn.Module):
     """The module that turns raw flat observations into the inputs of the networks.
 
     As its `rules` say, it drops the achieved goal or makes the desired goal relative, clips the
-    raw values, standardizes them by running statistics, and clips the result.
+    raw values, standardizes them by running statistics, and clips the result. An action mask
+    stays as it is. Values with the same number in `groups`, such as the pixels of one colour, are
+    standardized by their common statistics.
     """
 
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, layout: ObservationLayout, rules: InputRules) -> None:
+    def __init__(
+        self, layout: ObservationLayout, rules: InputRules, groups: np.ndarray | None = None
+    ) -> None:
         super().__init__()
         self.layout, self.rules = layout, rules
         self.size = layout.size if rules.observe_achieved_goal else layout.size - layout.goal_size
+        self._groups = None if groups is None else groups[: self.size]
         self.moments = RunningMoments(self.size)
         self.register_buffer("shift", torch.zeros(self.size))
         self.register_buffer("scale", torch.ones(self.size))
@@ -113,9 +118,27 @@ class Normalizer(nn.Module):
         Those must be in the form that `arranged` returns.
         """
         if self.rules.normalize_observations:
-            self.moments.merge(mean, std, count)
+            self.moments.merge(*self._pooled(mean, std), count)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_(self._scale_of_moments())
+            if self.layout.mask is not None:
+                self.shift[self.layout.mask], self.scale[self.layout.mask] = 0, 1
+
+    def _pooled(self, mean: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Replace each value's mean and standard deviation by those of its whole group."""
+        groups = self._groups
+        if groups is None:
+            return mean, std
+        sizes = np.bincount(groups)[groups]
+        common = np.bincount(groups, mean)[groups] / sizes
+        return common, np.sqrt(np.bincount(groups, std**2 + (mean - common) ** 2)[groups] / sizes)
+
+    def blinded(self, obs: np.ndarray) -> np.ndarray:
+        """Return raw observations [B, size] with zeros for all but the action mask."""
+        blank = np.zeros_like(obs)
+        if self.layout.mask is not None:
+            blank[:, self.layout.mask] = obs[:, self.layout.mask]
+        return blank
 
     @property
     def is_blank(self) -> bool:

@@ -54,6 +54,9 @@ class PolicyState(nn.Module):
         """Return this memory module's `kind` and constructor arguments, for a policy file."""
         return {"kind": self.kind, **self.description}
 
+    def use_actor(self, actor: nn.Module) -> None:
+        """Get to know the policy's actor, in case that computes the memory."""
+
     def inputs(self, memory: Tensor, obs: Tensor, normalizer: Normalizer) -> Tensor:
         """Return the actor's inputs, from the policy's memory and the raw observations."""
         raise NotImplementedError

@@ -4,24 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mpirl.nets.actor_critic import Actor
-from mpirl.nets.conv import ImageEncoder
+from mpirl.nets.choices import DiscreteActor
 
 
-def one_hot_of_best(scores: Tensor) -> Tensor:
-    """Return one-hot rows [B, choices] that mark the highest of each row's `scores`."""
-    choices = torch.arange(scores.shape[-1], device=scores.device)
-    return (scores.argmax(dim=-1, keepdim=True) == choices).float()
-
-
-class QNetwork(Actor):
+class QNetwork(DiscreteActor):
     """A network of the values of discrete actions. Called, it returns the best action, one-hot.
 
     With `dueling`, it computes Q = V + A - mean A from a state value V and advantages A (Wang et
-    al. 2016). With the shape of an `image`, a convolutional encoder comes before the MLP.
+    al. 2016).
     """
 
     kind = "q"
@@ -32,28 +24,24 @@ class QNetwork(Actor):
         rng: np.random.Generator | None = None,
         *,
         dueling: bool,
-        image: Sequence[int] | None = None,
+        mask_start: int | None = None,
     ) -> None:
-        encoder = ImageEncoder(image, rng) if image else None
-        inputs, *hidden, actions = sizes
-        features = inputs if encoder is None else encoder.size
+        *others, actions = sizes
         outputs = actions + 1 if dueling else actions
-        super().__init__([features, *hidden, outputs], rng)
+        super().__init__([*others, outputs], rng, counts=[actions], mask_start=mask_start)
         self.sizes = list(sizes)
         self.dueling = dueling
-        self.image = list(image) if image else None
-        self.encoder = encoder or nn.Identity()
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"dueling": self.dueling, "image": self.image}
+        return super().describe() | {"dueling": self.dueling}
 
     def values(self, obs: Tensor) -> Tensor:
-        """Return the value of each action, shape [B, actions]."""
-        outputs = self.mlp(self.encoder(obs)).squeeze(0)
-        if not self.dueling:
-            return outputs
-        value, advantages = outputs.split([1, self.sizes[-1]], dim=-1)
-        return value + advantages - advantages.sum(dim=-1, keepdim=True) / self.sizes[-1]
+        """Return the value of each action, shape [B, actions]. A forbidden one has -1e9."""
+        values = self.mlp(obs).squeeze(0)
+        if self.dueling:
+            value, advantages = values.split([1, self.sizes[-1]], dim=-1)
+            values = value + advantages - advantages.sum(dim=-1, keepdim=True) / self.sizes[-1]
+        return self.masked(values, obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return one_hot_of_best(self.values(obs))
+        return self.best(self.values(obs))

@@ -3,16 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpirl.nets.actor_critic import Actor
+from mpirl.nets.choices import DiscreteActor
 from mpirl.nets.factories import CustomNetwork
 from mpirl.nets.mlp import MLP
 from mpirl.nets.normalized_mlp import NormalizedMLP
-from mpirl.nets.q_network import one_hot_of_best
 
 LAST_LAYER_SCALE = 0.01  # so that a new policy is nearly the same in every state
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -30,13 +31,15 @@ class StochasticActor(Actor, ABC):
     of the distribution, and passes these to `log_prob`, `entropy` and `kl`.
     """
 
-    def __init__(self, sizes: Sequence[int], rng: np.random.Generator | None = None) -> None:
-        super().__init__(sizes, rng)
+    def __init__(
+        self, sizes: Sequence[int], rng: np.random.Generator | None = None, **options: Any
+    ) -> None:
+        super().__init__(sizes, rng, **options)
         _shrink_last_layer(self.mlp)
 
-    def use_network(self, network: CustomNetwork) -> None:
+    def use_network(self, network: CustomNetwork | MLP) -> None:
         super().use_network(network)
-        if isinstance(network, NormalizedMLP):  # a user's is left alone
+        if isinstance(network, MLP | NormalizedMLP):  # a user's is left alone
             _shrink_last_layer(network)
 
     def outputs(self, obs: Tensor) -> Tensor:
@@ -110,24 +113,37 @@ class Gaussian(StochasticActor):
         return (log_std - old_log_std + 0.5 * (spread - 1)).sum(dim=-1)
 
 
-class Categorical(StochasticActor):
-    """An actor for discrete actions, which are one-hot. Its head holds their log-probabilities."""
+class Categorical(StochasticActor, DiscreteActor):
+    """An actor for discrete actions, which are one-hot. Its head holds their log-probabilities.
+
+    The parts of an action are independent. A forbidden choice has the probability 0.
+    """
 
     kind = "categorical"
 
     def forward(self, obs: Tensor) -> Tensor:
-        return one_hot_of_best(self.outputs(obs))
+        return self.best(self.outputs(obs))
+
+    def outputs(self, obs: Tensor) -> Tensor:
+        return self.masked(super().outputs(obs), obs)
 
     def head(self, obs: Tensor) -> Tensor:
-        return self.outputs(obs).log_softmax(dim=-1)
+        logits = self.outputs(obs)
+        if len(self.counts) == 1:
+            return logits.log_softmax(dim=-1)
+        return torch.cat([part.log_softmax(dim=-1) for part in logits.split(self.counts, -1)], -1)
 
     def noise(self, rng: np.random.Generator, steps: int) -> np.ndarray:
         return rng.gumbel(size=(steps, self.sizes[-1]))
 
     def draw(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         # The largest of the logits plus Gumbel noise is a sample of their softmax.
-        chosen = (outputs + noise).argmax(axis=-1, keepdims=True)
-        return chosen == np.arange(self.sizes[-1])
+        scores, start = outputs + noise, 0
+        chosen = np.empty(scores.shape, bool)
+        for count in self.counts:
+            part = slice(start, start := start + count)
+            chosen[:, part] = scores[:, part].argmax(axis=-1, keepdims=True) == np.arange(count)
+        return chosen
 
     def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
         return (head * action).sum(dim=-1)

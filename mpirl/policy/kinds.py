@@ -19,6 +19,7 @@ ACTORS = {
     "tanh_gaussian_given_z": "mpirl.nets.models.conditioned:ConditionedActor",
 }
 POLICY_STATES = {
+    "recurrent": "mpirl.nets.recurrent:RecurrentState",
     "subgoals": "mpirl.nets.models.trajectories:Subgoals",
     "task_belief": "mpirl.nets.models.task_belief:TaskBelief",
     "goal_setter": "mpirl.nets.models.task_belief:GoalSetter",

@@ -15,7 +15,7 @@ from mpirl.envs.spaces import ObservationLayout
 from mpirl.errors import UsageError
 from mpirl.memory import TooLargeError
 from mpirl.nets.normalizer import InputRules, Normalizer
-from mpirl.policy.actors import act_alike, build_actor, has_stock_network
+from mpirl.policy.actors import act_alike, build_actor, encoders_of, has_stock_network
 from mpirl.policy.kinds import policy_state_class
 from mpirl.policy.policy import BEST_POLICY, POLICY_FILE, Policy
 from mpirl.policy.structure import MissingCodeError
@@ -58,6 +58,7 @@ class StoredPolicy:
         with self._reporting_faults():
             origin = self.layout.origin.tolist() if self.layout.origin.any() else None
             settings = self.content["inputs"] | {"observation_origin": origin}
+            settings |= self._encoder_settings()
             source = self.network.get("source", {})
             if has_stock_network(self.network):
                 _, *widths, _ = self.network["sizes"]
@@ -70,6 +71,16 @@ class StoredPolicy:
             if len(set(widths)) > 1:
                 return settings | {"hidden": widths}
             return settings | {"layers": len(widths)} | ({"hidden": widths[0]} if widths else {})
+
+    def _encoder_settings(self) -> dict[str, Any]:
+        """Return the settings that give a run this policy's built-in encoders and action mask."""
+        encoders = encoders_of(self.network)
+        settings: dict[str, Any] = {"action_masks": self.layout.mask is not None}
+        if not encoders.keys() & {"conv", "users"}:
+            settings["encoder"] = "flat"
+        for cell in encoders.keys() & {"lstm", "gru"}:
+            settings |= {"network": cell, "memory_units": encoders[cell]["units"]}
+        return settings
 
     @contextmanager
     def _reporting_faults(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A policy: the function from an environment's observations to its actions."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +9,41 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpirl.envs.actions import Actions
-from mpirl.envs.spaces import ObservationLayout
+from mpirl.envs.actions import ActionChoice, Actions
+from mpirl.envs.masks import flat_mask, with_mask
+from mpirl.envs.spaces import MASK_KEY, ObservationLayout
+from mpirl.errors import UsageError
 from mpirl.files import Replaceable, always
 from mpirl.nets.normalizer import Normalizer
 from mpirl.nets.policy_state import PolicyState, Transition
 from mpirl.policy.actors import describe_actor, has_stock_network, probe_actions
 from mpirl.storage.file_format import FileFormat
+from mpirl.storage.migrations import policy_from_format_2
 
 
 class _PolicyFormat(FileFormat):
-    """The format of policy files. Version 2 adds the user's own networks, and an origin."""
+    """The format of policy files.
+
+    Version 2 adds the user's own networks, and an origin. Version 3 adds encoders, action masks,
+    actions of several parts, teams and goals from a stack of frames.
+    """
 
     def write(self, path: Path, content: dict[str, Any], may_replace: Replaceable = always) -> None:
         """Write a policy file in the lowest version that holds it, so older releases read it."""
-        has_origin = any("origin" in leaf for leaf in content["observations"])
-        version = 1 if has_stock_network(content["network"]) and not has_origin else 2
+        parts = *content["observations"], content["network"]
+        names = {name for part in parts for name in part}
+        version = 1 if has_stock_network(content["network"]) and "origin" not in names else 2
+        if (
+            names & {"is_mask", "newest_frame", "encoder", "counts"}
+            or "agents" in content["actions"]
+        ):
+            version = 3
         super().write(path, content | {"version": version}, may_replace)
 
 
-POLICY_FILE = _PolicyFormat("mpirl policy file", version=2, upgrades={1: lambda content: None})
+POLICY_FILE = _PolicyFormat(
+    "mpirl policy file", version=3, upgrades={1: lambda content: None, 2: policy_from_format_2}
+)
 BEST_POLICY = "policy_best.pt"
 LATEST_POLICY = "policy_latest.pt"
 
@@ -61,11 +77,31 @@ class Policy:
         self.networks = nn.ModuleDict({"normalizer": normalizer, "actor": actor})
         if policy_state is not None:
             self.networks["recall"] = policy_state  # policy files hold it under this name
+            policy_state.use_actor(actor)
         self.reset()
 
-    def __call__(self, observation: Any) -> np.ndarray:
-        """Return the action for one observation, or for a batch with leading axes on each array."""
-        return self.actions.to_env(self.act(self.layout.encode(observation)))
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """Return the action for one observation, or for a batch with leading axes on each array.
+
+        A policy that was trained with masks needs `action_mask`, unless the observation holds it.
+        A team's actions are a dict by agent.
+        """
+        actions = self.actions.to_env(self.act(self._flat(observation, action_mask)))
+        if not self.actions.agents:
+            return actions
+        by_agent = np.moveaxis(actions, -len(self.actions.shape), 0)
+        return dict(zip(self.actions.agents, by_agent, strict=True))
+
+    def _flat(self, observation: Any, mask: Any) -> np.ndarray:
+        if self.layout.mask is None or not isinstance(self.actions, ActionChoice):
+            if mask is not None:
+                raise UsageError("this policy was trained without action masks, so it takes none")
+            return self.layout.encode(observation)
+        if mask is None and isinstance(observation, Mapping):
+            mask = observation.get(MASK_KEY)
+        if mask is None:
+            raise UsageError("this policy keeps to an action mask: pass it as action_mask=")
+        return self.layout.encode(with_mask(observation, flat_mask(mask, self.actions)))
 
     def reset(self) -> None:
         """Clear the policy's memory of earlier steps, as before a new task."""
@@ -73,15 +109,22 @@ class Policy:
         self.memory = self._as_row(np.zeros(size))
 
     def observe(
-        self, observation: Any, action: Any, reward: float, next_observation: Any, done: bool
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        done: bool,
+        action_mask: Any = None,
     ) -> None:
         """Update the policy's memory, if it has one, with an environment step.
 
-        `done` says that the episode ends, for whatever reason.
+        `done` says that the episode ends, for whatever reason. `action_mask` is that under which
+        the action was chosen.
         """
         if self.policy_state is not None:
             unit_action = self.actions.from_env(np.reshape(action, (1, *self.actions.shape)))
-            obs, next_obs = map(self.layout.encode, (observation, next_observation))
+            obs, next_obs = (self._flat(o, action_mask) for o in (observation, next_observation))
             self.remember(obs, unit_action, reward, next_obs, done)
 
     @torch.no_grad()

@@ -76,10 +76,6 @@ class ReplayBuffer:
 
     def take(self, transition_ids: np.ndarray) -> Rows:
         """Return copies of the transitions with these ids, each column [count, width]."""
-        return self.take_table(transition_ids)
-
-    def take_table(self, transition_ids: np.ndarray) -> Rows:
-        """Return copies of these transitions' columns, without any stored apart, such as images."""
         table = self._table.take(transition_ids % self.capacity, axis=0)
         return {name: table[:, column] for name, column in self._columns.items()}
 

@@ -45,6 +45,8 @@ class Reflection:
         for pair in mirror.get("swapped_actions", []):
             indices = _checked_indices(pair, action_size, "action")
             self._action_order[indices] = self._action_order[pair[::-1]]
+        if layout.mask is not None:
+            self._order[layout.mask] = layout.mask.start + self._action_order
         self._action_sign = np.ones(action_size + object_actions, dtype=np.float32)
         self._action_sign[_checked_indices(mirror.get("action", []), action_size, "action")] = -1
         if object_actions:
@@ -91,10 +93,12 @@ class Reflection:
 
     def _observation_fault(self, space: spaces.Space[Any], layout: ObservationLayout) -> str | None:
         given = ObservationLayout.of(space)
-        values = np.hstack([_values_of(leaf, space) for leaf in given.leaves])
         if layout.size > given.size:  # an algorithm has widened the goals
+            values = np.hstack([_values_of(leaf, space) for leaf in given.leaves])
             goals = np.repeat(_UNBOUNDED, layout.size - given.own_size, axis=1)
             values = np.hstack([values[:, : given.own_size], goals])
+        else:
+            values = np.hstack([_values_of(leaf, space) for leaf in layout.leaves])
         bounds = values[:2] - layout.origin
         is_bit = values[2]
         reflected = np.sort(self.of_obs(bounds), axis=0)
@@ -122,7 +126,8 @@ def _values_of(leaf: Leaf, observation_space: spaces.Space[Any]) -> np.ndarray:
     if leaf.classes or isinstance(space, spaces.MultiBinary):
         return np.repeat(_BIT, leaf.size, axis=1)
     if isinstance(space, spaces.Box):
-        return np.stack([space.low.ravel(), space.high.ravel(), np.zeros(leaf.size)])
+        low, high = (bound.ravel()[-leaf.size :] for bound in (space.low, space.high))
+        return np.stack([low, high, np.zeros(leaf.size)])
     return np.repeat(_UNBOUNDED, leaf.size, axis=1)  # a discrete goal, which stays a number
 
 

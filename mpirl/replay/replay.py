@@ -12,6 +12,7 @@ from mpirl.replay.lookahead import look_ahead, third_state
 from mpirl.replay.mirrors import Reflection, reflect
 from mpirl.replay.priorities import Priorities
 from mpirl.replay.samplers import UniformSampler
+from mpirl.replay.shifts import RandomShift
 from mpirl.replay.transfer import merge_buffer, restored
 from mpirl.storage.state import Declaration, State, Stateful
 
@@ -41,6 +42,7 @@ class Replay(Stateful):
     demos: ReplayBuffer | None = None  # read by all workers of a rank, and never changed
     priorities: Priorities | None = None
     saves_buffer: bool = True  # false for one that each launch fills from a dataset
+    shifts: Sequence[RandomShift] = ()
 
     def declared_state(self) -> Declaration:
         """Name the attributes that a checkpoint holds."""
@@ -122,11 +124,13 @@ class Replay(Stateful):
         return self.sampler.for_demonstrations() if buffer is self.demos else self.sampler
 
     def _complete(self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator) -> Rows:
-        """Add later steps to sampled transitions, as for n-step returns, and mirror them."""
+        """Add later steps to sampled transitions, as for n-step returns, and augment them."""
         if self.n_step > 1:
             rows |= look_ahead(buffer, self.sampler, rows, self.n_step)
         if self.sampler.contents.successor:
             rows["third_obs"] = third_state(buffer, self.sampler, rows)
+        for shift in self.shifts:
+            shift.apply(rows, rng)
         return reflect(rows, self.reflections, rng)
 
 

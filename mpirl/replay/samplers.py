@@ -278,7 +278,7 @@ class HindsightSampler(UniformSampler):
 
     def read_ahead(self, buffer: ReplayBuffer, later_ids: np.ndarray, first: Rows) -> Rows:
         """Return the later steps of n-step samples, relabelled with their first steps' goals."""
-        return self.following(buffer.take_table(later_ids), first)
+        return self.following(buffer.take(later_ids), first)
 
     def following(self, later: Rows, first: Rows) -> Rows:
         """Relabel the later steps of n-step samples with the new goals of their first steps."""

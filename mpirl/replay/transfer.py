@@ -32,7 +32,7 @@ def restored(state: State) -> ReplayBuffer:
     widths = state["widths"]
     if "frames" in state:
         capacity = max(capacity, len(state["frames"]) - state["depth"])
-        buffer: ReplayBuffer = FrameBuffer(capacity, widths, state["depth"])
+        buffer: ReplayBuffer = FrameBuffer(capacity, widths, state["images"], state["depth"])
     else:
         buffer = ReplayBuffer(capacity, widths)
     buffer.load_state_dict(state)

@@ -22,6 +22,7 @@ class CapturedActor:
         self.actor, self.sizes = actor, actor.sizes
         self._act = GraphCapture(partial(_act, normalizer, actor), watch_each_call=False)
         self._sample = GraphCapture(partial(_sample, normalizer, actor), watch_each_call=False)
+        self._outputs = GraphCapture(partial(_outputs, normalizer, actor), watch_each_call=False)
 
     def __call__(self, obs: Tensor) -> Tensor:
         """Return the actor's actions."""
@@ -31,14 +32,22 @@ class CapturedActor:
         """Return a Gaussian actor's samples and their log-probabilities."""
         return self._sample({"obs": obs, "noise": noise})
 
+    def outputs(self, obs: Tensor) -> Tensor:
+        """Return a categorical actor's logits."""
+        return self._outputs(obs)
+
     def notice_changes(self) -> None:
         """Drop the captured graphs if other code, such as an update, has outdated them."""
-        self._act.forget_outdated_graphs()
-        self._sample.forget_outdated_graphs()
+        for captured in (self._act, self._sample, self._outputs):
+            captured.forget_outdated_graphs()
 
 
 def _act(normalizer: nn.Module, actor: Actor, obs: Tensor) -> Tensor:
     return actor(normalizer(obs))
+
+
+def _outputs(normalizer: nn.Module, actor: Any, obs: Tensor) -> Tensor:
+    return actor.outputs(normalizer(obs))
 
 
 def _sample(normalizer: nn.Module, actor: Any, given: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpirl.nets.actor_critic import Actor, GaussianActor
+from mpirl.nets.actor_critic import Actor
+from mpirl.nets.choices import DiscreteActor
+from mpirl.nets.stochastic import Categorical
 from mpirl.rollout.captured_actor import CapturedActor
 
 Rngs = Sequence[np.random.Generator]
@@ -42,8 +44,15 @@ class GaussianNoise:
         return actions.clip(-1, 1)
 
 
-def sample_policy(actor: GaussianActor, obs: Tensor, rngs: Rngs) -> np.ndarray:
+def _own_actor(actor: Any) -> Any:
+    return actor.actor if isinstance(actor, CapturedActor) else actor
+
+
+def sample_policy(actor: Any, obs: Tensor, rngs: Rngs) -> np.ndarray:
     """Explore by sampling actions from the stochastic actor's own distribution."""
+    if isinstance(own := _own_actor(actor), Categorical):
+        logits = (actor if isinstance(actor, CapturedActor) else own).outputs(obs)
+        return own.draw(logits.cpu().numpy(), np.vstack([own.noise(rng, 1) for rng in rngs]))
     # A module of the user's does not state its sizes, so its action has to show them.
     size = actor.sizes[-1] if isinstance(actor, Actor | CapturedActor) else actor(obs).shape[-1]
     noise = torch.from_numpy(standard_normal(rngs, size)).to(obs.device)
@@ -52,16 +61,19 @@ def sample_policy(actor: GaussianActor, obs: Tensor, rngs: Rngs) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EpsilonGreedy:
-    """Explores with a uniformly random discrete action, taken with probability `epsilon()`."""
+    """Explores with a uniformly random allowed action, taken with probability `epsilon()`."""
 
     epsilon: Callable[[], float]
 
     def __call__(self, actor: Actor, obs: Tensor, rngs: Rngs) -> np.ndarray:
         actions = actor(obs).cpu().numpy()
-        epsilon = self.epsilon()
-        for action, rng in zip(actions, rngs, strict=True):
+        epsilon, own = self.epsilon(), _own_actor(actor)
+        for row, (action, rng) in enumerate(zip(actions, rngs, strict=True)):
             if rng.random() < epsilon:
-                action[:] = np.arange(len(action)) == rng.integers(len(action))
+                choices = allowed = np.arange(len(action))
+                if isinstance(own, DiscreteActor) and own.mask_start is not None:
+                    allowed = choices[own.allowed(obs)[row].cpu().numpy()]
+                action[:] = choices == allowed[rng.integers(len(allowed))]
         return actions
 
 

@@ -12,8 +12,10 @@ from mpirl.settings import Condition, Layers, NonNegative, Positive, Settings, W
 NetworkSource = str | Callable[..., Any]  # a built-in name, module:factory, or the factory itself
 Widths = Annotated[tuple[Width, ...], Len(1, 32)]
 LAYER_NORM, BATCH_NORM = "layer_norm", "batch_norm"
-MLP_NAMES = ("mlp", "auto", "cnn")  # they differ only in whether dqn puts convolutions in front
-NETWORK_SOURCES = ("network", "actor_network", "critic_network")  # the settings that name one
+RECURRENT_CELLS = {"lstm": "lstm", "gru": "gru", "cnn_lstm": "lstm"}  # by the network's name
+ENCODING_NAMES = ("cnn", *RECURRENT_CELLS)  # they put an encoder in front of the MLP
+MLP_NAMES = ("mlp", "auto", *ENCODING_NAMES)
+NETWORK_SOURCES = ("network", "actor_network", "critic_network", "encoder")  # may name a factory
 
 _NORMALIZING = Condition("normalize_observations", lambda s: s.normalize_observations)
 
@@ -71,10 +73,11 @@ class ArchitectureSettings(NetworkSettings):
     network: NetworkSource = setting(
         "mlp",
         "The architecture of the actor and the critics: mlp, layer_norm (an MLP with LayerNorm in "
-        "its hidden layers), or module:factory for your own.",
+        "its hidden layers), or module:factory for your own. In ppo and a2c, lstm and gru add a "
+        "memory. baselines' cnn and cnn_lstm are mlp and lstm with --encoder=cnn.",
         only_with=Condition(
             "actor_network or critic_network unset",
-            lambda s: s.actor_network is None or s.critic_network is None,
+            lambda s: None in (s.actor_network, s.critic_network) or s.network in ENCODING_NAMES,
         ),
     )
     actor_network: NetworkSource | None = setting(
@@ -96,6 +99,25 @@ class ArchitectureSettings(NetworkSettings):
             ),
         ),
     )
+    encoder: NetworkSource = setting(
+        "auto",
+        "What turns an observation into the features that the actor and the critics get. auto: "
+        "convolutions for each image in it. cnn: the same, and there must be one. flat: nothing. "
+        "pixels: convolutions only if it is one uint8 image, which is then not standardized. Or "
+        "module:factory for your own.",
+    )
+    encoder_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments, as JSON, for the function that builds your own encoder.",
+        only_with=Condition(
+            "an encoder of your own", lambda s: ":" in str(s.encoder) or callable(s.encoder)
+        ),
+    )
+
+    @classmethod
+    def encoder_for(cls, encoder: NetworkSource, network: NetworkSource) -> NetworkSource:
+        """Return the encoder that the settings `encoder` and `network` choose together."""
+        return "cnn" if encoder == "auto" and network in ("cnn", "cnn_lstm") else encoder
 
 
 @dataclass(frozen=True, kw_only=True)

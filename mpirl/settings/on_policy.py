@@ -5,8 +5,32 @@ from typing import Annotated
 
 from annotated_types import Interval
 
-from mpirl.settings import NonNegative, Positive, PositiveCount, Share, setting
-from mpirl.settings.networks import ArchitectureSettings, InputSettings
+from mpirl.settings import (
+    Condition,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    SettingsGroup,
+    Share,
+    Width,
+    setting,
+)
+from mpirl.settings.networks import RECURRENT_CELLS, ArchitectureSettings, InputSettings
+
+_RECURRENT = Condition("network=lstm or gru", lambda s: s.network in RECURRENT_CELLS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(SettingsGroup):
+    """Settings of the memory that --network=lstm or gru gives an on-policy agent."""
+
+    memory_units: Width = setting(64, "Units of the LSTM or the GRU.", only_with=_RECURRENT)
+    sequence_length: PositiveCount = setting(
+        16,
+        "Consecutive steps through which a gradient flows back in the LSTM or the GRU. The memory "
+        "itself lasts for the whole episode.",
+        only_with=_RECURRENT,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,10 +101,15 @@ class ReplaySettings(
     n_step: Annotated[int, Interval(ge=1, le=1000)] = setting(
         1, "Steps of reward that a critic's target sums before it bootstraps (n-step returns)."
     )
+    random_shift: Count | None = setting(
+        None,
+        "The most pixels by which each replayed image is shifted at random, as an augmentation. "
+        "Unless given: 4 for every 84 of its side if that has at least 32, and else 0.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(ReplaySettings):
-    """Settings of an off-policy actor-critic algorithm for continuous actions."""
+    """Settings of an off-policy actor-critic algorithm."""
 
     actor_lr: Positive = setting(1e-3, "The learning rate of the actor, or policy network.")

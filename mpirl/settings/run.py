@@ -34,6 +34,11 @@ class ExperimentSettings(SettingsGroup):
         "Keyword arguments for the environment's constructor, as a JSON object.",
         only_with=_ENVIRONMENT,
     )
+    action_masks: bool = setting(
+        True,
+        "Take only the discrete actions that the environment's mask allows, if it has one: in "
+        "info['action_mask'], in observation['action_mask'], or from a method action_masks().",
+    )
     seed: Annotated[int, Ge(0)] = setting(
         0, "The seed from which all random number generators of the run derive."
     )

@@ -1,10 +1,11 @@
-"""Upgrades checkpoints of earlier formats to the present one, as they are read.
+"""Upgrades checkpoints and policies of earlier formats to the present one, as they are read.
 
 A checkpoint holds the names of attributes. Whoever renames or adds a saved attribute does the same
 to old checkpoints here, and `tests/training/test_stored_runs.py` resumes real ones.
 """
 
 import math
+import re
 
 from mpirl.storage.state import State
 
@@ -29,6 +30,39 @@ def checkpoint_from_format_2(content: State) -> None:
     for stage in content["state"].get("stages", ()):
         if "return_moments" in stage:  # of an on-policy algorithm
             stage["has_seen_reward"] = True
+        learner = stage.get("learner", {})
+        for name in learner.keys() & {"actor", "target"}:  # of dqn
+            learner[name] = _with_encoder_in_network(learner[name])
+    if loop and loop["policies"]["_best"]:
+        policy_from_format_2(loop["policies"]["_best"])
+    for worker in () if "stages" in content["state"] else content["state"].values():
+        for holder in (worker.get("experience") or {}, worker["shaper_state"]):
+            if "frames" in (buffer := holder.get("buffer", {})):
+                buffer["images"] = [[0, buffer["widths"]["obs"]]]
+
+
+def policy_from_format_2(content: State) -> None:
+    """Upgrade a policy file in place. The convolutions of a Q-network become its encoder."""
+    network = content["network"]
+    if shape := network.pop("image", None):
+        *frames, height, width, colours = shape if shape[2:] and shape[-1] <= 4 else (*shape, 1)
+        image = {"start": 0, "axes": [math.prod(frames), height, width, colours], "is_raw": True}
+        network["encoder"] = {
+            "kind": "conv",
+            "inputs": math.prod(shape),
+            "images": [image],
+            "squeezed": 0,
+        }
+        content["weights"] = _with_encoder_in_network(content["weights"], "actor.")
+
+
+def _with_encoder_in_network(weights: State, prefix: str = "") -> State:
+    """Rename the weights of a Q-network that has convolutions. Others stay as they are."""
+    if not isinstance(weights, dict) or f"{prefix}encoder.layers.0.weight" not in weights:
+        return weights
+    places = {"mlp": "mlp.network", "encoder": "mlp.encoder.convolutions.0"}
+    pattern = re.compile(f"(?<=^{re.escape(prefix)})(mlp|encoder)")
+    return {pattern.sub(lambda part: places[part[0]], name): weights[name] for name in weights}
 
 
 def _upgrade_stage(stage: State) -> None:

@@ -50,6 +50,7 @@ class ClipRecorder:
             seed,
             live_normalizers=is_live,
             fast_simulator=settings.fast_simulator,
+            action_masks=settings.action_masks,
         )
 
     def record_if_due(self, loop: Loop) -> None:

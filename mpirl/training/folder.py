@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpirl.algorithms import MODEL_FILES
-from mpirl.config.files import BEFORE_IT_EXISTED, PARAMS, plain, read_config
+from mpirl.config.files import PARAMS, plain, read_config, with_newer_settings
 from mpirl.errors import UsageError
 from mpirl.files import LOCK_FILE, STOP_FILE
 from mpirl.mpi import signals
@@ -99,7 +99,7 @@ def changed_settings(folder: Path, settings: Settings) -> dict[str, tuple[Any, A
 
     Only settings that define the experiment count.
     """
-    old = BEFORE_IT_EXISTED | read_config(folder / PARAMS)
+    old = with_newer_settings(read_config(folder / PARAMS))
     new = plain(settings)
     fixed = experiment_settings(settings)
     # A setting that is newer than the run takes the value that does what the run did.

@@ -18,6 +18,8 @@ from mpirl.engine.environments import EnvFactory, Environments
 from mpirl.engine.job import Job
 from mpirl.engine.stopwatch import Stopwatch
 from mpirl.envs.boundary import Boundary, time_limit
+from mpirl.envs.goals import for_hindsight
+from mpirl.envs.images import find_images
 from mpirl.envs.making import make_env
 from mpirl.envs.process_state import float32_for_mpirl
 from mpirl.envs.stepping import FlatEnv
@@ -137,15 +139,18 @@ def _make_job(
             seed,
             live_normalizers=is_live,
             fast_simulator=resolver["fast_simulator"],
+            action_masks=resolver["action_masks"],
         )
         env = FlatEnv(cleanup.enter_context(made), FIRST_INSTANCE)
+        if "replay_strategy" in resolver.values.options and resolver["replay_strategy"] != "none":
+            env = for_hindsight(env)
         of_task = resolver.measure_task(env)
     of_task = world.broadcast_object(of_task)  # a real robot would show each rank another
     with together(world):
         resolver = resolver.with_task(of_task).with_time_limit(partial(time_limit, made))
         settings = replace(resolver.settings(), log_path=str(folder))
         env = env.with_origin(getattr(settings, "observation_origin", None))
-        notes = resolver.notes(settings)
+        notes = resolver.notes(settings) + _notes_on_spaces(settings, made, env)
         settings = _normalizing_in_place_of_wrappers(settings, made, notes)
     spaces = {"observation space": env.layout.describe(), "action space": env.actions.describe()}
     require_same(plain(settings) | spaces, world)
@@ -161,6 +166,16 @@ def _make_job(
         job = Job(settings, world, device, backend, envs, Stopwatch(world), notes, has_checkpoint)
         resolver.require_effects(settings, job)
     return job, resolver
+
+
+def _notes_on_spaces(settings: Settings, made: Boundary, env: FlatEnv) -> list[str]:
+    """Return lines for the banner on an action mask, a team, and images that get no encoder."""
+    notes = [f"actions keep to the mask in {made.masks.source}"] if made.masks else []
+    if agents := env.actions.agents:
+        notes.append(f"the {len(agents)} agents are one team, whose reward is the mean of theirs")
+    if "encoder" not in vars(settings) and find_images(made, env.layout):
+        notes.append(f"{settings.alg} has no convolutions, so it reads images as flat vectors")
+    return notes
 
 
 def _normalizing_in_place_of_wrappers(

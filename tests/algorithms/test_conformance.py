@@ -30,6 +30,14 @@ from mpirl.storage.state import to_stored
 # The parts that algorithms share are dealt out among them, so that each part conforms too.
 MIRRORED = {"mirrors": [{"vectors": [0], "goal": [0], "action": [0]}], "noise_repeat": 2}
 PRIORITIZED = {"prioritized_replay": True, "prioritized_replay_alpha": 0.2}
+RECURRENT = {"network": "lstm", "memory_units": 5, "sequence_length": 5}
+TEAM = {"env": "space_envs:Mimics", "env_kwargs": {"early": True}}
+
+
+def point(**options):
+    return {"env": "space_envs:point", "env_kwargs": options}
+
+
 PARTS = {
     "her": {"moving_share": 0.5, "frontier_share": 0.3, "goal_noise": 0.1, **MIRRORED},
     "ddpg": {"hindsight": True, "n_step": 3, "demo_file": DATA, **PRIORITIZED, **MIRRORED},
@@ -49,6 +57,14 @@ PARTS = {
         "curiosity_dataset": DATA,
         "curiosity_pretrain_updates": 4,
     },
+    "her camera": point(camera=8, frames=2) | {"random_shift": 1, "n_step": 2},
+    "sac choice": point(moves="choice", masks="method") | {"n_step": 2},
+    "xqc nested": point(moves="nested") | {"hindsight": True, "atoms": 11},
+    "dqn camera": point(moves="choice", masks="info", camera=8, dtype="bool"),
+    "ppo memory": point(moves="parts", masks="observation", camera=8) | RECURRENT,
+    "a2c": RECURRENT | {"network": "gru"},
+    "ppo team": TEAM,
+    "maddpg team": TEAM,
     "ppo_bd": {"rnd_gate": True, "pred_th": 0.15, "object_keeps_learning": True},
     "maddpg": MIRRORED,
     "maddpg_r": {"critic_inputs": "own", **PRIORITIZED},
@@ -57,18 +73,18 @@ PARTS = {
     "np_rl": {"latent_samples": 2, "task_data": DATA},
 }
 NUMBERED_POLICIES = {"policy_save_interval": 2}
-ENTRIES = [*ALGORITHMS, "td3 offline", "follow_object fixed", "xqc batch_norm"]
+ENTRIES = [*ALGORITHMS, *(entry for entry in PARTS if " " in entry)]
 WITH_POLICY = [name for name in ALGORITHMS if find_algorithm(name)[1].has_policy]
 WITH_POLICY.append("follow_object fixed")
 # An export takes seconds. These have continuous, discrete and stochastic actors.
 EXPORTED_QUICKLY = {"her", "dqn", "ppo"}
 # Their policies are of a kind that another algorithm has too.
 EXPORTED_ALIKE = {
-    *("ddpg", "sac_v", "td3", "bc", "dqfd", "trpo", "icm", "ppo_bd", "follow_object"),
+    *("ddpg", "sac_v", "td3", "bc", "dqfd", "a2c", "trpo", "icm", "ppo_bd", "follow_object"),
     *("ddpg_bd", "maddpg_r", "maddpg_rae", "maddpg_bd"),
 }
 # One of each family. The resume in a single process is quick for all entries.
-ONE_OF_EACH_FAMILY = {"ddpg", "td3 offline", "icm", "cem", "follow_object", "pearl"}
+ONE_OF_EACH_FAMILY = {"ddpg", "td3 offline", "icm", "cem", "follow_object", "pearl", "ppo memory"}
 # Their updates are made of the learners of other algorithms.
 UPDATED_ALIKE = {
     *("icm", "ppo_bd", "ddpg_bd", "maddpg_r", "follow_object", "follow_object fixed", "np_rl")

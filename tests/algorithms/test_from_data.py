@@ -136,7 +136,7 @@ def test_the_dqfd_loss_has_three_terms_and_a_margin_on_demonstrations_alone():
     [
         ("dqn", {"env": "Pendulum-v1"}, "needs a Discrete action space"),
         ("sac", {"env": "CartPole-v1"}, "needs continuous actions"),
-        ("dqn", {"network": "cnn"}, "needs observations that are one uint8 array"),
+        ("dqn", {"network": "cnn"}, "cnn needs an image"),
         ("dqfd", {"demo_file": None}, "dqfd needs --demo_file"),
         ("bc", {"dataset": None}, "bc needs --dataset"),
         ("her", {"demo_file": DATA, "num_demo": 7}, "more than the 6 episodes"),

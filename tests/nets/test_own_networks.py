@@ -199,7 +199,7 @@ class Noisy(nn.Linear):
         ),
         ({"network": "batch_norm"}, "batch_norm is for critics alone"),
         ({"network": "layer_norm", "network_kwargs": {"width": 3}}, "layer_norm.*width"),
-        ({"network": "cnn"}, "network=cnn is for dqn"),
+        ({"network": "cnn"}, "cnn needs an image"),
         ({"network": "own_networks:absent"}, "cannot load the network own_networks:absent: Attr"),
         ({"network": RESIDUAL, "network_kwargs": {"depth": 3}}, r"depth=3\) failed: TypeError"),
         ({"network_kwargs": {"depth": 3}}, "only with a network other than mlp"),

@@ -15,6 +15,7 @@ from runs import rows
 
 import mpirl
 from mpirl.commands import eval as eval_command
+from mpirl.envs.making import make_env
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "families-format-1"
 WRITTEN_IN = "/tmp/stored-runs"
@@ -90,3 +91,25 @@ def test_a_stored_run_resumes_to_its_end(name, stored):
     assert {key: after[-1][key] for key in keys} == pytest.approx(
         {key: expected[key] for key in keys}, rel=1e-2, abs=1e-4
     )
+
+
+SPACES = FIXTURES.with_name("spaces-format-1")  # from before encoders and action masks
+OF_SPACES = json.loads((SPACES / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", sorted(OF_SPACES))
+def test_a_run_on_images_or_a_masked_task_goes_on_as_it_began(name, tmp_path):
+    folder, expected = shutil.copytree(SPACES / name, tmp_path / name), OF_SPACES[name]
+    policy = mpirl.load_policy(folder / "policy_latest.pt")
+    env = make_env(expected["env"], {}, action_masks=False)
+    assert [policy(env.reset(seed=seed)[0]) for seed in range(12)] == expected["actions"]
+    assert eval_command.main([str(folder), "--episodes=1"]) == 0
+    start = {"load_path": folder, "total_timesteps": 0, "max_test_steps": 1, "save_plot": False}
+    mpirl.train(name[:3], expected["env"], log_path=tmp_path / "loaded", **start)
+
+    assert mpirl.train(log_path=folder, resume=True).finished
+    last = rows(folder)[-1]
+    assert {key: last[key] for key in expected["last_row"]} == pytest.approx(
+        expected["last_row"], rel=1e-3, abs=1e-5
+    )
+    mpirl.load_policy(folder)  # the best, which the resume wrote anew from its checkpoint

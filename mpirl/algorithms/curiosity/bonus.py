@@ -1,6 +1,7 @@
 """Adds a curiosity bonus to the rewards of rollouts, and trains the model that gives it."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,14 @@ from mpirl.algorithms.curiosity.models import (
     stored_encoding,
 )
 from mpirl.engine.batch_memory import reserve_batches
+from mpirl.engine.inputs import make_normalizer
 from mpirl.engine.job import Job
-from mpirl.engine.kit import Kit, make_normalizer
+from mpirl.engine.kit import Kit, choice_options
 from mpirl.engine.rewards import RawSteps, RewardShaper
 from mpirl.engine.stage import Stage
 from mpirl.engine.supervised import FittingStage
 from mpirl.engine.supervised_data import SupervisedDataset
-from mpirl.envs.images import image_shape
+from mpirl.envs.images import sole_uint8_image
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.mpi.progress import heartbeat
@@ -78,12 +80,17 @@ class Curiosity(RewardShaper):
             )
 
         widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
-        buffer_class = FrameBuffer if model.form.encoder == "conv" else ReplayBuffer
+        make_buffer: Any = ReplayBuffer
+        row_bytes = ReplayBuffer.row_bytes(widths)
+        if model.form.encoder == "conv":
+            images = [(0, widths["obs"])]
+            make_buffer = partial(FrameBuffer, images=images, depth=1)
+            row_bytes = FrameBuffer.row_bytes(widths, images)
         capacity = settings.curiosity_buffer_size
-        size = capacity * buffer_class.row_bytes(widths)
+        size = capacity * row_bytes
         reserve(size, "the buffers", "lower --curiosity_buffer_size", workers=job.settings.workers)
         reserve_batches(job, settings.curiosity_batch_size, model, "--curiosity_batch_size")
-        self._buffers = {index: buffer_class(capacity, widths) for index in job.hosted}
+        self._buffers = {index: make_buffer(capacity, widths) for index in job.hosted}
         self._rngs = {
             index: seeded_rng(job.settings.seed, SeedDomain.WORKER, index) for index in job.hosted
         }
@@ -192,22 +199,22 @@ class Curiosity(RewardShaper):
             return stored_encoding(job.own_copy(CURIOSITY_MODEL, Path(settings.curiosity_model)))
         if settings.curiosity == "rnd":
             return "identity"
-        return "conv" if image_shape(job.env.layout) else "dense"
+        return "conv" if sole_uint8_image(job.env.layout) else "dense"
 
     def _make_model(self) -> CuriosityModel:
         job, settings, rng = self._job, self._settings, self._kit.rng
         encoding = self._encoder_kind()
         is_conv = encoding == "conv"
-        image = image_shape(job.env.layout) if is_conv else None
-        if is_conv and image is None:
+        if is_conv and sole_uint8_image(job.env.layout) is None:
             raise UsageError("curiosity_encoder=conv needs observations that are one uint8 image")
         form = CuriosityForm(
             encoding,
-            image,
+            job.env.layout.leaves[0].shape if is_conv else None,
             settings.curiosity_features,
             [settings.curiosity_hidden] * 2,
             job.env.actions.size,
             job.is_discrete,
+            choice_options(job).get("counts", ()),
         )
         encoder = CuriosityEncoder(make_normalizer(job, standardize=not is_conv), form, rng)
         if settings.curiosity == "rnd":

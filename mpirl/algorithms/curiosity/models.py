@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from mpirl.algorithms.curiosity.novelty import Novelty
+from mpirl.envs.images import colour_axes
 from mpirl.errors import UsageError
 from mpirl.nets.conv import ImageEncoder
 from mpirl.nets.mlp import MLP
@@ -71,6 +72,7 @@ class CuriosityForm:
     hidden: Sequence[int]  # the widths of the hidden layers
     actions: int  # the size of an action
     discrete: bool  # whether actions are one-hot choices
+    counts: Sequence[int] = ()  # of the choices in each part of such an action, if it has several
 
 
 class CuriosityEncoder(nn.Module):
@@ -81,7 +83,7 @@ class CuriosityEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.normalizer, self.size = normalizer, normalizer.size
-        self.pixels = ImageEncoder(form.image, rng) if form.image else None
+        self.pixels = ImageEncoder(colour_axes(form.image), rng) if form.image else None
         self.mlp = None
         if form.encoder != "identity":
             sizes = [self.pixels.size, form.hidden[0]] if self.pixels else [self.size, *form.hidden]
@@ -89,7 +91,7 @@ class CuriosityEncoder(nn.Module):
             self.size = form.features
 
     def forward(self, obs: Tensor) -> Tensor:
-        inputs = self.pixels(obs) if self.pixels else self.normalizer(obs)
+        inputs = self.pixels(obs / 255 - 0.5) if self.pixels else self.normalizer(obs)
         return self.mlp(inputs).squeeze(0) if self.mlp else inputs
 
 
@@ -172,7 +174,9 @@ class ICM(CuriosityModel):
             0
         )
         if self.form.discrete:
-            inverse = cross_entropy(predicted_action, action)
+            counts = list(self.form.counts) or [self.form.actions]
+            parts = predicted_action.split(counts, dim=1), action.split(counts, dim=1)
+            inverse = torch.stack([*map(cross_entropy, *parts)]).sum()
         else:
             inverse = (predicted_action.tanh() - action).square().mean()
         loss = self.forward_weight * forward + (1 - self.forward_weight) * inverse

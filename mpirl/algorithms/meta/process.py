@@ -94,7 +94,7 @@ class ProcessObjective:
         options = {"task": self._collection.family.test[number]}
         rng = seeded_rng(self._settings.seed, SeedDomain.HELD_OUT, number, draw)
         buffer = ReplayBuffer(size, self._collection.widths)
-        action = env.actions.random(rng)
+        action = env.random_action(rng)
 
         def act(_: np.ndarray) -> np.ndarray:
             nonlocal action

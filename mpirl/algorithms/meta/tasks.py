@@ -82,7 +82,7 @@ def with_ending_episodes(job: Job, family: Family, first_steps: int) -> Job:
     if declared_time_limit(env.env) is not None:
         return job
     episode = Episode(env, 0, {"task": family.training[0]}, EpisodeCap(env.env))
-    for _ in episode.play(lambda _: env.actions.random(rng)):
+    for _ in episode.play(lambda _: env.random_action(rng)):
         heartbeat()
     if not episode.was_cut:
         return job

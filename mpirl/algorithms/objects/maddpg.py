@@ -61,6 +61,7 @@ class TeamSettings(
         DemonstrationSettings,
         CloningSettings,
         "n_step",
+        "random_shift",
         *RAW_OBSERVATIONS,
     ),
 ):
@@ -109,9 +110,12 @@ class MADDPG(TeamSettings):
     object_agent: ClassVar[type[LearningObject]] = LearningObject
 
     def stages(self, job: Job) -> list[Stage]:
-        job.require_goals()
+        job.require_actions(discrete=False)
         robots = robot_views(job.env, env_name(self.env))
         learner = partial(TeamLearner, views=robots, inputs=self.critic_inputs)
+        if job.env.actions.agents:  # a PettingZoo team has no object
+            return [OffPolicyStage(job, learner, self.exploration())]
+        job.require_goals()
         if len(robots) > 1 and self.actuation_rate(len(robots)) == 0:
             return [OffPolicyStage(job, learner, self.exploration())]
         views = ObjectViews(job.env, env_name(self.env), job.envs.factory.cleanup)

@@ -19,7 +19,8 @@ from mpirl.config.presets.growth import Growth
 from mpirl.errors import UsageError
 
 PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
-GOALS, OBJECT_GOALS = "goals", "object_goals"  # the presets that a task gets by its kind
+# The presets that a task gets by its kind.
+BY_KIND = GOALS, OBJECT_GOALS, IMAGES, TEAM = "goals", "object_goals", "images", "team"
 
 
 class Preset(NamedTuple):

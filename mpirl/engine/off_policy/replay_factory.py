@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from mpirl.engine.inputs import images_of
 from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.images import stacked_frames
@@ -17,6 +18,7 @@ from mpirl.replay.mirrors import Reflection, fitting
 from mpirl.replay.priorities import Priorities, PriorityRule
 from mpirl.replay.replay import Replay
 from mpirl.replay.samplers import HindsightSampler, SampleContents, UniformSampler
+from mpirl.replay.shifts import RandomShift
 from mpirl.replay.transfer import fill
 from mpirl.settings.replay import ReplaySettings
 from mpirl.settings.sampling import Mirror
@@ -25,11 +27,8 @@ from mpirl.settings.sampling import Mirror
 class ReplayFactory:
     """A factory of the workers' replay buffers, which share demonstrations and symmetries."""
 
-    def __init__(self, job: Job, contents: SampleContents, *, frames: bool = False) -> None:
-        """Work out the layout of the replay buffers, and load any demonstrations.
-
-        With `frames`, observations are images, and a buffer stores each frame once.
-        """
+    def __init__(self, job: Job, contents: SampleContents) -> None:
+        """Work out the layout of the replay buffers, and load any demonstrations."""
         self._job, self._contents = job, contents
         self._settings = settings = job.settings_as(ReplaySettings)
         self._reflections = self._make_reflections()
@@ -46,10 +45,13 @@ class ReplayFactory:
         self._make_buffer: Callable[[int], ReplayBuffer] = partial(ReplayBuffer, widths=widths)
         self._depth = 0  # the frames in one observation
         self.row_bytes = ReplayBuffer.row_bytes(widths)
-        if frames:
-            self._depth = stacked_frames(job.env.env)
-            self._make_buffer = partial(FrameBuffer, widths=widths, depth=self._depth)
-            self.row_bytes = FrameBuffer.row_bytes(widths, self._depth)
+        images = images_of(job)
+        if spans := [(i.columns.start, i.columns.stop) for i in images if i.is_bytes]:
+            self._depth = depth = stacked_frames(job.env.env)
+            self._make_buffer = partial(FrameBuffer, widths=widths, images=spans, depth=depth)
+            self.row_bytes = FrameBuffer.row_bytes(widths, spans, depth)
+        shifts = (RandomShift.of(image, settings.random_shift) for image in images)
+        self._shifts = [shift for shift in shifts if shift.pixels]
 
         self.demo_data = None if settings.demo_file is None else StoredData(job, settings.demo_file)
         self.demos = self._load_demonstrations(self.demo_data) if self.demo_data else None
@@ -99,6 +101,7 @@ class ReplayFactory:
             self.demos,
             priorities,
             saves_buffer,
+            self._shifts,
         )
 
     def _make_reflections(self) -> list[Reflection]:

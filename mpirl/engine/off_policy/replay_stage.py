@@ -52,16 +52,12 @@ class ReplayStage(LearnerStage):
         job: Job,
         make_learner: MakeLearner,
         shapers: Sequence[RewardShaper] = (),
-        image: tuple[int, ...] | None = None,
     ) -> None:
-        """Build the learner, the policy and the workers' replay buffers for off-policy training.
-
-        With the shape of an `image`, networks take pixels, and buffers store each frame once.
-        """
+        """Build the learner, the policy and the workers' replay buffers for off-policy training."""
         self.settings = settings = job.settings_as(ReplaySettings)
         if settings.n_step > 1 and shapers:
             raise UsageError("n_step must be 1, since the auxiliary reward is that of one step")
-        kit = Kit(job, image=image)
+        kit = Kit(job)
         with seeded_global_rngs(job):
             learner = make_learner(settings, kit)
         super().__init__(job, settings.num_timesteps, settings.epoch_steps, learner, shapers)
@@ -77,7 +73,7 @@ class ReplayStage(LearnerStage):
         kit.require_networks_used()
         check_networks(job, self.policy, self.train_mode.modules)
 
-        self.replays = ReplayFactory(job, learner.sample_contents, frames=image is not None)
+        self.replays = ReplayFactory(job, learner.sample_contents)
         self.demo_data = self.replays.demo_data
         self.saw_demos = False  # whether they have entered the statistics
         self.sparse = not self.demo_data or self.demo_data.sparse  # till a reward is not -1 or 0

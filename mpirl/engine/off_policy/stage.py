@@ -40,9 +40,8 @@ class OffPolicyStage(ReplayStage):
         exploration: Exploration,
         *,
         shapers: Sequence[RewardShaper] = (),
-        image: tuple[int, ...] | None = None,
     ) -> None:
-        super().__init__(job, make_learner, shapers, image)
+        super().__init__(job, make_learner, shapers)
         self.exploration = exploration
         self._captured_actor: CapturedActor | None = None
         self.worker_bytes = min(self.settings.buffer_size, self.budget) * self.replays.row_bytes
@@ -81,7 +80,8 @@ class OffPolicyStage(ReplayStage):
     def act(self, rngs: Rngs) -> np.ndarray:
         """Return the next training action of each worker on this rank, random during warm-up."""
         if self.warming_up:
-            return np.stack([self.job.env.actions.random(rng) for rng in rngs])
+            pairs = zip(self.workers, rngs, strict=True)
+            return np.stack([worker.env.random_action(rng) for worker, rng in pairs])
         return self.explore(self.current_obs(), rngs)
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:

@@ -19,12 +19,13 @@ from mpirl.rollout.exploration import Rngs
 class RolloutBatch(BaseBatch):
     """A batch of on-policy steps, with their old log-probabilities, values and advantages."""
 
-    obs: Tensor  # [B, inputs], normalized
+    obs: Tensor  # [B, inputs], normalized, and followed by a recurrent network's memory
     action: Tensor  # [B, actions], as sampled, or one-hot
     log_prob: Tensor  # [B], of `action`
     value: Tensor  # [B]
     advantage: Tensor  # [B], by generalized advantage estimation, standardized over all workers
     target: Tensor  # [B], the lambda-return that the critic is to learn
+    sequence_length: int = 1  # of the rows, for a recurrent network; see `BatchRows`
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Rollout:
 
     columns: Mapping[str, Tensor]  # the fields of `RolloutBatch`, each [workers, steps, ...]
     rngs: Rngs  # of those workers
+    sequence_length: int = 1  # the consecutive steps that stay together in a minibatch
 
     def as_batch(self, stride: int = 1) -> RolloutBatch:
         """Return the rollout as one batch, keeping every `stride`-th step of each worker."""
@@ -43,16 +45,20 @@ class Rollout:
         """Split the rollout's steps into `count` random minibatches.
 
         Each worker shuffles its own steps and gives each minibatch a part, so that the minibatches
-        do not depend on the number of ranks.
+        do not depend on the number of ranks. For a recurrent network it shuffles whole sequences,
+        and there are at most as many minibatches as it has of those.
         """
         workers, steps = self.columns["value"].shape
-        shuffled = np.stack([rng.permutation(steps) for rng in self.rngs])
-        order = shuffled.T + steps * np.arange(workers)
-        sizes = [part.size for part in np.array_split(order, count)]
-        indices = torch.from_numpy(order.ravel()).to(self.columns["value"].device)
+        length = min(self.sequence_length, steps)
+        starts = np.arange(0, steps, length).clip(max=steps - length)  # the last two may overlap
+        shuffled = starts[np.stack([rng.permutation(len(starts)) for rng in self.rngs])]
+        firsts = np.array_split(shuffled.T + steps * np.arange(workers), min(count, len(starts)))
+        sizes = [length * part.size for part in firsts]
+        order = np.concatenate([np.add.outer(range(length), part).ravel() for part in firsts])
+        indices = torch.from_numpy(order).to(self.columns["value"].device)
         pieces = [column.flatten(0, 1)[indices].split(sizes) for column in self.columns.values()]
         return [
-            RolloutBatch(**dict(zip(self.columns, parts, strict=True)))
+            RolloutBatch(**dict(zip(self.columns, parts, strict=True)), sequence_length=length)
             for parts in zip(*pieces, strict=True)
         ]
 

@@ -19,6 +19,7 @@ from mpirl.engine.kit import Kit
 from mpirl.engine.learner import LearnerStage, UpdateFacts
 from mpirl.engine.network_checks import check_networks
 from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
+from mpirl.engine.on_policy.memory import RolloutMemory
 from mpirl.engine.on_policy.novelty import has_nothing_to_learn, with_novelty
 from mpirl.engine.on_policy.store import RolloutStore, advantages
 from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
@@ -29,15 +30,18 @@ from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
 from mpirl.nets.actor_critic import Critics
 from mpirl.nets.batch_rows import BatchRows
+from mpirl.nets.encoders import remembering_features
 from mpirl.nets.normalizer import RunningMoments
+from mpirl.nets.recurrent import RecurrentState, recurrence_of
 from mpirl.nets.stochastic import StochasticActor
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import Rows
 from mpirl.rollout.collector import collect
 from mpirl.rollout.worker import Worker
-from mpirl.settings.on_policy import OnPolicySettings
+from mpirl.settings.on_policy import MemorySettings, OnPolicySettings
 
 REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
+_VALUES_AT_ONCE = 2**22  # of observations in a pass outside updates; it bounds convolutions' memory
 # A policy explores no more below this share of a uniform choice's entropy, or this std of actions.
 _LEAST_SHARE_OF_ENTROPY, _LEAST_STD = 0.1, 0.05
 
@@ -101,18 +105,22 @@ class OnPolicyStage(LearnerStage):
             learner = make_learner(settings, kit)
         _prepare_actor(learner.actor, job)
         super().__init__(job, budget, epoch_length, learner, shapers)
-        # A whole rollout passes through each network at once, for the advantages.
-        reserve_batches(job, nsteps, self.learner.actor, "--nsteps")
+        self._rows_at_once = max(_VALUES_AT_ONCE // job.env.layout.size, 1)
+        reserve_batches(job, min(nsteps, self._rows_at_once), self.learner.actor, "--nsteps")
         self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
-        self.policy = Policy(self.normalizer, self.learner.actor, job.env.actions)
+        self._recurrence = recurrence_of(learner.actor)
+        memory_size = self._recurrence.memory_size if self._recurrence else 0
+        policy_state = RecurrentState(memory_size) if memory_size else None
+        self.policy = Policy(self.normalizer, learner.actor, job.env.actions, policy_state)
         kit.require_networks_used()
         check_networks(job, self.policy, self.train_mode.modules)
         self.log_aliases = self.learner.log_aliases
-        self.workers = make_workers(job, lambda _: RolloutStore(), shapers=shapers)
+        self.workers = make_workers(job, lambda _: RolloutStore(memory_size), shapers=shapers)
         self._rngs = [worker.rng for worker in self.workers]
         self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
         self.minibatch_updates = 0
         self.has_seen_reward = False
+        self._memory: RolloutMemory | None = None  # of the rollout in progress
         self._actor_outputs = GraphCapture(self._compute_actor_outputs, watch_each_call=False)
 
     def cycle(self, limit: int) -> None:
@@ -123,7 +131,9 @@ class OnPolicyStage(LearnerStage):
             seen = np.concatenate([steps["obs"] for steps in rollouts])
             if is_first := self.normalizer.is_blank:
                 self.normalizer.add(seen, job.world)
-            rollout = self._with_advantages(self._with_learned_rewards(rollouts))
+            rollout = self._with_advantages(
+                self._with_learned_rewards(rollouts), was_blind=is_first
+            )
             metrics = dict(self.learner.improve(rollout, self._take_update) or {})
             if not is_first:  # only now, so that the update saw what the policy saw when it acted
                 self.normalizer.add(seen, job.world)
@@ -144,6 +154,8 @@ class OnPolicyStage(LearnerStage):
     def why_not_learning(self, row: Mapping[str, float]) -> str | None:
         entropy = row.get("loss/policy_entropy", row.get("entropy"))
         actions = self.job.env.actions.size
+        if self.job.env.layout.mask is not None:
+            return None  # few actions may be allowed
         if self.job.is_discrete:
             least = _LEAST_SHARE_OF_ENTROPY * math.log(actions)
         else:
@@ -153,15 +165,25 @@ class OnPolicyStage(LearnerStage):
         return None
 
     def rows_of(self, batch: RolloutBatch) -> BatchRows:
-        return BatchRows(len(batch.obs), self._rngs, interleaved=True)
+        return BatchRows(len(batch.obs), self._rngs, True, sequence_length=batch.sequence_length)
 
     def _take_update(self, batch: RolloutBatch) -> dict[str, float]:
         self.minibatch_updates += 1
         facts = UpdateFacts(self.minibatch_updates, self.done / self.budget)
         return self.update(replace(batch, facts=facts))
 
-    def _compute_actor_outputs(self, obs: Tensor) -> Tensor:
-        return self.learner.actor.outputs(self.normalizer(obs))
+    def _compute_actor_outputs(self, given: Tensor) -> Tensor:
+        """Return the actor's outputs for raw observations.
+
+        For a recurrent actor, the memory follows in each row, of the inputs and of the result.
+        """
+        if self._recurrence is None:
+            return self.learner.actor.outputs(self.normalizer(given))
+        obs, memory = given.split([self.normalizer.layout.size, self._recurrence.memory_size], 1)
+        rows = self._recurrence.rows(self.normalizer(obs), memory)
+        with remembering_features():
+            outputs = self.learner.actor.outputs(rows), self._recurrence.next_memory(rows)
+        return torch.cat(outputs, dim=1)
 
     def _collect(self) -> list[Rows]:
         """Collect a rollout with each worker on this rank, and return the rollouts."""
@@ -172,12 +194,21 @@ class OnPolicyStage(LearnerStage):
 
         # Observations in unknown units would mislead a new policy, so at first it acts blindly.
         is_blind = self.normalizer.is_blank
+        self._memory = memory = (
+            RolloutMemory(self._recurrence, workers) if self._recurrence else None
+        )
+        actions = self.job.env.actions.size
 
         def act(step: int) -> np.ndarray:
-            obs = self.job.tensor(np.array([worker.env.obs for worker in workers]))
+            obs = np.array([worker.env.obs for worker in workers])
             if is_blind:
-                obs = torch.zeros_like(obs)
-            return actor.draw(self._actor_outputs(obs).cpu().numpy(), noise[step])
+                obs = self.normalizer.blinded(obs)
+            if memory:
+                obs = np.hstack([obs, memory.before_step()])
+            outputs = self._actor_outputs(self.job.tensor(obs)).cpu().numpy()
+            if memory:
+                memory.after_step(outputs[:, actions:])
+            return actor.draw(outputs[:, :actions], noise[step])
 
         self._actor_outputs.check_again()  # the learner's code has run since the last rollout
         collect(workers, self.settings.nsteps, act)
@@ -218,7 +249,7 @@ class OnPolicyStage(LearnerStage):
         return reward.view(len(rollouts), -1).cpu().numpy()
 
     @torch.no_grad()
-    def _with_advantages(self, rollouts: list[Rows]) -> Rollout:
+    def _with_advantages(self, rollouts: list[Rows], *, was_blind: bool = False) -> Rollout:
         """Add values, advantages, targets and log-probabilities to the rollouts. Collective."""
         job, settings, actor, critic = (
             self.job,
@@ -228,10 +259,22 @@ class OnPolicyStage(LearnerStage):
         )
         by_worker = len(rollouts), -1
         obs, action, next_obs = job.columns(rollouts, "obs", "action", "next_obs")
-        obs = self.normalizer(obs)
+        obs, next_obs = self.normalizer(obs), self.normalizer(next_obs)
+        if self._memory is not None:
+            if was_blind:
+                self._memory.recompute(obs.unflatten(0, by_worker))
+            obs, next_obs = self._memory.finish(obs, next_obs)
         value_of = critic.first if isinstance(critic, Critics) else critic
-        value = value_of(obs).reshape(len(obs)).view(by_worker).cpu().numpy()
-        next_value = value_of(self.normalizer(next_obs)).reshape(value.shape).cpu().numpy()
+        values, next_values, heads = [], [], []
+        parts = (each.split(self._rows_at_once) for each in (obs, next_obs))
+        for before, after in zip(*parts, strict=True):
+            with remembering_features():
+                values.append(value_of(before).reshape(len(before)))
+                heads.append(actor.head(before))
+            next_values.append(value_of(after).reshape(len(after)))
+        value, next_value = (
+            torch.cat(v).view(by_worker).cpu().numpy() for v in (values, next_values)
+        )
         each = zip(rollouts, value, next_value, strict=True)
         advantage = np.stack([advantages(*parts, settings.gamma, settings.lam) for parts in each])
         target = advantage + value
@@ -244,12 +287,13 @@ class OnPolicyStage(LearnerStage):
         columns = {
             "obs": obs.unflatten(0, by_worker),
             "action": action.unflatten(0, by_worker),
-            "log_prob": actor.log_prob(actor.head(obs), action).unflatten(0, by_worker),
+            "log_prob": actor.log_prob(torch.cat(heads), action).unflatten(0, by_worker),
             "value": job.tensor(value),
             "advantage": job.tensor(standardized.astype(np.float32)),
             "target": job.tensor(target),
         }
-        return Rollout(columns, self._rngs)
+        length = job.settings_as(MemorySettings).sequence_length if self._memory else 1
+        return Rollout(columns, self._rngs, length)
 
     def _gather_episodes(self) -> None:
         """Gather the returns and lengths of all ranks' new episodes for the log. Collective."""

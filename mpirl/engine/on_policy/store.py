@@ -4,20 +4,24 @@ import numpy as np
 
 from mpirl.envs.stepping import Step
 from mpirl.replay.buffer import Rows
-from mpirl.storage.state import Stateful
+from mpirl.storage.state import Declaration, Stateful
 
 
 class RolloutStore(Stateful):
     """A buffer that keeps one worker's steps until its on-policy rollout is complete.
 
-    It is empty between cycles, so a checkpoint holds only the running discounted return.
+    It is empty between cycles, so a checkpoint holds only the running discounted return, and the
+    `memory` of a recurrent policy.
     """
 
-    saved = ("_discounted",)
-
-    def __init__(self) -> None:
+    def __init__(self, memory_size: int = 0) -> None:
         self._steps: list[Step] = []
         self._discounted = 0.0
+        self.memory = np.zeros(memory_size, np.float32)
+
+    def declared_state(self) -> Declaration:
+        """Name the attributes that a checkpoint holds."""
+        return ("_discounted", "memory") if self.memory.size else ("_discounted",)
 
     def add(self, step: Step) -> None:
         """Append an environment step to the rollout."""

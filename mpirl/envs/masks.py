@@ -1,0 +1,88 @@
+"""Finds the mask by which an environment forbids discrete actions, and adds it to observations.
+
+Environments give a mask in one of three ways. Inside mpirl, it is always the entry `action_mask` of
+a Dict observation, so it is stored, replayed and exported like any other observed value.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mpirl.envs.actions import ActionChoice
+from mpirl.envs.layers import Env, optional
+from mpirl.envs.spaces import MASK_KEY
+from mpirl.errors import UsageError
+
+ReadMask = Callable[[Any, Mapping[str, Any]], Any]  # from an observation and an `info`
+
+
+def flat_mask(mask: Any, actions: ActionChoice) -> np.ndarray:
+    """Return a mask or a batch of them as 0s and 1s, [..., actions.size].
+
+    For an action of several parts, the parts' masks may be joined, in a tuple, along an axis of
+    their own, or in a dict by agent.
+    """
+    if isinstance(mask, Mapping):
+        mask = tuple(mask[agent] for agent in actions.agents)
+    if isinstance(mask, tuple | list) and mask and all(np.ndim(part) for part in mask):
+        is_by_part = [np.shape(part)[-1] for part in mask] == list(actions.counts)
+        mask = np.concatenate(mask, axis=-1) if is_by_part and actions.shape else mask
+    values = np.asarray(mask)
+    if actions.shape and values.shape[-2:] == (len(actions.counts), actions.counts[0]):
+        values = values.reshape(*values.shape[:-2], -1)
+    if values.shape[-1:] != (actions.size,) or not ((values == 0) | (values == 1)).all():
+        raise UsageError(
+            f"an action mask must hold {actions.size} values, 1 for each allowed choice and else "
+            f"0, but it is {np.array2string(values, threshold=20)}; "
+            "if it is meant otherwise, give --action_masks=false"
+        )
+    return values.astype(np.int8)
+
+
+def with_mask(observation: Any, mask: np.ndarray) -> dict[str, Any]:
+    """Return an observation as a dict that holds its action mask too."""
+    parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+    return {**parts, MASK_KEY: mask}
+
+
+@dataclass(frozen=True)
+class ActionMasks:
+    """The way to read an environment's action masks."""
+
+    actions: ActionChoice
+    source: str  # for the banner
+    read: ReadMask
+
+    @classmethod
+    def find(
+        cls, env: Env, actions: ActionChoice, first_info: Callable[[], Mapping[str, Any]]
+    ) -> "ActionMasks | None":
+        """Return how `env` gives masks, or None if it does not. `first_info` resets it."""
+        space = env.observation_space
+        if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
+            return cls(actions, f"observation[{MASK_KEY!r}]", lambda seen, _: seen[MASK_KEY])
+        if callable(method := optional(env, "action_masks")):
+            return cls(actions, "action_masks()", lambda *_: method())
+        if MASK_KEY in first_info():
+            return cls(actions, f"info[{MASK_KEY!r}]", lambda _, info: info.get(MASK_KEY))
+        return None
+
+    def space(self, observation_space: spaces.Space[Any]) -> spaces.Dict:
+        """Return the space of the observations once they hold their masks."""
+        is_dict = isinstance(observation_space, spaces.Dict)
+        parts: Any = observation_space.spaces if is_dict else {"observation": observation_space}  # type: ignore[attr-defined]
+        return spaces.Dict({**parts, MASK_KEY: spaces.MultiBinary(self.actions.size)})
+
+    def added_to(self, observation: Any, info: Mapping[str, Any], *, is_last: bool) -> Any:
+        """Return an observation with its mask. An episode's last may lack one, or allow nothing."""
+        given = self.read(observation, info)
+        mask = None if given is None else flat_mask(given, self.actions)
+        if mask is not None and self.actions.leaves_a_choice(mask):
+            return with_mask(observation, mask)
+        if is_last:
+            return with_mask(observation, np.ones(self.actions.size, np.int8))
+        fault = "is missing" if mask is None else "allows no action"
+        raise UsageError(f"{self.source} {fault} in a step that does not end the episode")
