@@ -193,7 +193,7 @@ BRIEF = {"preset": "none", "total_epoch_steps": 600, "total_test_rollouts": 1}
 # These choose the task, the hardware or files, need a task of their own, or say when to save.
 TESTED_ELSEWHERE = {
     *("observation_origin", "seek_novelty"),
-    *("action_masks", "encoder", "encoder_kwargs", "random_shift"),
+    *("most_test_rollouts", "action_masks", "encoder", "encoder_kwargs", "random_shift"),
     *("alg", "env", "preset", "grow_preset", "config"),
     *("kernels", "device", "capture", "fast_simulator"),
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),
@@ -302,6 +302,7 @@ BREAKS = {
 # These name a file, or leave one. Where a condition is broken, only their refusal is tried.
 OF_FILES = {
     "load_path": (OWN_RUN, {}),
+    "most_test_rollouts": (1, {}),
     "encoder_kwargs": ({"width": 3}, {}),
     "save_path": ("policy.pt", {}),
     "policy_save_interval": (1, {}),

@@ -190,6 +190,53 @@ def point(moves="box", camera=0, dtype="uint8", masks=None, frames=0, **options)
     return Masking(env, masks) if masks else env
 
 
+def points(num_envs, mode="NextStep", **options):
+    return gymnasium.vector.SyncVectorEnv(
+        [lambda: point(**options)] * num_envs, autoreset_mode=mode
+    )
+
+
+class Clocks(gymnasium.vector.VectorEnv):
+    """Rows in one array. Each observes its episode's length, from 1 to 4, and its steps so far.
+
+    A step pays 2 and its action's sign. An even length terminates, and an odd one is truncated.
+    """
+
+    calls = 0  # of `step`, on any instance with several rows
+
+    def __init__(self, num_envs, mode="NextStep", obeys_mask=True):
+        self.num_envs, self.mode, self.obeys_mask = num_envs, mode, obeys_mask
+        self.metadata = {"autoreset_mode": mode}
+        self.single_observation_space = spaces.Box(0, 4, (2,))
+        self.single_action_space = spaces.Box(-1, 1, (1,))
+        self.state, self.ended = np.zeros((num_envs, 2), np.float32), np.zeros(num_envs, bool)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        rows = (options or {}).get("reset_mask") if self.obeys_mask else None
+        self.begin(np.ones(self.num_envs, bool) if rows is None else rows)
+        return self.state, {}
+
+    def begin(self, rows):
+        self.state[rows, 0], self.state[rows, 1] = self.np_random.integers(1, 5, rows.sum()), 0
+        self.ended = self.ended & ~rows
+
+    def step(self, actions):
+        Clocks.calls += self.num_envs > 1
+        assert self.mode == "NextStep" or not self.ended.any()
+        idle = self.ended
+        self.state[:, 1] += 1
+        self.begin(idle)
+        length, steps = self.state.T.copy()
+        self.ended = ended = length == steps
+        info = {"is_success": length == 4, "_is_success": ended}
+        if self.mode == "SameStep":
+            info = {"final_obs": self.state.copy(), "final_info": info, "_final_info": ended}
+            self.begin(ended)
+        reward = np.where(idle, 0, 2 + np.sign(actions[:, 0]))
+        return self.state, reward, ended & (length % 2 == 0), ended & (length % 2 == 1), info
+
+
 class Mimics(ParallelEnv):
     """Each agent sees a level of its own, and pays its action's distance from it.
 

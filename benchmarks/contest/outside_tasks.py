@@ -16,7 +16,8 @@ import gymnasium
 # They are installed apart and without what they ask for, since panda-gym would downgrade numpy.
 FOLDER = Path(__file__).parent.with_name(".venv") / "tasks"
 PACKAGES = ["box2d==2.3.10", "panda-gym==3.0.7", "pybullet==3.2.7"]
-MODULES = {"Panda": "panda_gym", "": "gymnasium_robotics"}
+PACKAGES += ["minatar==1.0.15", "minigrid==3.3.0", "mpe2==1.2.0"]
+MODULES = {"Panda": "panda_gym", "MiniGrid": "minigrid", "": "gymnasium_robotics"}
 FIRST_FRESH_SEED = 10**6
 
 
@@ -30,9 +31,15 @@ def make(name: str, unit: float = 1.0) -> gymnasium.Env:
     """Make the task with this id. With `unit`, a goal task reports all values times that."""
     if str(FOLDER) not in sys.path:
         sys.path.append(str(FOLDER))
+    if name == "simple_spread":
+        return import_module("mpe2.simple_spread_v4").parallel_env()
+    if name.startswith("MinAtar") and name not in gymnasium.registry:
+        import_module("minatar.gym").register_envs()
     if name not in gymnasium.registry:
         import_module(next(module for start, module in MODULES.items() if name.startswith(start)))
     env = gymnasium.make(name, disable_env_checker=True)
+    if name.startswith("MiniGrid"):  # its mission is text, and the same in every episode
+        env = gymnasium.wrappers.FilterObservation(env, ["image", "direction"])
     return env if unit == 1 else InOtherUnits(env, unit)
 
 

@@ -15,7 +15,7 @@ class A2C(extend.MemorySettings, extend.OnPolicySettings):
 
     nsteps = 40
     lam = 1.0
-    ent_coef = 0.01
+    ent_coef: float = 0.01
     lr_schedule = "linear"
     seek_novelty = False  # so short a rollout often has equal rewards by chance
 

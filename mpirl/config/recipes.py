@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mpirl.config.aliases import DividedCount
 from mpirl.config.final_values import FinalValues
 from mpirl.config.presets import GOALS, IMAGES, OBJECT_GOALS, TEAM
 from mpirl.config.sources import ORIGIN, Sources
-from mpirl.envs.boundary import boundary_of
+from mpirl.envs.boundary import boundary_of, is_vector_row
 from mpirl.envs.goals import has_goals
 from mpirl.envs.images import find_images
 from mpirl.envs.stepping import FlatEnv
@@ -21,6 +22,7 @@ from mpirl.settings.networks import ArchitectureSettings
 _HORIZON = 0.4  # 1/(1-gamma), as a share of the time limit
 _GAMMA_RANGE = 0.9, 0.99
 _NOISE_LENGTH = 0.7  # of the noise on a hindsight goal, as a share of the task's tolerance
+_LEAST_NSTEPS = 16  # a shorter rollout leaves nearly all of an advantage to the value network
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
         except UsageError:
             if values["replay_strategy"] != "none":
                 raise  # other runs need no compute_reward that works
+    if is_vector_row(env.env):
+        _add_vector_recipe(derived, values)
     kinds = {
         TEAM: (bool(env.actions.agents), "the task is one for several agents"),
         IMAGES: (_sees_images(sources, values, env), "an observation holds an image"),
@@ -65,6 +69,16 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
         if fits and preset in sources.recipes and "preset" not in derived.options:
             _choose(derived, preset, reason)
     return derived
+
+
+def _add_vector_recipe(derived: TaskOptions, values: FinalValues) -> None:
+    """Fit the counts whose totals would be too thinly spread over a vector environment's rows."""
+    tests = values.options["n_test_rollouts"]
+    asked = tests.alias.translate(tests.value, values)
+    if isinstance(asked, DividedCount) and asked.total % asked.parts:
+        derived.options["most_test_rollouts"] = asked.total
+    if "nsteps" in values.options and values["nsteps"] < _LEAST_NSTEPS:
+        derived.options["nsteps"] = _LEAST_NSTEPS
 
 
 def _choose(derived: TaskOptions, preset: str, reason: str) -> None:

@@ -135,7 +135,8 @@ class SettingsResolver:
             count = option.alias.translate(option.value, self.values)
             if setting.metadata.get("split_over_workers"):  # the stages do this division
                 count = DividedCount(setting.name, self[setting.name], settings.workers)
-            if isinstance(count, DividedCount) and count.total % count.parts:
+            is_capped = setting.name == "n_test_rollouts" and settings.most_test_rollouts
+            if isinstance(count, DividedCount) and count.total % count.parts and not is_capped:
                 notes.append(
                     f"{count.name} is rounded up from {count.total} to "
                     f"{count.each * count.parts} ({count.parts} equal parts)"

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from mpirl.envs.boundary import is_vector_row
 from mpirl.envs.goals import GoalTask, has_goals
-from mpirl.envs.making import env_name, make_env
+from mpirl.envs.making import env_name, make_env, make_vector_env
 from mpirl.envs.sharing import share_a_simulator
 from mpirl.envs.stepping import FlatEnv
+from mpirl.envs.vector import FlatVectorEnv
 from mpirl.errors import UsageError
 from mpirl.nets.policy_state import ObservationAugmenter
 from mpirl.rollout.augmented_env import AugmentedEnv
@@ -87,6 +89,27 @@ class Environments:
         """Return the training and test environments for the run's task, without any wrapper."""
         tester = factory.make_tester()
         return cls(factory, tester, factory.first, factory.make_for_training, None, goal_task)
+
+    def make_vector(self, workers: range) -> FlatVectorEnv | None:
+        """Make one vector environment for these workers, or return None if they need their own.
+
+        They do unless the task comes as a vector environment, and no algorithm has wrapped it.
+        """
+        factory, name = self.factory, f"workers {workers[0]} to {workers[-1]}"
+        if self.example is not factory.first or not is_vector_row(self.example.env):
+            return None
+        seed = constructor_seed(factory.settings.seed, name)
+        made, state = make_vector_env(
+            factory.settings.env, factory.settings.env_kwargs, seed, len(workers)
+        )
+        factory.cleanup.callback(made.close)
+        env = FlatVectorEnv(made, self.example, state, name)
+        if not env.takes_seeds:
+            factory.notes.append(
+                "the vector environment takes no seed for each episode, so a resume begins new "
+                "episodes, and the results depend on the number of ranks"
+            )
+        return env
 
     def training_in(
         self, make: Callable[[str], FlatEnv], goal_task: GoalTask | None = None

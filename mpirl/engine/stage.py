@@ -19,6 +19,7 @@ from mpirl.engine.job import Job
 from mpirl.engine.learner_state import Optimizer
 from mpirl.envs.stepping import Step
 from mpirl.policy.policy import Policy
+from mpirl.rollout.collector import Collector
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.episodes import Scores
 from mpirl.rollout.evaluation import mean_scores
@@ -71,6 +72,7 @@ class Stage(Stateful, ABC):
     saved: ClassVar[Declaration] = ("done", "steps", "updates", "reports_success", "test_cap")
     policy: Policy | None = None  # that of the last stage is the run's
     workers: Sequence[WorkerState[Any]] = ()
+    collector: Collector[Any] | None = None  # what steps the workers, if they have environments
     log_aliases: Mapping[str, str] = MappingProxyType({})  # further log keys, and what they repeat
     worker_bytes = 0  # the size that a worker's state will reach
     test_spread = 0.0  # the standard deviation of the returns in the latest test
@@ -89,13 +91,27 @@ class Stage(Stateful, ABC):
 
         It returns the indices of the workers that could not rebuild theirs.
         """
-        return [worker.index for worker in self.workers if not worker.start(folder)]
+        return self.collector.start(folder) if self.collector else []
+
+    def count_steps(self, calls: int, gained: np.ndarray) -> int:
+        """Count a cycle that stepped each worker `calls` times, and return its steps. Collective.
+
+        `gained` holds the transitions of this rank's workers. A vector environment's may be fewer
+        than the calls, and those that it spent on resets use up no budget.
+        """
+        assert self.collector is not None
+        workers = self.job.settings.workers
+        steps = self.collector.in_all(gained, workers)
+        self.steps += steps
+        self.done = self.done + calls if steps == calls * workers else self.steps // workers
+        self.done = min(self.done, self.budget)
+        return steps
 
     @abstractmethod
     def cycle(self, limit: int) -> None:
         """Run one training cycle: collect steps, then learn. Collective.
 
-        It raises the progress counter `done` by at least 1 and at most `limit`.
+        It raises the progress counter `done` by about `limit` at most.
         """
 
     def evaluate(self) -> Scores:
@@ -103,7 +119,7 @@ class Stage(Stateful, ABC):
         job = self.job
         if self.policy is None:
             return {}
-        episodes = job.settings.n_test_rollouts * job.settings.workers
+        episodes = job.settings.test_episodes
         played = job.envs.tester.trials(self.policy, episodes, job.world, self.score)
         scores = mean_scores(played)
         self.test_spread = float(np.std([each["return"] for each in played] or [0]))

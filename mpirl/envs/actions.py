@@ -101,9 +101,9 @@ class ActionChoice:
             action[first + allowed[rng.integers(len(allowed))]] = 1
         return action
 
-    def leaves_a_choice(self, mask: np.ndarray) -> bool:
-        """Tell whether a flat mask allows some choice in each part of an action."""
-        return bool(np.maximum.reduceat(mask, self._firsts).all())
+    def leaves_a_choice(self, mask: np.ndarray) -> Any:
+        """Tell whether flat masks [..., size] allow some choice in each part of an action."""
+        return np.maximum.reduceat(mask, self._firsts, axis=-1).all(axis=-1)
 
     def to_env(self, action: np.ndarray) -> Any:
         """Convert flat actions [..., size] into the environment's integers."""

@@ -39,6 +39,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
     """
 
     resets = 0  # of all instances in this process: it tells a worker if another came between
+    is_vector_row = False  # whether it stands for one row of a vector environment
 
     def __init__(self, env: Env, state: ProcessState | None, *, live_normalizers: bool) -> None:
         """Wrap `env`, to run it under its own global generators and directory, held in `state`.
@@ -86,7 +87,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         heartbeat()
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError("the environment's reset must return (observation, info)")
-        observation, info = _without_tensors(result) if self._state else result
+        observation, info = without_tensors(result) if self._state else result
         return self._with_mask(observation, info, is_last=False), info
 
     def step(self, action: Any) -> Any:
@@ -101,7 +102,7 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
             )
         observation, reward, terminated, truncated, info = result
         if self._state is not None:
-            observation, reward, info = map(_without_tensors, (observation, reward, info))
+            observation, reward, info = map(without_tensors, (observation, reward, info))
         try:
             is_number = isinstance(reward, (float, np.floating))
             reward = float(reward) if is_number else np.asarray(reward, dtype=float).item()
@@ -182,6 +183,11 @@ def boundary_of(env: Env) -> Boundary | None:
     return next((layer for layer in layers_of(env) if isinstance(layer, Boundary)), None)
 
 
+def is_vector_row(env: Env) -> bool:
+    """Tell whether an environment stands for one row of the user's vector environment."""
+    return getattr(boundary_of(env), "is_vector_row", False)
+
+
 def time_limit(env: Env) -> int | None:
     """Return the time limit that really applies to the episodes of an environment, if it has one.
 
@@ -212,13 +218,14 @@ def own_copy(value: Any) -> Any:
     return value
 
 
-def _without_tensors(value: Any) -> Any:
+def without_tensors(value: Any) -> Any:
+    """Replace the torch tensors in an environment's results by arrays, at any depth."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu().numpy()
     if isinstance(value, Mapping):
-        return {key: _without_tensors(part) for key, part in value.items()}
+        return {key: without_tensors(part) for key, part in value.items()}
     if type(value) is tuple:
-        return tuple(map(_without_tensors, value))
+        return tuple(map(without_tensors, value))
     return value
 
 

@@ -16,6 +16,7 @@ from mpirl.envs.layers import Env, optional
 from mpirl.envs.spaces import MASK_KEY
 from mpirl.errors import UsageError
 
+BY_METHOD = "action_masks()"
 ReadMask = Callable[[Any, Mapping[str, Any]], Any]  # from an observation and an `info`
 
 
@@ -31,6 +32,13 @@ def flat_mask(mask: Any, actions: ActionChoice) -> np.ndarray:
         is_by_part = [np.shape(part)[-1] for part in mask] == list(actions.counts)
         mask = np.concatenate(mask, axis=-1) if is_by_part and actions.shape else mask
     values = np.asarray(mask)
+    if (
+        values.dtype == object and values.ndim == 1
+    ):  # as gymnasium batches lists, with None for none
+        rows = [
+            np.zeros(actions.size) if row is None else flat_mask(row, actions) for row in values
+        ]
+        values = np.stack(rows)
     if actions.shape and values.shape[-2:] == (len(actions.counts), actions.counts[0]):
         values = values.reshape(*values.shape[:-2], -1)
     if values.shape[-1:] != (actions.size,) or not ((values == 0) | (values == 1)).all():
@@ -65,7 +73,7 @@ class ActionMasks:
         if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
             return cls(actions, f"observation[{MASK_KEY!r}]", lambda seen, _: seen[MASK_KEY])
         if callable(method := optional(env, "action_masks")):
-            return cls(actions, "action_masks()", lambda *_: method())
+            return cls(actions, BY_METHOD, lambda *_: method())
         if MASK_KEY in first_info():
             return cls(actions, f"info[{MASK_KEY!r}]", lambda _, info: info.get(MASK_KEY))
         return None
@@ -78,11 +86,17 @@ class ActionMasks:
 
     def added_to(self, observation: Any, info: Mapping[str, Any], *, is_last: bool) -> Any:
         """Return an observation with its mask. An episode's last may lack one, or allow nothing."""
-        given = self.read(observation, info)
-        mask = None if given is None else flat_mask(given, self.actions)
-        if mask is not None and self.actions.leaves_a_choice(mask):
-            return with_mask(observation, mask)
-        if is_last:
-            return with_mask(observation, np.ones(self.actions.size, np.int8))
-        fault = "is missing" if mask is None else "allows no action"
-        raise UsageError(f"{self.source} {fault} in a step that does not end the episode")
+        return with_mask(observation, self.checked(self.read(observation, info), np.array(is_last)))
+
+    def checked(self, given: Any, is_last: np.ndarray) -> np.ndarray:
+        """Return a mask, or one for each entry of `is_last`, flat and with some action allowed.
+
+        Where a last step's mask is missing or allows nothing, all actions count as allowed.
+        """
+        nothing = np.zeros((*is_last.shape, self.actions.size), np.int8)
+        mask = nothing if given is None else flat_mask(given, self.actions)
+        is_empty = ~self.actions.leaves_a_choice(mask)
+        if (is_empty & ~is_last).any():
+            fault = "is missing" if given is None else "allows no action"
+            raise UsageError(f"{self.source} {fault} in a step that does not end the episode")
+        return mask | is_empty[..., None]

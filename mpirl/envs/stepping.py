@@ -72,6 +72,10 @@ class FlatEnv:
         observation, _ = self.env.reset(seed=seed, options=options)
         self._observe(observation)
 
+    def allows(self, action: np.ndarray) -> bool:
+        """Tell whether the present observation's mask, if there is one, allows a flat action."""
+        return self.layout.mask is None or not (action > self.obs[self.layout.mask]).any()
+
     def random_action(self, rng: np.random.Generator) -> np.ndarray:
         """Draw a flat action uniformly from those that are allowed now."""
         if self.layout.mask is not None and isinstance(self.actions, ActionChoice):
@@ -80,7 +84,7 @@ class FlatEnv:
 
     def step(self, action: np.ndarray) -> Step:
         """Take an action that is within [-1, 1] or one-hot, and return the transition."""
-        if self.layout.mask is not None and (action > self.obs[self.layout.mask]).any():
+        if not self.allows(action):
             raise TrainingError(
                 f"the action {self.actions.to_env(action)} is forbidden by the mask at step "
                 f"{self.steps} of {self.name}; the kit's actors keep to masks"

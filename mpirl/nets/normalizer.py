@@ -117,7 +117,7 @@ class Normalizer(nn.Module):
 
         Those must be in the form that `arranged` returns.
         """
-        if self.rules.normalize_observations:
+        if self.rules.normalize_observations and count:
             self.moments.merge(*self._pooled(mean, std), count)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_(self._scale_of_moments())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpirl.envs.stepping import Step
+from mpirl.envs.vector import RowSteps
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.lookahead import look_ahead, third_state
 from mpirl.replay.mirrors import Reflection, reflect
@@ -68,6 +69,13 @@ class Replay(Stateful):
     def add(self, step: Step) -> None:
         """Store one step of the environment in the replay buffer."""
         self.buffer.add(**self.sampler.columns(step))
+
+    def add_steps(self, steps: RowSteps) -> None:
+        """Store the transitions among a vector environment's steps in this worker's row."""
+        for step in steps.transitions():
+            self.add(step)
+            if step.ends_episode:
+                self.end_episode()
 
     def end_episode(self) -> None:
         """Mark the end of an episode in the replay buffer, so the next step begins a new one."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpirl import logger
 from mpirl.envs.stepping import Step
+from mpirl.envs.vector import RowSteps
 from mpirl.logger.monitor import MonitorFile
 from mpirl.storage.state import State, Stateful
 
@@ -33,6 +34,7 @@ class EpisodeLog(Stateful):
         A training stage before the last gives a `prefix` for its keys, and gets no monitor file.
         """
         self._prefix = prefix
+        self._writer = self  # the log whose monitor file gets the episodes
         self._env_name = env_name
         self._info_keywords = tuple(info_keywords)
         self._monitor_bytes: int | None = None
@@ -43,9 +45,14 @@ class EpisodeLog(Stateful):
         self._silent_episodes = 0  # those of this epoch whose last step said nothing about it
         self.ended: list[tuple[float, int]] | None = None  # if set, it gets returns and lengths
 
-    def open(self, path: Path) -> None:
-        """Open the monitor file, which gets a line for each episode of the last stage."""
-        if not self._prefix:
+    def open(self, path: Path, shared_with: "EpisodeLog | None" = None) -> None:
+        """Open the monitor file, which gets a line for each episode of the last stage.
+
+        If it is `shared_with` another log, whose file is open, new episodes go there.
+        """
+        self._writer = shared_with or self
+        # A file from a launch on other ranks is opened too, which cuts it back to the checkpoint.
+        if not self._prefix and (self._writer is self or self._monitor_bytes is not None):
             columns = self._info_keywords
             self._monitor = MonitorFile(path, self._env_name, columns, self._monitor_bytes)
 
@@ -59,14 +66,35 @@ class EpisodeLog(Stateful):
         self.length += 1
         self.episode_return += step.reward
         self._action_sums += step.action ** np.arange(3)[:, None]
+        self._read_info(step)
+        if step.ends_episode:
+            self._end_episode(step)
+
+    def add_steps(self, steps: RowSteps) -> None:
+        """Add a vector environment's steps in this worker's row, with all their episodes."""
+        self._action_sums += (steps.action[steps.is_real, None] ** np.arange(3)[:, None]).sum(
+            axis=0
+        )
+        real = np.flatnonzero(steps.is_real)
+        for index in real if self._info_keywords else real[-1:]:
+            self._read_info(steps.step(index))
+        start = 0
+        for end in [*np.flatnonzero(steps.terminated | steps.truncated), None]:
+            part = slice(start, None if end is None else end + 1)
+            self.length += int(np.count_nonzero(steps.is_real[part]))
+            self.episode_return += float(steps.reward[part].sum())
+            if end is not None:
+                self._end_episode(steps.step(end))
+                self.begin_episode()
+                start = end + 1
+
+    def _read_info(self, step: Step) -> None:
         if not self.reports_success:
             self.reports_success = step.success is not None
         for key in self._info_keywords:
             value = np.asarray(step.info.get(key))
             if value.dtype.kind in "biuf":
                 logger.logkv_mean(f"info/{key}", float(value.mean()))
-        if step.ends_episode:
-            self._end_episode(step)
 
     def take_action_sums(self) -> np.ndarray:
         """Return the actions' count, sum and sum of squares since the last call, [3, size]."""
@@ -103,7 +131,8 @@ class EpisodeLog(Stateful):
         if last.success is None:
             self._silent_episodes += 1
         else:
+            self.reports_success = True
             logger.logkv_mean(f"{self._prefix}train/success_rate", last.success)
-        if self._monitor is not None:
+        if monitor := self._writer._monitor:
             extras = {key: last.info[key] for key in self._info_keywords if key in last.info}
-            last.info["episode"] = self._monitor.write(self.episode_return, self.length, extras)
+            last.info["episode"] = monitor.write(self.episode_return, self.length, extras)

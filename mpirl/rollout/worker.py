@@ -11,6 +11,7 @@ from mpirl import logger
 from mpirl.envs.boundary import Boundary
 from mpirl.envs.process_state import restore_callers_state
 from mpirl.envs.stepping import FlatEnv, Options, Step
+from mpirl.envs.vector import RowSteps
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.seeding import episode_seed
 from mpirl.storage.state import Declaration, State, Stateful, to_stored
@@ -56,10 +57,6 @@ class WorkerState(Stateful, Generic[T]):
         self.rng = rng
         self.shaper_state = shaper_state or {}
 
-    def start(self, folder: Path) -> bool:
-        """Prepare the worker for training, and tell whether it resumes exactly as it was saved."""
-        return True
-
 
 class Worker(WorkerState[E]):
     """A worker, which steps its own copy of the environment and stores and logs the steps.
@@ -67,7 +64,7 @@ class Worker(WorkerState[E]):
     Simulators cannot be pickled, so an episode in progress is saved as its seed and actions.
     """
 
-    saved = (*WorkerState.saved, "log", "_episode_seed")
+    saved = (*WorkerState.saved, "log", "episode_seed")
 
     def __init__(
         self,
@@ -92,7 +89,7 @@ class Worker(WorkerState[E]):
         self._shares_simulator = shares_simulator
         self._resets_seen = 0  # the process's count of resets after this worker's last
         self._has_warned = False
-        self._episode_seed: int | None = None
+        self.episode_seed: int | None = None
         self._actions = array("f")
         self.options: Options = None  # of the reset that began the episode in progress
 
@@ -101,20 +98,24 @@ class Worker(WorkerState[E]):
 
         Return false if that episode could not be rebuilt.
         """
-        self.log.open(folder / f"{self.index}.0.monitor.csv")
-        saved_seed = self._episode_seed
+        self.log.open(self.monitor_path(folder))
+        saved_seed = self.episode_seed
         is_rebuilt = saved_seed is not None and self._rebuild_episode(saved_seed)
         if not is_rebuilt:
             self._begin_episode()
         restore_callers_state()
         return is_rebuilt or saved_seed is None
 
+    def monitor_path(self, folder: Path) -> Path:
+        """Return the path of the file that lists the worker's episodes."""
+        return folder / f"{self.index}.0.monitor.csv"
+
     def reclaim_simulator(self) -> None:
         """If others have used a shared simulator, bring it back to where this worker left it."""
         if not self._shares_simulator or self._resets_seen == Boundary.resets:
             return
-        assert self._episode_seed is not None
-        if not self._rebuild_episode(self._episode_seed):
+        assert self.episode_seed is not None
+        if not self._rebuild_episode(self.episode_seed):
             if self.log.length and not self._has_warned:
                 self._has_warned = True
                 logger.warn(
@@ -134,6 +135,32 @@ class Worker(WorkerState[E]):
         if step.ends_episode:
             self._begin_episode()
 
+    def add_steps(self, steps: RowSteps, *, may_replay: bool) -> None:
+        """Store and log the steps that a vector environment took in this worker's row."""
+        experience: Any = self.experience
+        experience.add_steps(steps)
+        self.log.add_steps(steps)
+        self.env.steps += int(steps.is_real.sum())
+        if may_replay and self.log.length <= MAX_REPLAYED_STEPS:
+            if self.log.length <= len(steps.action):
+                del self._actions[:]
+            self._actions.frombytes(
+                steps.action[max(len(steps.action) - self.log.length, 0) :].tobytes()
+            )
+
+    def episode_actions(self) -> np.ndarray:
+        """Return the actions of the episode in progress, shape [steps, size]."""
+        return np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
+
+    def forget_episode(self) -> int:
+        """Close the episode in progress, and return the seed with which to begin the next."""
+        self.experience.end_episode()
+        self.options = self._choose_options(self)
+        self.episode_seed = seed = episode_seed(self.rng)
+        del self._actions[:]
+        self.log.begin_episode()
+        return seed
+
     def state_dict(self) -> State:
         """Return the worker's state, with the actions that rebuild the episode in progress."""
         return super().state_dict() | {
@@ -152,12 +179,7 @@ class Worker(WorkerState[E]):
         self.options = state["options"]
 
     def _begin_episode(self) -> None:
-        self.experience.end_episode()
-        self.options = self._choose_options(self)
-        self._episode_seed = episode_seed(self.rng)
-        del self._actions[:]
-        self.log.begin_episode()
-        self._reset(self._episode_seed)
+        self._reset(self.forget_episode())
 
     def _reset(self, seed: int) -> None:
         self.env.reset(seed, self.options)
@@ -173,10 +195,13 @@ class Worker(WorkerState[E]):
         expected = self.env.obs
         steps = self.env.steps
         self._reset(seed)
-        actions = np.array(self._actions, dtype=np.float32).reshape(-1, self.env.actions.size)
         replayed_return = 0.0
         ended = False
-        for step in map(self.env.step, actions):
+        for action in self.episode_actions():
+            if not self.env.allows(action):  # the episode has taken another course
+                self.env.steps = steps
+                return False
+            step = self.env.step(action)
             replayed_return += step.reward
             if ended := step.ends_episode:
                 break

@@ -86,6 +86,12 @@ class EvaluationSettings(SettingsGroup):
         total="total_test_rollouts",
         only_with=_PLAYABLE,
     )
+    most_test_rollouts: PositiveCount | None = setting(
+        None,
+        "A cap on the test episodes after each epoch, which are otherwise rounded up to the same "
+        "number for each worker. Unless given: for a vector environment, the total that was asked.",
+        only_with=_PLAYABLE,
+    )
     max_test_steps: PositiveCount | None = setting(
         None,
         "The most steps in a test episode. Unless given: an episode runs to its own end, or for "
@@ -253,6 +259,12 @@ class Settings(
     has_policy: ClassVar[bool] = True  # if not, the algorithm needs no environment either
     # The built-in algorithm whose presets a user's class gets. A subclass of one need not say.
     based_on: ClassVar[str | None] = None
+
+    @property
+    def test_episodes(self) -> int:
+        """The number of test episodes after each epoch, over all workers."""
+        rounded_up = self.n_test_rollouts * self.workers
+        return min(rounded_up, self.most_test_rollouts or rounded_up)
 
     def stages(self, job: Any) -> Sequence[Any]:
         """Return the algorithm's phases of training, such as pre-training, in order.

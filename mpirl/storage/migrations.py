@@ -36,6 +36,8 @@ def checkpoint_from_format_2(content: State) -> None:
     if loop and loop["policies"]["_best"]:
         policy_from_format_2(loop["policies"]["_best"])
     for worker in () if "stages" in content["state"] else content["state"].values():
+        if "_episode_seed" in worker:
+            worker["episode_seed"] = worker.pop("_episode_seed")
         for holder in (worker.get("experience") or {}, worker["shaper_state"]):
             if "frames" in (buffer := holder.get("buffer", {})):
                 buffer["images"] = [[0, buffer["widths"]["obs"]]]

@@ -1,6 +1,7 @@
 """Saves and reads a run's checkpoints.
 
-A checkpoint on disk is a numbered folder with one file for the learner and one per worker.
+A checkpoint on disk is a numbered folder with one file for the learner and one per worker. A rank
+with many workers writes one file for all of them.
 """
 
 import os
@@ -25,10 +26,14 @@ CHECKPOINT_FILE = FileFormat(
 )
 KEPT = 2  # the number of checkpoints that stay on disk
 _LEARNER = "learner.pt"
+_MOST_WORKER_FILES = 32  # of one rank
 
 
-def _worker_file(index: int) -> str:
-    return f"worker-{index}.pt"
+def _worker_files(workers: Mapping[int, State]) -> dict[str, State]:
+    """Return the content of the files for a rank's workers, whose indices are consecutive."""
+    if len(workers) <= _MOST_WORKER_FILES:
+        return {f"worker-{index}.pt": state for index, state in workers.items()}
+    return {f"workers-{min(workers)}-{max(workers)}.pt": {"workers": dict(workers)}}
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Checkpoints:
         # A new name each time, so that no host has cached what an earlier job left under it.
         name = world.broadcast_object(f"unfinished-{os.urandom(4).hex()}")
         unfinished = self.folder / name
-        files = {_worker_file(index): state for index, state in workers.items()}
+        files = _worker_files(workers)
         if world.rank == 0:
             self._remove(self.folder.glob("unfinished-*"))
             files[_LEARNER] = learner
@@ -97,7 +102,7 @@ class Checkpoints:
             damage = None
             refusal = None
             try:
-                states = {index: self._read(path / _worker_file(index)) for index in workers}
+                states = self._read_workers(path, workers)
                 notes = [f"{line}; used the older {path}" for line in skipped]
                 checkpoint = Checkpoint(path, self._read(path / _LEARNER), states, notes)
             except DamagedFileError as error:
@@ -119,6 +124,16 @@ class Checkpoints:
         """List the run's checkpoint folders as rank 0 sees them, oldest first. Collective."""
         found = (path for path in self.folder.glob("*") if path.name.isdecimal())
         return self._world.broadcast_object(sorted(found, key=lambda path: int(path.name)))
+
+    def _read_workers(self, folder: Path, indices: list[int]) -> dict[int, State]:
+        states: dict[int, State] = {}
+        for file in folder.glob("workers-*-*.pt"):
+            first, last = map(int, file.stem.split("-")[1:])
+            if any(first <= index <= last for index in indices):
+                states |= self._read(file)["workers"]
+        return {
+            i: states[i] if i in states else self._read(folder / f"worker-{i}.pt") for i in indices
+        }
 
     def _read(self, path: Path) -> State:
         with extended_timeout():

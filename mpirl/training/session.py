@@ -102,8 +102,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             if save_path is not None:
                 _on_first_rank(world, save_path.prepare)
             with together(world), counting_memory(world, gpu_memory(job.device, world)):
-                test_episodes = job.settings.n_test_rollouts * job.settings.workers
-                reserve_test_episodes(test_episodes, "n_test_rollouts")
+                reserve_test_episodes(job.settings.test_episodes, "n_test_rollouts")
                 stages = job.settings.stages(job)
             record_clip = None
             if job.settings.save_video_interval:

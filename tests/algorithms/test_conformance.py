@@ -34,6 +34,10 @@ RECURRENT = {"network": "lstm", "memory_units": 5, "sequence_length": 5}
 TEAM = {"env": "space_envs:Mimics", "env_kwargs": {"early": True}}
 
 
+def vector(**options):
+    return {"env": "space_envs:points", "env_kwargs": options}
+
+
 def point(**options):
     return {"env": "space_envs:point", "env_kwargs": options}
 
@@ -63,6 +67,8 @@ PARTS = {
     "dqn camera": point(moves="choice", masks="info", camera=8, dtype="bool"),
     "ppo memory": point(moves="parts", masks="observation", camera=8) | RECURRENT,
     "a2c": RECURRENT | {"network": "gru"},
+    "ppo vector": vector(mode="SameStep", moves="choice", masks="info") | RECURRENT,
+    "her vector": vector(mode="NextStep", ends=True, radius=0.5),
     "ppo team": TEAM,
     "maddpg team": TEAM,
     "ppo_bd": {"rnd_gate": True, "pred_th": 0.15, "object_keeps_learning": True},
@@ -84,7 +90,16 @@ EXPORTED_ALIKE = {
     *("ddpg_bd", "maddpg_r", "maddpg_rae", "maddpg_bd"),
 }
 # One of each family. The resume in a single process is quick for all entries.
-ONE_OF_EACH_FAMILY = {"ddpg", "td3 offline", "icm", "cem", "follow_object", "pearl", "ppo memory"}
+ONE_OF_EACH_FAMILY = {
+    "ddpg",
+    "td3 offline",
+    "icm",
+    "cem",
+    "follow_object",
+    "pearl",
+    "ppo memory",
+    "ppo vector",
+}
 # Their updates are made of the learners of other algorithms.
 UPDATED_ALIKE = {
     *("icm", "ppo_bd", "ddpg_bd", "maddpg_r", "follow_object", "follow_object fixed", "np_rl")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from runs import last_stage, rows
-from space_envs import CameraReach, Copy, Mimics, Recall, highest, point
+from space_envs import CameraReach, Clocks, Copy, Mimics, Recall, highest, point
 
 import mpirl
 from mpirl import extend
@@ -43,6 +43,7 @@ def case(name, alg, env, steps, threshold, marks=SLOW, **settings):
             **ON_POLICY,
         ),
         case("team maddpg", "maddpg", Mimics, 1500, -1, **GOALS | {"gamma": 0.1}),
+        case("vector", "ppo", Clocks, 4096, 6.5, (), workers=64, lr=3e-3),
         case("nested goals", "her", lambda: point("nested"), 2200, -9, **GOALS),
         case("stacked goals", "her", lambda: point(frames=2), 2200, -9, **GOALS),
     ],

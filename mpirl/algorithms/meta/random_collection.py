@@ -10,7 +10,7 @@ from mpirl.algorithms.meta.task_buffers import TaskBuffers, concatenate_rows
 from mpirl.algorithms.meta.tasks import TaskData, TaskSettings
 from mpirl.engine.job import Job
 from mpirl.engine.stage import Stage, early_epoch_length
-from mpirl.engine.workers import make_workers
+from mpirl.engine.workers import make_collector
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.stepping import Options, Step
 from mpirl.envs.tasks.family import Family
@@ -19,7 +19,7 @@ from mpirl.nets.models.neural_process import NeuralProcess, row_of
 from mpirl.nets.policy_state import Transition
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
-from mpirl.rollout.collector import collect
+from mpirl.rollout.collector import Collector
 from mpirl.rollout.worker import Worker
 from mpirl.storage.state import Stateful
 
@@ -80,6 +80,7 @@ class RandomCollectionStage(Stage):
 
     saved = (*Stage.saved, "data")
     workers: list[Worker[RandomTaskEpisodes]]
+    collector: Collector[RandomTaskEpisodes]
 
     def __init__(self, job: Job, family: Family, process: NeuralProcess, steps: int) -> None:
         settings = job.settings_as(TaskSettings)
@@ -89,14 +90,14 @@ class RandomCollectionStage(Stage):
         self.widths = UniformSampler().widths(job.env.layout.size, job.env.actions.size)
         self.worker_bytes = self.budget * ReplayBuffer.row_bytes(self.widths)
         reserve(self.worker_bytes, "the buffers", "lower --survey_steps", workers=settings.workers)
-        self.workers = make_workers(job, self._make_experience, self._options)
+        self.collector = make_collector(job, self._make_experience, self._options)
+        self.workers = self.collector.workers
 
     def cycle(self, limit: int) -> None:
         count = min(limit, STEPS_PER_CYCLE)
         with self.job.stopwatch.timing("env"):
-            collect(self.workers, count, lambda _: self._next_actions())
-        self.done += count
-        self.steps = self.done * self.job.settings.workers
+            gained = self.collector.collect(count, lambda _: self._next_actions())
+        self.count_steps(count, gained)
         if self.done == self.budget:
             drawn = [
                 worker.experience.buffers.sample(task, ROWS_FOR_MOMENTS, worker.rng)

@@ -113,9 +113,7 @@ class CurriculumStage(OffPolicyStage):
 
     def cycle(self, limit: int) -> None:
         interval = self._rules.probe_steps
-        steps_of_probes = self.steps - self.done * self.settings.workers
         super().cycle(min(limit, interval - self.done % interval))
-        self.steps += steps_of_probes
         if self.done % interval == 0 and self.k_max < self._horizon:
             with self.job.stopwatch.timing("env"):
                 scores = self._probe()

@@ -13,12 +13,12 @@ from mpirl.engine.off_policy.learner import MakeLearner
 from mpirl.engine.off_policy.replay_stage import ReplayStage
 from mpirl.engine.rewards import RewardShaper
 from mpirl.engine.stage import TASK, Fork
-from mpirl.engine.workers import make_workers
+from mpirl.engine.workers import make_collector
 from mpirl.envs.layers import package_of
 from mpirl.envs.stepping import Options
 from mpirl.nets.actor_critic import Actor
 from mpirl.rollout.captured_actor import CapturedActor
-from mpirl.rollout.collector import collect
+from mpirl.rollout.collector import Collector
 from mpirl.rollout.exploration import Exploration, Rngs, is_built_in
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.rollout.worker import Worker
@@ -32,6 +32,7 @@ class OffPolicyStage(ReplayStage):
     """
 
     workers: list[Worker[Any]]
+    collector: Collector[Any]
 
     def __init__(
         self,
@@ -49,7 +50,10 @@ class OffPolicyStage(ReplayStage):
             job.notes.append("the budget ends within start_steps, so nothing will be learned")
 
     def make_workers(self) -> list[Worker[Any]]:
-        return make_workers(self.job, self.make_experience, self.episode_options, self.shapers)
+        # A subclass may look at the workers between any two steps, so each has an environment.
+        options = None if type(self) is OffPolicyStage else self.episode_options
+        self.collector = make_collector(self.job, self.make_experience, options, self.shapers)
+        return self.collector.workers
 
     def make_experience(self, index: int) -> Any:
         """Make the empty replay buffer of the worker with this index."""
@@ -64,10 +68,12 @@ class OffPolicyStage(ReplayStage):
         count = min(settings.cycle_steps, limit)
         with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
             self._renew_captured_actor()
-            collect(self.workers, count, self._next_actions)
-            self.steps = self.done * settings.workers
+            gained = self.collector.collect(count, self._next_actions)
+            self.done -= count  # which rose with each step, for the schedules of exploration
         with job.stopwatch.timing("learn"):
-            self.observe([worker.experience.latest(count, worker.rng) for worker in self.workers])
+            if self.count_steps(count, gained):
+                pairs = zip(self.workers, gained.tolist(), strict=True)
+                self.observe([worker.experience.latest(new, worker.rng) for worker, new in pairs])
             # The small term keeps a product such as 10 * 0.3 from falling below its integer.
             due = math.floor((self.done - settings.start_steps) * settings.updates_per_step + 1e-6)
             self.learn_until(due)
@@ -80,8 +86,7 @@ class OffPolicyStage(ReplayStage):
     def act(self, rngs: Rngs) -> np.ndarray:
         """Return the next training action of each worker on this rank, random during warm-up."""
         if self.warming_up:
-            pairs = zip(self.workers, rngs, strict=True)
-            return np.stack([worker.env.random_action(rng) for worker, rng in pairs])
+            return self.collector.random_actions(rngs)
         return self.explore(self.current_obs(), rngs)
 
     def explore(self, obs: Tensor, rngs: Rngs) -> np.ndarray:
@@ -92,7 +97,7 @@ class OffPolicyStage(ReplayStage):
 
     def current_obs(self) -> Tensor:
         """Return the raw observation of each hosted worker, shape [workers, size]."""
-        return self.job.tensor(np.array([worker.env.obs for worker in self.workers]))
+        return self.job.tensor(self.collector.obs())
 
     def warm_start(self, fork: Fork) -> list[str]:
         notes = super().warm_start(fork)

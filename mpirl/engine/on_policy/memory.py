@@ -1,28 +1,25 @@
 """Carries the memory of a recurrent policy from step to step, and keeps it for the updates."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpirl.engine.on_policy.store import RolloutStore
 from mpirl.nets.recurrent import RecurrentEncoder
-from mpirl.rollout.worker import Worker
+from mpirl.rollout.collector import Collector
 
 
 class RolloutMemory:
     """The memories of a rank's workers before and after each step of one rollout."""
 
-    def __init__(self, encoder: RecurrentEncoder, workers: Sequence[Worker[RolloutStore]]) -> None:
-        self._encoder, self._workers = encoder, workers
-        self._after = [np.stack([worker.experience.memory for worker in workers])]
+    def __init__(self, encoder: RecurrentEncoder, collector: Collector[RolloutStore]) -> None:
+        self._encoder, self._collector, self._workers = encoder, collector, collector.workers
+        self._after = [np.stack([worker.experience.memory for worker in self._workers])]
         self._continues: list[np.ndarray] = []
 
     def before_step(self) -> np.ndarray:
         """Return each worker's memory, which is zero at an episode's start. Call it once a step."""
-        flags = [[worker.log.length > 0] for worker in self._workers]
-        self._continues.append(np.array(flags, np.float32))
+        self._continues.append(self._collector.continues_episode()[:, None].astype(np.float32))
         return self._after[-1] * self._continues[-1]
 
     def after_step(self, memory: np.ndarray) -> None:

@@ -29,7 +29,8 @@ def has_nothing_to_learn(
     been seen. A constant positive reward, or none after penalties, may be the best there is.
     """
     terminates = any(steps["terminated"].any() for steps in rollouts)
-    extremes = np.array([rewards.max(), -rewards.min(), terminates], dtype=float)
+    real = rewards[np.stack([steps["is_real"] for steps in rollouts])]
+    extremes = np.array([real.max(initial=-np.inf), -real.min(initial=np.inf), terminates], float)
     highest, minus_lowest, any_terminates = job.world.allreduce(extremes, "max")
     if highest != -minus_lowest:
         return False
@@ -46,7 +47,8 @@ def with_novelty(
     """
     (next_obs,) = job.columns(rollouts, "next_obs")
     distance = normalizer(next_obs).square().mean(dim=-1).cpu().numpy()
-    mean, std, _ = mpi_moments(distance, comm=job.world)
-    weight = _WEIGHT * abs(rewards.flat[0]) or _WEIGHT_WITHOUT_COST
+    is_real = np.concatenate([steps["is_real"] for steps in rollouts])
+    mean, std, _ = mpi_moments(distance[is_real], comm=job.world)
+    weight = _WEIGHT * np.abs(rewards).max() or _WEIGHT_WITHOUT_COST
     bonus = weight * (distance - mean) / (std or 1)
     return rewards + bonus.reshape(rewards.shape).astype(rewards.dtype)

@@ -21,10 +21,10 @@ from mpirl.engine.network_checks import check_networks
 from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
 from mpirl.engine.on_policy.memory import RolloutMemory
 from mpirl.engine.on_policy.novelty import has_nothing_to_learn, with_novelty
-from mpirl.engine.on_policy.store import RolloutStore, advantages
+from mpirl.engine.on_policy.store import RolloutStore, advantages, transitions_of
 from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
 from mpirl.engine.stage import TASK, learned
-from mpirl.engine.workers import make_workers
+from mpirl.engine.workers import make_collector
 from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.mpi import mpi_moments
@@ -36,7 +36,7 @@ from mpirl.nets.recurrent import RecurrentState, recurrence_of
 from mpirl.nets.stochastic import StochasticActor
 from mpirl.policy.policy import Policy
 from mpirl.replay.buffer import Rows
-from mpirl.rollout.collector import collect
+from mpirl.rollout.collector import Collector
 from mpirl.rollout.worker import Worker
 from mpirl.settings.on_policy import MemorySettings, OnPolicySettings
 
@@ -81,6 +81,7 @@ class OnPolicyStage(LearnerStage):
     )
     learner: OnPolicyLearner
     workers: list[Worker[RolloutStore]]
+    collector: Collector[RolloutStore]
 
     def __init__(
         self,
@@ -115,7 +116,8 @@ class OnPolicyStage(LearnerStage):
         kit.require_networks_used()
         check_networks(job, self.policy, self.train_mode.modules)
         self.log_aliases = self.learner.log_aliases
-        self.workers = make_workers(job, lambda _: RolloutStore(memory_size), shapers=shapers)
+        self.collector = make_collector(job, lambda _: RolloutStore(memory_size), shapers=shapers)
+        self.workers = self.collector.workers
         self._rngs = [worker.rng for worker in self.workers]
         self.recent = np.zeros((0, 2))  # the returns and lengths of the latest episodes
         self.minibatch_updates = 0
@@ -128,7 +130,7 @@ class OnPolicyStage(LearnerStage):
         with job.stopwatch.timing("env"), computing_with(job.backend.in_float32()):
             rollouts = self._collect()
         with job.stopwatch.timing("learn"), self.learning(self.minibatch_updates + 1) as history:
-            seen = np.concatenate([steps["obs"] for steps in rollouts])
+            seen = np.concatenate([transitions_of(steps)["obs"] for steps in rollouts])
             if is_first := self.normalizer.is_blank:
                 self.normalizer.add(seen, job.world)
             rollout = self._with_advantages(
@@ -141,9 +143,8 @@ class OnPolicyStage(LearnerStage):
         metrics |= {key: sum(values) / len(values) for key, values in history.items()}
         for key, value in metrics.items():
             logger.logkv_mean(key, value, len(self.workers))
-        self.done += self.settings.nsteps
         self.updates += 1
-        self.steps = self.done * self.settings.workers
+        self.count_steps(self.settings.nsteps, np.array([s["is_real"].sum() for s in rollouts]))
 
     def statistics(self) -> dict[str, float]:
         values = super().statistics() | {"train/worker_steps": self.done}
@@ -195,12 +196,12 @@ class OnPolicyStage(LearnerStage):
         # Observations in unknown units would mislead a new policy, so at first it acts blindly.
         is_blind = self.normalizer.is_blank
         self._memory = memory = (
-            RolloutMemory(self._recurrence, workers) if self._recurrence else None
+            RolloutMemory(self._recurrence, self.collector) if self._recurrence else None
         )
         actions = self.job.env.actions.size
 
         def act(step: int) -> np.ndarray:
-            obs = np.array([worker.env.obs for worker in workers])
+            obs = self.collector.obs()
             if is_blind:
                 obs = self.normalizer.blinded(obs)
             if memory:
@@ -211,7 +212,7 @@ class OnPolicyStage(LearnerStage):
             return actor.draw(outputs[:, :actions], noise[step])
 
         self._actor_outputs.check_again()  # the learner's code has run since the last rollout
-        collect(workers, self.settings.nsteps, act)
+        self.collector.collect(self.settings.nsteps, act)
         return [worker.experience.take() for worker in workers]
 
     def _with_learned_rewards(self, rollouts: list[Rows]) -> list[Rows]:
@@ -222,7 +223,8 @@ class OnPolicyStage(LearnerStage):
                 worker.experience.discounted_returns(reward, steps["last"], settings.gamma)
                 for worker, steps, reward in zip(self.workers, rollouts, rewards, strict=True)
             ]
-            self.return_moments.add(np.reshape(returns, (-1, 1)), self.job.world)
+            is_real = np.stack([steps["is_real"] for steps in rollouts])
+            self.return_moments.add(np.array(returns)[is_real, None], self.job.world)
             std = self.return_moments.variance.sqrt().item() or 1.0
             rewards = (rewards / std).clip(-REWARD_CLIP, REWARD_CLIP)
         self.has_seen_reward |= any(self.job.world.allgather(bool(rewards.any())))
@@ -245,8 +247,9 @@ class OnPolicyStage(LearnerStage):
         with torch.no_grad():
             reward = shaped_rewards(self.shapers, steps)
         for shaper in self.shapers:
-            shaper.observe(rollouts)
-        return reward.view(len(rollouts), -1).cpu().numpy()
+            shaper.observe([*map(transitions_of, rollouts)])
+        is_real = np.stack([steps["is_real"] for steps in rollouts])
+        return reward.view(len(rollouts), -1).cpu().numpy() * is_real
 
     @torch.no_grad()
     def _with_advantages(self, rollouts: list[Rows], *, was_blind: bool = False) -> Rollout:
@@ -277,13 +280,14 @@ class OnPolicyStage(LearnerStage):
         )
         each = zip(rollouts, value, next_value, strict=True)
         advantage = np.stack([advantages(*parts, settings.gamma, settings.lam) for parts in each])
-        target = advantage + value
+        is_real = np.stack([steps["is_real"] for steps in rollouts])
+        target = advantage * is_real + value  # so a step that was only a reset teaches nothing
 
-        both = np.stack([advantage.ravel(), target.ravel()], axis=1)
+        both = np.stack([advantage[is_real], target[is_real]], axis=1)
         (advantage_mean, _), (advantage_std, target_std), _ = mpi_moments(both, comm=job.world)
         if target_std > 0:
             logger.logkv_mean("train/explained_variance", 1 - (advantage_std / target_std) ** 2)
-        standardized = (advantage - advantage_mean) / (advantage_std + 1e-8)
+        standardized = np.where(is_real, (advantage - advantage_mean) / (advantage_std + 1e-8), 0)
         columns = {
             "obs": obs.unflatten(0, by_worker),
             "action": action.unflatten(0, by_worker),
