@@ -63,14 +63,12 @@ def _assert_equal(ours, theirs, where):
 
 
 def actions_of(policy):
-    """What a policy does in a few steps of the toy task, which it observes."""
-    env, actions = PointGoal(), []
-    obs, _ = env.reset(seed=0)
-    for done in (False, True, False):
-        actions.append(policy(obs))
-        next_obs, reward, *_ = env.step(np.float32([0.5, -1]))
-        policy.observe(obs, actions[-1], reward, next_obs, done)
-        obs = next_obs
+    """What a policy does in a few random observations, which it remembers if it can."""
+    seen = np.random.default_rng(0).uniform(0.1, 1, (4, policy.layout.size)).astype(np.float32)
+    actions = []
+    for step, done in enumerate((False, True, False)):
+        actions.append(policy.act(seen[step]))
+        policy.remember(seen[step], actions[-1], -0.5, seen[step + 1], done)
     return np.array(actions)
 
 

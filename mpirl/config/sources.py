@@ -48,6 +48,8 @@ def read_sources(
 
     `of_task` holds the settings that were derived from the task, once it has been made.
     """
+    if flags.get("preset", "") is None:  # which leaves the choice open, unlike "none"
+        flags = {name: value for name, value in flags.items() if name != "preset"}
     config, config_run = _read_config_flag(flags)
     asked = {**(config_run.options if config_run else config), **flags}
     earlier = earlier_run(asked)

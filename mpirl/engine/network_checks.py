@@ -34,11 +34,6 @@ _ONE_RANK = "Use nn.LayerNorm, or run on one rank with as many --workers as you 
 
 def check_networks(job: Job, policy: Policy, modules: Sequence[nn.Module]) -> None:
     """Refuse a policy's actor, or any of a learner's `modules`, that mpirl cannot train rightly."""
-    if policy.actions.agents[1:] and not any(isinstance(m, PerAgent | TeamActor) for m in modules):
-        raise UsageError(
-            f"{job.settings.alg} would let each agent of the team see all the others' "
-            "observations: use ppo, a2c, trpo or maddpg"
-        )
     # Another seed than at construction, as there will be when the policy file is loaded.
     with seeded_global_rngs(job, 0):
         actor, inputs = policy.actor, policy.actor_input_size()
@@ -52,6 +47,16 @@ def check_networks(job: Job, policy: Policy, modules: Sequence[nn.Module]) -> No
         _require_round_trip(job, actor, inputs)
         if job.world.size > 1:
             _require_no_batch_statistics(job, modules, {actor: inputs})
+
+
+def require_own_views(policy: Policy, alg: str) -> None:
+    """Refuse a team's policy in which an agent acts on what the others observe."""
+    is_by_agent = any(isinstance(part, PerAgent | TeamActor) for part in policy.actor.modules())
+    if policy.actions.agents[1:] and not is_by_agent:
+        raise UsageError(
+            f"{alg} would let each agent of the team see all the others' observations: "
+            "use ppo, a2c, trpo or maddpg"
+        )
 
 
 def require_equal_buffers(modules: Sequence[nn.Module], world: World) -> None:

@@ -23,6 +23,7 @@ from mpirl.rollout.collector import Collector
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.episodes import Scores
 from mpirl.rollout.evaluation import mean_scores
+from mpirl.rollout.vector_collector import VectorCollector
 from mpirl.rollout.worker import Worker, WorkerState
 from mpirl.storage.state import Declaration, Inherited, State, Stateful, warm_start
 
@@ -103,8 +104,9 @@ class Stage(Stateful, ABC):
         workers = self.job.settings.workers
         steps = self.collector.in_all(gained, workers)
         self.steps += steps
-        self.done = self.done + calls if steps == calls * workers else self.steps // workers
-        self.done = min(self.done, self.budget)
+        self.done += calls
+        if isinstance(self.collector, VectorCollector):
+            self.done = min(self.steps // workers, self.budget)
         return steps
 
     @abstractmethod

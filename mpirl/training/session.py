@@ -16,6 +16,7 @@ from mpirl.config.files import has_live_normalizers, plain, write_params
 from mpirl.config.resolver import SettingsResolver
 from mpirl.engine.environments import EnvFactory, Environments
 from mpirl.engine.job import Job
+from mpirl.engine.network_checks import require_own_views
 from mpirl.engine.stopwatch import Stopwatch
 from mpirl.envs.boundary import Boundary, time_limit
 from mpirl.envs.goals import for_hindsight
@@ -104,6 +105,8 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
             with together(world), counting_memory(world, gpu_memory(job.device, world)):
                 reserve_test_episodes(job.settings.test_episodes, "n_test_rollouts")
                 stages = job.settings.stages(job)
+                if stages[-1].policy is not None:
+                    require_own_views(stages[-1].policy, job.settings.alg)
             record_clip = None
             if job.settings.save_video_interval:
                 record_clip = _on_first_rank(world, lambda: _clip_recorder(job, folder))

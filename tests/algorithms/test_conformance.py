@@ -30,7 +30,7 @@ from mpirl.storage.state import to_stored
 # The parts that algorithms share are dealt out among them, so that each part conforms too.
 MIRRORED = {"mirrors": [{"vectors": [0], "goal": [0], "action": [0]}], "noise_repeat": 2}
 PRIORITIZED = {"prioritized_replay": True, "prioritized_replay_alpha": 0.2}
-RECURRENT = {"network": "lstm", "memory_units": 5, "sequence_length": 5}
+RECURRENT = {"network": "lstm", "memory_units": 5, "sequence_length": 5, "total_nsteps": 24}
 TEAM = {"env": "space_envs:Mimics", "env_kwargs": {"early": True}}
 
 
@@ -66,7 +66,7 @@ PARTS = {
     "xqc nested": point(moves="nested") | {"hindsight": True, "atoms": 11},
     "dqn camera": point(moves="choice", masks="info", camera=8, dtype="bool"),
     "ppo memory": point(moves="parts", masks="observation", camera=8) | RECURRENT,
-    "a2c": RECURRENT | {"network": "gru"},
+    "a2c": RECURRENT | {"network": "gru", "total_nsteps": 12},
     "ppo vector": vector(mode="SameStep", moves="choice", masks="info") | RECURRENT,
     "her vector": vector(mode="NextStep", ends=True, radius=0.5),
     "ppo team": TEAM,

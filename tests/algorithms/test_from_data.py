@@ -135,7 +135,7 @@ def test_the_dqfd_loss_has_three_terms_and_a_margin_on_demonstrations_alone():
     ("alg", "settings", "message"),
     [
         ("dqn", {"env": "Pendulum-v1"}, "needs a Discrete action space"),
-        ("sac", {"env": "CartPole-v1"}, "needs continuous actions"),
+        ("td3", {"env": "CartPole-v1"}, "needs continuous actions"),
         ("dqn", {"network": "cnn"}, "cnn needs an image"),
         ("dqfd", {"demo_file": None}, "dqfd needs --demo_file"),
         ("bc", {"dataset": None}, "bc needs --dataset"),
@@ -154,7 +154,7 @@ def test_what_cannot_work_is_refused(alg, settings, message, tmp_path):
 def test_offline_training_takes_no_steps_and_needs_no_environment(alg, tmp_path):
     episodes = load_episodes(record(tmp_path / "a.npz", "toy_envs:PointGoal-v0"))
     save_episodes(tmp_path / "b.npz", replace(episodes, env="lost_module:Robot-v0"))
-    brief = {"total_timesteps": 12, "hidden": 8, "workers": 3, "save_plot": False}
+    brief = {"total_timesteps": 12, "hidden": 8, "workers": 3, "save_plot": False, "preset": "none"}
     named = mpirl.train(alg, dataset=tmp_path / "a.npz", log_path=tmp_path / "a", **brief)
     alone = mpirl.train(alg, "none", dataset=tmp_path / "b.npz", log_path=tmp_path / "b", **brief)
     assert (named.metrics["total/steps"], named.metrics["total/updates"]) == (0, 12)

@@ -25,7 +25,7 @@ def stage(tmp_path_factory):
     ],
 )
 def test_which_rollouts_teach_nothing(stage, rewards, terminates, has_seen_reward, expected):
-    rollouts = [{"terminated": np.array([False, terminates])}]
+    rollouts = [{"terminated": np.array([False, terminates]), "is_real": np.ones(2, bool)}]
     found = has_nothing_to_learn(
         stage.job, rollouts, np.array([rewards]), has_seen_reward=has_seen_reward
     )
@@ -33,7 +33,7 @@ def test_which_rollouts_teach_nothing(stage, rewards, terminates, has_seen_rewar
 
 
 def test_the_bonus_favours_the_unusual_state_and_keeps_the_mean_reward(stage):
-    rollouts = [{"next_obs": np.float32([[0.1, -0.1], [2, 1]])}]
+    rollouts = [{"next_obs": np.float32([[0.1, -0.1], [2, 1]]), "is_real": np.ones(2, bool)}]
     rewards = with_novelty(stage.job, rollouts, np.float32([[-2, -2]]), lambda obs: obs)
     np.testing.assert_allclose(rewards, [[-3.4, -0.6]], rtol=1e-6)
 

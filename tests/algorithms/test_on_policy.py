@@ -214,7 +214,11 @@ def test_the_icm_loss():
 
 
 def test_an_external_weight_of_one_reproduces_trpo_bit_for_bit(tmp_path):
-    runs = {"trpo": {}, "icm": {"external_weight": 1}, "ppo": {"curiosity": "rnd"}}
+    runs = {
+        "trpo": {"seek_novelty": False},
+        "icm": {"external_weight": 1},
+        "ppo": {"curiosity": "rnd"},
+    }
     for alg, settings in runs.items():
         tiny(tmp_path / alg, alg, total_timesteps=240, **settings)
     np.testing.assert_array_equal(learner(tmp_path / "icm"), learner(tmp_path / "trpo"))
@@ -296,7 +300,7 @@ def test_visited_transitions_and_histograms_can_be_saved(tmp_path, monkeypatch):
 
 
 def test_ppo_bd_without_its_reward_is_ppo_and_an_open_gate_is_none(tmp_path):
-    tiny(tmp_path / "ppo", "ppo", gamma=0.98)
+    tiny(tmp_path / "ppo", "ppo", gamma=0.98, seek_novelty=False)
     variants = {"zero": {"aux_weight": 0}, "plain": {}, "open": {"rnd_gate": True, "pred_th": 1e30}}
     for name, settings in variants.items():
         tiny(tmp_path / name, "ppo_bd", **settings)

@@ -139,6 +139,7 @@ CASES = {
     "ppo-cosine": Case(PPO | ICM | {"curiosity_bonus": "cosine", "curiosity_top_share": 0.5}),
     "ppo-relative": Case(PPO | DISCRETE | ICM | {"curiosity_bonus": "relative"}),
     "ppo-images": Case(PPO | IMAGES | ICM | {"curiosity_encoder": "conv"}),
+    "a2c": Case(ON_POLICY | {"total_nsteps": 12}),
     "trpo": Case(ON_POLICY),
     "icm": Case(ON_POLICY | CURIOSITY | {"env": "mpirl/MountainCarGoal-v0", "max_test_steps": 10}),
     "icm-pretrained": Case(

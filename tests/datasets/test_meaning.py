@@ -92,7 +92,7 @@ def ring(folder, observation_space, action_space, seed):
     collect.main([first, "--env=dataset_envs:AnySpaces", *flags])
     original = load_episodes(Path(first))
     for leaf, stored in zip(original.layout.leaves, original.observations, strict=True):
-        shown = [reduce(getitem, leaf.path, obs) for obs in AnySpaces.seen]
+        shown = [reduce(getitem, leaf.path, obs) for obs in AnySpaces.seen[-len(stored) :]]
         np.testing.assert_array_equal(stored, np.array(shown), strict=True)
 
     name = f"minari:{Path(folder).name}-v0"

@@ -65,8 +65,8 @@ def edited_copy(folder, snippets, setup=""):
     inserted = "".join(textwrap.indent(snippet, " " * 8) + "\n" for snippet in snippets)
     for anchor, text in {
         "LEARNED_ALPHA = ": "import numpy as np\nCOUNTS = [0]\n",
-        "        self.critics = ": SETUP + setup,
-        "    @extend.captured": SCHEDULES,
+        "        self.make_networks(kit)": SETUP + setup,
+        "    @extend.captured  # recorded": SCHEDULES,
         "        with_demonstrations = ": inserted,
     }.items():
         assert source.count(anchor) == 1

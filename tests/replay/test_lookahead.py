@@ -78,7 +78,10 @@ def test_later_steps_are_paid_for_the_same_new_goal(episodes, n):
 def test_frames_stored_once_read_as_whole_observations(steps, capacity, depth):
     env = FlatEnv(toy_envs.stacked_catch() if depth > 1 else toy_envs.Catch(), "test")
     widths = UniformSampler().widths(env.layout.size, 3)
-    frames, plain = FrameBuffer(capacity, widths, depth), ReplayBuffer(capacity, widths)
+    frames, plain = (
+        FrameBuffer(capacity, widths, [(0, widths["obs"])], depth),
+        ReplayBuffer(capacity, widths),
+    )
     play(env, [Replay(buffer, UniformSampler()) for buffer in (frames, plain)], steps)
     kept = np.arange(frames.oldest, frames.added)
     assert len(kept) >= max(len(plain) - depth * (len(plain) // 7 + 1), 1)

@@ -176,7 +176,7 @@ def test_save_load_and_play(tmp_path, capsys, monkeypatch):
             {"env": "Pendulum-v1", "alg": "sac", "relative_goals": True},
             "need an environment with goals",
         ),
-        ({"env": "CartPole-v1", "alg": "sac"}, "needs continuous actions"),
+        ({"env": "CartPole-v1", "alg": "td3"}, "needs continuous actions"),
         ({"env": "toy_envs:unbounded", "alg": "td3"}, "actions are unbounded"),
         ({"env": "toy_envs:PointGoal", "gamma": "1-1/T"}, "with a time limit"),
         (

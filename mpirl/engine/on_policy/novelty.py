@@ -29,7 +29,7 @@ def has_nothing_to_learn(
     been seen. A constant positive reward, or none after penalties, may be the best there is.
     """
     terminates = any(steps["terminated"].any() for steps in rollouts)
-    real = rewards[np.stack([steps["is_real"] for steps in rollouts])]
+    real = rewards[np.stack([steps["is_real"] for steps in rollouts])].astype(float)
     extremes = np.array([real.max(initial=-np.inf), -real.min(initial=np.inf), terminates], float)
     highest, minus_lowest, any_terminates = job.world.allreduce(extremes, "max")
     if highest != -minus_lowest:
