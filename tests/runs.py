@@ -85,7 +85,7 @@ TINY_PROBES = {"total_probe_steps": 36, "probe_episodes": 2, "probe_success": 0.
 TINY_BESIDES = {
     **dict.fromkeys(("pearl", "pearl_hierarchy", "np_rl"), TASKS),
     "pearl_finetune": TASKS | {"meta_run": META_RUN},
-    "dqn": {"env": CHOICE, "target_interval": 5},
+    "dqn": {"env": CHOICE, "target_interval": 5, "n_step": 1, "noise_repeat": 1},
     "dqfd": {"env": CHOICE, "target_interval": 5, "demo_file": DATA},
     "bc": {"dataset": DATA},
     "dynamics": {"dataset": DATA},

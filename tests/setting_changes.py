@@ -268,6 +268,7 @@ BREAKS = {
     "target_noise above 0": {"target_noise": 0},
     "network=lstm or gru": {"network": "mlp"},
     "an encoder of your own": {"encoder": "auto"},
+    "continuous actions": {"env": "toy_envs:PointChoice-v0"},
     "a target network that lags": {"target_interval": 1, "tau": 1},
     "exploration_final_eps below 1": {"exploration_final_eps": 1},
     "margin_weight above 0": {"margin_weight": 0},

@@ -17,6 +17,7 @@ class DQfD(DQN):
     start_steps = 0
     exploration_steps = 0
     exploration_final_eps = 0.01
+    noise_repeat = 1
     n_step = 10
     weight_decay = 2e-5
     prioritized_replay = True

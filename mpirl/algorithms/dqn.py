@@ -23,6 +23,9 @@ class DQN(extend.ReplaySettings, without=("actor_network", "critic_network")):
     critic_lr: float = 5e-4
     tau: float = 1.0
     normalize_rewards = True
+    # Random actions that change in every step cancel out, and a rare reward must travel far back.
+    noise_repeat = 8
+    n_step = 5
 
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     target_interval: PositiveCount = setting(200, "Updates between moves of the target network.")

@@ -25,6 +25,8 @@ BASELINES_KEYS = {
 class PPO(extend.CuriositySettings, extend.MemorySettings, extend.OnPolicySettings):
     """Proximal policy optimization. baselines calls it ppo2, and that name works too."""
 
+    initial_std = 0.5  # with 1, a third of the actions are clipped (Andrychowicz et al. 2021)
+
     # Each setting is a flag. `only_with` names what it needs in order to have an effect.
     noptepochs: PositiveCount = setting(10, "Passes of gradient steps over each rollout.")
     nminibatches: PositiveCount | None = setting(

@@ -88,6 +88,7 @@ def with_newer_settings(params: dict[str, Any]) -> dict[str, Any]:
         "action_masks": False,
         "encoder": "pixels" if had_convolutions else "flat",
         "random_shift": 0,
+        "initial_std": 1.0,
     } | params
 
 

@@ -111,7 +111,10 @@ class Kit:
             raise UsageError("agents that share weights need observations of the same size")
         if views and self.encoder is not None:
             raise UsageError("a team's agents have no encoder and no memory: give --encoder=flat")
-        return self.actor_of(kind, network=network, shared_by=views)
+        actor = self.actor_of(kind, network=network, shared_by=views)
+        if isinstance(actor, Gaussian) and isinstance(self._settings, OnPolicySettings):
+            actor.log_std.detach().fill_(math.log(self._settings.initial_std))
+        return actor
 
     def q_network(self, *, dueling: bool = False, network: NetworkSource | None = None) -> QNetwork:
         """Make DQN's network, which gives a value for each discrete action."""

@@ -15,6 +15,7 @@ from mpirl.settings import (
     Width,
     setting,
 )
+from mpirl.settings.conditions import EnvCondition
 from mpirl.settings.networks import RECURRENT_CELLS, ArchitectureSettings, InputSettings
 
 _RECURRENT = Condition("network=lstm or gru", lambda s: s.network in RECURRENT_CELLS)
@@ -50,6 +51,11 @@ class OnPolicySettings(ArchitectureSettings, InputSettings):
     )
     lam: Share = setting(0.95, "The lambda of generalized advantage estimation (GAE).")
     ent_coef: NonNegative = setting(0.0, "Weight of the entropy bonus in the policy's objective.")
+    initial_std: Positive = setting(
+        1.0,
+        "The first standard deviation of a Gaussian policy's actions, which lie in [-1, 1].",
+        only_with=EnvCondition("continuous actions", lambda job: not job.is_discrete),
+    )
     normalize_rewards: bool = setting(
         True, "Divide rewards by the standard deviation of the running discounted returns."
     )
