@@ -6,7 +6,7 @@ import math
 import os
 import subprocess
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -41,10 +41,12 @@ class Race:
     seed: int
     target: float | None
     most_minutes: float
+    flags: dict[str, Any] = field(default_factory=dict)  # in place of the preset's values
 
     @property
     def name(self) -> str:
-        return f"{self.alg}-{self.env}-workers{self.workers}-seed{self.seed}"
+        changes = "".join(f"-{name}={value}" for name, value in self.flags.items())
+        return f"{self.alg}-{self.env}{changes}-workers{self.workers}-seed{self.seed}"
 
     def curve(self) -> list[Point]:
         """Return the stored learning curve, which is empty unless the race has been run."""
@@ -65,6 +67,7 @@ class Race:
         points = _logged_points(folder)
         if not points or not self.is_over(points[-1]):
             settings = {key: getattr(self, key) for key in ("alg", "env", "workers", "seed")}
+            settings |= self.flags
             mpirl.train(**settings, log_path=folder, resume=True, callback=_Clock(self, points))
         store(self.name, _logged_points(folder), **asdict(self))
 
