@@ -267,6 +267,7 @@ BREAKS = {
     "noise_clip above 0": {"noise_clip": 0},
     "target_noise above 0": {"target_noise": 0},
     "network=lstm or gru": {"network": "mlp"},
+    "an image to encode": {},
     "an encoder of your own": {"encoder": "auto"},
     "continuous actions": {"env": "toy_envs:PointChoice-v0"},
     "a target network that lags": {"target_interval": 1, "tau": 1},
@@ -300,10 +301,12 @@ BREAKS = {
     "layers": {"layers": 0},
     "extra_variance above 0": {"extra_variance": 0},
 }
-# These name a file, or leave one. Where a condition is broken, only their refusal is tried.
+# These name a file, leave one or need another task. Where a condition is broken, only their refusal
+# is tried.
 OF_FILES = {
     "load_path": (OWN_RUN, {}),
     "most_test_rollouts": (1, {}),
+    "random_shift": (1, {}),
     "encoder_kwargs": ({"width": 3}, {}),
     "save_path": ("policy.pt", {}),
     "policy_save_interval": (1, {}),

@@ -1,39 +1,21 @@
-"""Decides how a task's observations reach the networks: which are images, and what encodes them."""
+"""Makes what lies between a task's observations and the networks: the normalizer and encoder."""
 
-from dataclasses import fields, replace
-from typing import cast
+from dataclasses import replace
 
 import numpy as np
 
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
-from mpirl.envs.images import Image, find_images, sole_uint8_image
 from mpirl.envs.layers import optional
 from mpirl.errors import UsageError
 from mpirl.nets.encoders import ConvEncoder, Encoder, UsersEncoder
 from mpirl.nets.factories import NetworkFactory
 from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.nets.recurrent import RecurrentEncoder
-from mpirl.settings.networks import RECURRENT_CELLS, ArchitectureSettings, NetworkSource
+from mpirl.settings.networks import RECURRENT_CELLS, ArchitectureSettings
 from mpirl.settings.on_policy import MemorySettings
 
 _SQUEEZED = 64  # features of each image, where a critic gets an action beside them
-
-
-def encoder_choice(job: Job) -> NetworkSource:
-    """Return the run's `encoder`, or `flat` if its algorithm has no such setting."""
-    settings = cast(ArchitectureSettings, job.settings)
-    if "encoder" not in {setting.name for setting in fields(settings)}:
-        return "flat"
-    return settings.encoder_for(settings.encoder, settings.network)
-
-
-def images_of(job: Job) -> list[Image]:
-    """List the images within an observation that the run treats as such."""
-    choice = encoder_choice(job)
-    if choice == "pixels":
-        return [image] if (image := sole_uint8_image(job.env.layout)) else []
-    return [] if choice == "flat" else find_images(job.env.env, job.env.layout)
 
 
 def agent_views(job: Job) -> list[list[int]]:
@@ -43,10 +25,10 @@ def agent_views(job: Job) -> list[list[int]]:
 
 def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
     """Make the observation normalizer that the run's settings describe."""
-    rules, layout, images = InputRules.of(job.settings), job.env.layout, images_of(job)
+    rules, layout, images = InputRules.of(job.settings), job.env.layout, job.images
     if (rules.relative_goals or not rules.observe_achieved_goal) and not layout.goal_size:
         raise UsageError("relative_goals and observe_achieved_goal need an environment with goals")
-    if not standardize or (images and encoder_choice(job) == "pixels"):
+    if not standardize or (images and job.encoder_choice == "pixels"):
         rules = replace(rules, normalize_observations=False)
     # Weights that are shared, by an image's positions or by agents, need inputs in the same units.
     groups, views = np.arange(layout.size), agent_views(job)
@@ -73,7 +55,7 @@ def make_encoder(job: Job, normalizer: Normalizer, rng: np.random.Generator) -> 
 
 
 def _spatial_encoder(job: Job, normalizer: Normalizer, rng: np.random.Generator) -> Encoder | None:
-    choice, images, layout = encoder_choice(job), images_of(job), job.env.layout
+    choice, images, layout = job.encoder_choice, job.images, job.env.layout
     if callable(choice) or ":" in choice:
         kwargs = job.settings_as(ArchitectureSettings).encoder_kwargs
         leaves = layout.describe()

@@ -14,12 +14,14 @@ from mpirl.engine.environments import Environments
 from mpirl.engine.stopwatch import Stopwatch
 from mpirl.envs.actions import ActionChoice
 from mpirl.envs.goals import GoalTask
+from mpirl.envs.images import Image, find_images, sole_uint8_image
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
 from mpirl.mpi.world import World
 from mpirl.replay.buffer import Rows
 from mpirl.rollout.seeding import SeedDomain, episode_seed, seeded_rng
 from mpirl.settings import Settings, SettingsGroup
+from mpirl.settings.networks import ArchitectureSettings, NetworkSource
 
 S = TypeVar("S", bound=SettingsGroup)
 
@@ -64,6 +66,21 @@ class Job:
     def is_discrete(self) -> bool:
         """Whether the action space is Discrete, MultiDiscrete or MultiBinary."""
         return isinstance(self.env.actions, ActionChoice)
+
+    @property
+    def encoder_choice(self) -> NetworkSource:
+        """The run's `encoder`, or `flat` if its algorithm has no such setting."""
+        if "encoder" not in vars(self.settings):
+            return "flat"
+        settings = self.settings_as(ArchitectureSettings)
+        return settings.encoder_for(settings.encoder, settings.network)
+
+    @cached_property
+    def images(self) -> list[Image]:
+        """The images within an observation that the run treats as such."""
+        if self.encoder_choice == "pixels":
+            return [image] if (image := sole_uint8_image(self.env.layout)) else []
+        return [] if self.encoder_choice == "flat" else find_images(self.env.env, self.env.layout)
 
     def settings_as(self, group: type[S]) -> S:
         """Return the run's settings as the type `group`, or refuse if they are of another."""

@@ -16,6 +16,7 @@ from mpirl.settings import (
     Share,
     setting,
 )
+from mpirl.settings.conditions import EnvCondition
 from mpirl.settings.demonstrations import DemonstrationSettings
 from mpirl.settings.networks import ArchitectureSettings, InputSettings
 from mpirl.settings.sampling import HindsightSettings, MirrorSettings, PrioritySettings
@@ -105,6 +106,7 @@ class ReplaySettings(
         None,
         "The most pixels by which each replayed image is shifted at random, as an augmentation. "
         "Unless given: 4 for every 84 of its side if that has at least 32, and else 0.",
+        only_with=EnvCondition("an image to encode", lambda job: bool(job.images)),
     )
 
 

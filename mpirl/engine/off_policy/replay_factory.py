@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from mpirl.engine.inputs import images_of
 from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.images import stacked_frames
@@ -45,7 +44,7 @@ class ReplayFactory:
         self._make_buffer: Callable[[int], ReplayBuffer] = partial(ReplayBuffer, widths=widths)
         self._depth = 0  # the frames in one observation
         self.row_bytes = ReplayBuffer.row_bytes(widths)
-        images = images_of(job)
+        images = job.images
         if spans := [(i.columns.start, i.columns.stop) for i in images if i.is_bytes]:
             self._depth = depth = stacked_frames(job.env.env)
             self._make_buffer = partial(FrameBuffer, widths=widths, images=spans, depth=depth)
