@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mpirl import extend
-from mpirl.algorithms.ppo import BASELINES_KEYS
+from mpirl.algorithms.ppo import PPOLearner
 from mpirl.extend import NonNegative, Positive, setting
 
 
@@ -37,19 +37,8 @@ def a2c_losses(log_prob: Tensor, value: Tensor, batch: extend.RolloutBatch) -> e
     }
 
 
-class A2CLearner(extend.OnPolicyLearner):
-    """A stochastic policy and a value network, which share one optimizer."""
-
-    log_aliases = BASELINES_KEYS
-
-    def __init__(self, settings: A2C, kit: extend.Kit) -> None:
-        self.settings = settings
-        self.actor = kit.stochastic_actor()
-        self.critic = kit.critics(1, of_actions=False)
-        weights = [*self.actor.parameters(), *self.critic.parameters()]
-        self.optimizer = kit.optimizer(
-            weights, settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm
-        )
+class A2CLearner(PPOLearner):
+    """PPO's networks and optimizer, with one unclipped step on each rollout."""
 
     def improve(self, rollout: extend.Rollout, take_update: extend.TakeUpdate) -> None:
         """Take one update on the whole rollout."""
