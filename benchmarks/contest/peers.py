@@ -17,7 +17,9 @@ def install_peers() -> str:
     if not PEERS.exists():
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
     pins = ["--constraint", PEERS.parent.parent / "constraints.txt"]
-    simulators = [f"{name}=={version(name)}" for name in ("gymnasium-robotics", "mujoco", "pygame-ce")]
+    simulators = [
+        f"{name}=={version(name)}" for name in ("gymnasium-robotics", "mujoco", "pygame-ce")
+    ]
     subprocess.run([*pip, "install", "-qq", *pins, *PEER_PACKAGES, *simulators], check=True)
     frozen = subprocess.check_output([*pip, "freeze"], text=True).replace("_", "-").split()
     return ", ".join(line for line in frozen if line.partition("==")[0] in PEER_PACKAGES)
