@@ -102,7 +102,8 @@ ONE_OF_EACH_FAMILY = {
 }
 # Their updates are made of the learners of other algorithms.
 UPDATED_ALIKE = {
-    *("icm", "ppo_bd", "ddpg_bd", "maddpg_r", "follow_object", "follow_object fixed", "np_rl")
+    *("icm", "ppo_bd", "ddpg_bd", "maddpg_r", "follow_object", "follow_object fixed", "np_rl"),
+    *("xqc nested", "ppo vector", "her vector", "maddpg team"),
 }
 EXHAUSTIVE = pytest.mark.exhaustive
 UNCAPTURED = {"cem", "bc", "dynamics", "td3 offline"}

@@ -9,7 +9,7 @@ import mpirl
 from mpirl import extend
 from mpirl.algorithms.a2c import a2c_losses
 
-SLOW = pytest.mark.slow
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 ON_POLICY = {"total_nsteps": 256, "lr": 3e-3}
 SMALL = {"hidden": 32, "total_batch_size": 64, "total_start_steps": 200, "lr": 3e-3}
 GOALS = SMALL | {"updates_per_step": 1, "gamma": 0.9, "tau": 0.05}
@@ -29,7 +29,7 @@ def case(name, alg, env, steps, threshold, marks=SLOW, **settings):
         case("MultiDiscrete", "ppo", Copy, 2048, 0.95, (), **ON_POLICY),
         case("MultiBinary", "trpo", lambda: Copy(True), 4096, 0.95, total_nsteps=256),
         case("lstm", "ppo", Recall, 3072, 0.95, (), network="lstm", **ON_POLICY),
-        case("gru", "a2c", Recall, 8000, 0.95, network="gru", lr=3e-3),
+        case("gru", "a2c", Recall, 8000, 0.95, EXHAUSTIVE, network="gru", lr=3e-3),
         case("camera sac", "sac", lambda: CameraReach(8), 2500, -4, **SMALL | {"lr": 1e-3}),
         case("camera ppo", "ppo", lambda: CameraReach(8), 8192, -4, gamma=0.8, **ON_POLICY),
         case(

@@ -88,8 +88,13 @@ def test_the_first_ratio_of_each_rollout_is_1_and_that_of_the_acting_policy(cell
     torch.testing.assert_close(torch.cat(old[1:], dim=1), torch.stack(acted[24:], dim=1))
 
 
-@pytest.mark.slow
-@both_cells
+@pytest.mark.parametrize(
+    "cell",
+    [
+        pytest.param("lstm", marks=pytest.mark.slow),
+        pytest.param("gru", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_saved_and_the_exported_policy_remember_the_cue(cell, tmp_path):
     settings = {"total_timesteps": 4096, "total_nsteps": 256, "lr": 3e-3, "save_plot": False}
     mpirl.train("ppo", Recall, network=cell, log_path=tmp_path, **settings)
