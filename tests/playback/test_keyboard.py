@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from ctypes.util import find_library
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 import gymnasium
 import numpy as np
@@ -66,8 +66,9 @@ def lamp(diary, **kwargs):
 
 
 def events(diary):
-    """But for the reset of the start-up check."""
-    return [json.loads(line) for line in diary.read_text().splitlines()[1:]]
+    """From the first episode's reset on. Start-up resets too, to check and to look for masks."""
+    noted = [json.loads(line) for line in diary.read_text().splitlines()]
+    return ["reset", *dropwhile(lambda event: event == "reset", noted)]
 
 
 def test_a_discrete_task_steps_once_for_each_tap(display, tmp_path):
