@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -29,6 +30,26 @@ class Point(NamedTuple):
 
 
 NEVER = Point(math.inf, math.inf, math.inf, math.nan)
+
+
+def train_until(is_over: Callable[[dict[str, float]], bool], alg: str, **settings: Any) -> Any:
+    """Train on one core until the budget is spent or `is_over` says so of a row of the log.
+
+    A run that a signal cuts short ends the program, so that it is never stored as a result.
+    """
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENAI_LOG_FORMAT": "csv,log"}
+    import mpirl
+
+    answers = [False]
+
+    def callback(row: dict[str, float]) -> bool:
+        answers.append(is_over(row))
+        return answers[-1]
+
+    run = mpirl.train(alg, callback=callback, **settings)
+    if not (run.finished or answers[-1]):
+        raise SystemExit(f"{alg} was stopped at step {run.metrics.get('total/steps', 0)}")
+    return run
 
 
 @dataclass(frozen=True)
@@ -60,15 +81,12 @@ class Race:
         """Train in a subfolder, going on from its checkpoint if any, and store the curve."""
         if self.curve():
             return
-        os.environ |= {"OMP_NUM_THREADS": "1", "OPENAI_LOG_FORMAT": "csv,log"}
-        import mpirl
-
         folder /= self.name
         points = _logged_points(folder)
         if not points or not self.is_over(points[-1]):
             settings = {key: getattr(self, key) for key in ("alg", "env", "workers", "seed")}
             settings |= self.flags
-            mpirl.train(**settings, log_path=folder, resume=True, callback=_Clock(self, points))
+            train_until(_Clock(self, points), **settings, log_path=folder, resume=True)
         store(self.name, _logged_points(folder), **asdict(self))
 
 
