@@ -20,6 +20,7 @@ nav:
       - on-policy.md
       - meta.md
       - from-baselines.md
+      - from-stable-baselines3.md
       - resuming.md
       - clusters.md
       - sweeps.md

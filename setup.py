@@ -14,7 +14,7 @@ kernels = Extension(
     extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-ffp-contract=fast"],
     libraries=["m"],
     py_limited_api=has_stable_abi,
-    optional=True,  # without a compiler, or on another kind of CPU, torch does the work
+    optional=True,  # without a compiler, or beyond x86-64 and ARM, torch does the work
 )
 wheel = {"py_limited_api": "cp311"} if has_stable_abi else {}
 setup(ext_modules=[kernels], options={"bdist_wheel": wheel})

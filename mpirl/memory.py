@@ -38,7 +38,8 @@ def node_memory(membership: Path = cgroups.MEMBERSHIP, root: Path = cgroups.ROOT
 def process_memory() -> float:
     """Return the bytes that `ulimit -v` and `ulimit -d` still leave this process, or infinity."""
     used, left = psutil.Process().memory_info(), math.inf
-    for kind, used_bytes in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+    data = getattr(used, "data", 0)  # only Linux reports it
+    for kind, used_bytes in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, data)):
         limit, _ = resource.getrlimit(kind)
         if limit != resource.RLIM_INFINITY:
             left = min(left, max(limit - used_bytes, 0))

@@ -297,7 +297,7 @@ BREAKS = {
     "curiosity_freeze other than all": {"curiosity_model": OWN_RUN, "curiosity_freeze": "all"},
     "a curiosity model that learns": {"curiosity_model": OWN_RUN, "curiosity_updates": 0},
     "an encoder that is learned, loaded or pre-trained": {"curiosity": "rnd"},
-    "tensorboard in OPENAI_LOG_FORMAT": {},
+    "track=tensorboard": {},
     "layers": {"layers": 0},
     "extra_variance above 0": {"extra_variance": 0},
 }

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from mpirl import UsageError
 from mpirl.config.resolver import SettingsResolver
+from mpirl.config.stable_baselines import COUNTERPARTS
 from mpirl.mpi.launcher import child_environment
 
 ROOT = Path(__file__).parents[1]
@@ -81,13 +83,36 @@ def test_commands_run(page, shell):
         shell(shortened(command))
         if command.startswith("pip install"):  # that copy has its presets and kernels
             train = shortened("python -m mpirl.run --alg=sac")
-            assert re.search(r"preset pendulum.*\n.*kernels avx", shell(f"cd installed && {train}"))
+            assert re.search(
+                r"preset pendulum.*\n.*kernels (?!torch)", shell(f"cd installed && {train}")
+            )
 
 
 @pytest.mark.slow
 def test_the_readmes_python_runs(shell, tmp_path):
     (tmp_path / "example.py").write_text(*blocks("README.md", "python"))
     assert re.fullmatch(r"\[.+\]", shell("python example.py").splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_the_script_ported_from_stable_baselines3_learns(shell, tmp_path):
+    (tmp_path / "script.py").write_text(*blocks("docs/from-stable-baselines3.md", "python"))
+    said = shell("python script.py")
+    assert float(said.splitlines()[-1].split()[0]) >= 475 and "info/effort" in said
+
+
+def test_each_name_of_stable_baselines3_is_refused_with_ours_and_is_documented():
+    page = (ROOT / "docs/from-stable-baselines3.md").read_text()
+    for theirs, counterparts in COUNTERPARTS.items():
+        hints = ""
+        for alg in ("ppo", "trpo", "sac", "td3", "dqn"):
+            try:
+                SettingsResolver.from_flags({"alg": alg, theirs: 1}, 1)
+            except UsageError as error:
+                hints += str(error)
+        for ours in counterparts:
+            assert f"calls so is {ours} here" in hints
+            assert re.search(rf"\|[^|\n]*`{theirs}`[^|\n]*\|[^|\n]*`{ours}`", page), theirs
 
 
 @pytest.mark.slow

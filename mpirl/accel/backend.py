@@ -14,7 +14,7 @@ from functools import cached_property
 class ComputeBackend:
     """The choice of what computes the networks, torch or the C kernels, and of the precision."""
 
-    kernels: str = "torch"  # or the instruction set of the C kernels: avx2 or avx512
+    kernels: str = "torch"  # or the instruction set of the C kernels: avx2, avx512 or neon
     bfloat16: bool = False  # for the products from one hidden layer to the next
     capture: bool = True  # whether functions may be replayed from a captured graph
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from mpirl.accel.backend import current_backend
 from mpirl.accel.calls import CallWatcher
 from mpirl.accel.graph import CapturedGraph, input_tensors, with_copied_tensors
+from mpirl.accel.private_torch import missing_for_capture
 from mpirl.accel.python_state import GRADIENTS, PythonState
 from mpirl.errors import TrainingError
 
@@ -68,6 +69,8 @@ class GraphCapture(Generic[T]):
         self._state: PythonState | None = None
         self._branches: list[_Branch[T]] = []
         self.replays = self._restarts = 0
+        if enabled and (missing := missing_for_capture()):
+            self.give_up(f"this release of torch has no {missing}")
 
     def __call__(self, argument: Any) -> T:
         """Call the wrapped function, or replay its captured graph, and return the result.

@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from mpirl.accel import native
 from mpirl.accel.backend import current_backend
+from mpirl.accel.private_torch import private_part
 from mpirl.accel.recording import record_call
 
 _torch_layer_norm = functional.layer_norm
+_is_within_vmap = private_part("torch:_C._are_functorch_transforms_active")
 
 
 @contextmanager
@@ -41,7 +43,8 @@ def _layer_norm(
         all(t is not None and t.dtype == torch.float32 for t in (input, weight, bias))
         and tuple(normalized_shape) == input.shape[-1:]
         and input.numel() > 0
-        and not torch._C._are_functorch_transforms_active()  # under vmap, tensors have no memory
+        and _is_within_vmap is not None
+        and not _is_within_vmap()  # there, tensors have no memory
     )
     if is_usual and current_backend().isa:
         return _LayerNorm.apply(input, weight, bias, eps)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpirl.accel.private_torch import DispatchMode
 from mpirl.accel.recording import Operation, authors_line, current_recording, prevent_replay
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def _aliases(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-class OperationRecorder(TorchDispatchMode):
+class OperationRecorder(DispatchMode):
     """A torch dispatch mode that adds each operation to the graph that is being captured."""
 
     def __init__(self) -> None:

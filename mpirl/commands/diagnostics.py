@@ -79,7 +79,7 @@ def hardware_findings(world: World) -> Iterator[Finding]:
     yield _finding(
         "kernels",
         f"every rank has {', '.join(isas)}" if isas else "missing on some rank, so torch computes",
-        "for faster updates, install mpirl again with a C compiler, and use x86-64 CPUs with AVX2",
+        "for faster updates, install mpirl again with a C compiler, and use CPUs with AVX2 or NEON",
         needs_cure=not isas,
     )
     lacking = world.allgather(has_bfloat16(torch.device("cpu"))).count(False)

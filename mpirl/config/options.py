@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mpirl.config.aliases import FORMULAS, NOT_SUPPORTED, Alias
 from mpirl.config.nesting import require_shallow, too_deep
+from mpirl.config.stable_baselines import counterpart_hint
 from mpirl.errors import UsageError
 
 
@@ -148,7 +149,7 @@ def _check_option(name: str, value: Any, aliases: Mapping[str, Alias]) -> Option
             return None
         raise UsageError(f"{name}={value} is not supported: {reason}")
     close = get_close_matches(name, aliases, n=1, cutoff=0.75)
-    hint = (
+    hint = counterpart_hint(name, aliases) or (
         f"did you mean {close[0]}?" if close else "--alg=NAME --help lists an algorithm's settings"
     )
     raise UsageError(f"unknown setting {name}; {hint}")

@@ -58,11 +58,11 @@ class TensorBoardWriter(FileWriter):
         events = read_events(self.path)
         if not events:
             self._append_event(file_version="brain.Event:2")
-        self._step = events[-1].step if events else 0
+        self._step = events[-1].step if len(events) > 1 else -1
 
-    def write_row(self, row: LogRow, number: int) -> None:
+    def write_row(self, row: LogRow, step: int) -> None:
         """Append a log row's numbers as one TensorBoard event. Text is left out."""
-        self._step = max(number, self._step + 1)  # goes on after an earlier run's steps
+        self._step = max(step, self._step + 1)  # TensorBoard shows only the last row of a step
         scalars = [
             {"tag": key, "simple_value": float(value)}
             for key, value in row.items()

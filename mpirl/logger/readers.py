@@ -40,7 +40,7 @@ def read_json(fname: str | os.PathLike[str]) -> "DataFrame":
 def read_tb(path: str | os.PathLike[str]) -> "DataFrame":
     """Return the scalars of a TensorBoard event file, or of a folder of them, as a pandas frame.
 
-    Each step has a row, and row 0 holds step 1.
+    It has a row for each step that was logged, in order.
     """
     require_extra("pandas", "read_tb")
     require_extra("tensorboard", "read_tb")
@@ -55,5 +55,4 @@ def read_tb(path: str | os.PathLike[str]) -> "DataFrame":
             for scalar in event.summary.value:
                 if scalar.HasField("simple_value"):
                     steps.setdefault(event.step, {})[scalar.tag] = scalar.simple_value
-    rows = [steps.get(step, {}) for step in range(1, max(steps, default=0) + 1)]
-    return pd.DataFrame(rows).sort_index(axis="columns")
+    return pd.DataFrame([steps[step] for step in sorted(steps)]).sort_index(axis="columns")

@@ -33,6 +33,7 @@ class Logger:
         self.dir = directory
         self.world = world
         self.level = INFO
+        self.step_key: str | None = None  # of the x-axis, which is else the row's number
         self.values: dict[str, LogValue] = {}
         self.histograms: dict[str, Any] = {}  # arrays, for the formats that can show them
         self._counts: dict[str, float] = {}  # the samples behind each mean; other values weigh 1
@@ -116,8 +117,9 @@ class Logger:
         """Write a log row and the pending histograms in every format, unless the row is empty."""
         self._dumps += 1
         if row:
+            step = int(row.get(self.step_key, 0)) if self.step_key else self._dumps
             for writer in self._writers:
-                writer.write_row(row, self._dumps)
+                writer.write_row(row, step)
                 writer.write_histograms(self.histograms)
         self.histograms = {}
 

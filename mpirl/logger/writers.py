@@ -40,8 +40,8 @@ def format_table(row: LogRow) -> str:
 class Writer:
     """The base of all log formats. A writer ignores what its format cannot hold."""
 
-    def write_row(self, row: LogRow, number: int) -> None:
-        """Write a row of logged values, by default as a text table. `number` counts rows from 1."""
+    def write_row(self, row: LogRow, step: int) -> None:
+        """Write a row of logged values, by default as a text table. `step` is its x in plots."""
         self.write_text(format_table(row))
 
     def write_text(self, text: str) -> None:
@@ -128,7 +128,7 @@ class JsonWriter(FileWriter):
 
     file_name = "progress{}.json"
 
-    def write_row(self, row: LogRow, number: int) -> None:
+    def write_row(self, row: LogRow, step: int) -> None:
         """Append a log row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
         valid = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
@@ -146,7 +146,7 @@ class CsvWriter(FileWriter):
         """Yield the whole CSV records, of which one may span several lines."""
         return csv_text.whole_records(file)
 
-    def write_row(self, row: LogRow, number: int) -> None:
+    def write_row(self, row: LogRow, step: int) -> None:
         """Append a log row to the CSV file, after adding columns for any new keys to the file."""
         cells = {csv_text.escape_formula(key): value for key, value in row.items()}
         columns = self._columns()

@@ -110,6 +110,12 @@ class EvaluationSettings(SettingsGroup):
         "by commas.",
         only_with=STEPPING,
     )
+    track: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
+        (),
+        "Experiment trackers that get the log too, separated by commas: tensorboard, wandb "
+        "(Weights & Biases) or mlflow. Each needs the extra of its name.",
+        may_change_on_resume=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,7 +226,7 @@ class HardwareSettings(SettingsGroup):
         "of every rank supports it.",
         may_change_on_resume=True,
     )
-    kernels: Literal["auto", "avx512", "avx2", "torch"] = setting(
+    kernels: Literal["auto", "avx512", "avx2", "neon", "torch"] = setting(
         "auto",
         "The code that computes the networks: mpirl's C kernels for an instruction set, or plain "
         "torch. auto is the fastest that every rank can run.",

@@ -27,7 +27,7 @@ _RESULTS = re.compile(
     r"log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv"
     r"|policy_(best|latest|\d+)\.pt|progress\.png|videos|" + "|".join(map(re.escape, MODEL_FILES))
 )
-_BOOKKEEPING = (PARAMS, LOCK_FILE, STOP_FILE, "checkpoints", "heartbeats")
+_BOOKKEEPING = (PARAMS, LOCK_FILE, STOP_FILE, "checkpoints", "heartbeats", "tracking")
 
 
 def belongs_to_run(path: Path) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from mpirl import accel
 from mpirl.accel.backend import ComputeBackend
+from mpirl.accel.private_torch import private_part
 from mpirl.errors import UsageError
 from mpirl.mpi.faults import shared
 from mpirl.mpi.world import World
@@ -46,12 +47,14 @@ def has_bfloat16(device: torch.device) -> bool:
     """Tell whether the device has bfloat16 instructions. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    is_supported = private_part("torch.cpu:_is_avx512_bf16_supported")
+    return is_supported is not None and is_supported()
 
 
 def shared_isas(world: World) -> tuple[str, ...]:
     """Return the instruction sets of the C kernels that every rank can run. Collective."""
-    return min(world.allgather(accel.usable_isas()), key=len)  # each list extends the shorter
+    by_rank = world.allgather(accel.usable_isas())
+    return tuple(isa for isa in by_rank[0] if all(isa in own for own in by_rank))
 
 
 def choose_backend(
@@ -65,7 +68,7 @@ def choose_backend(
     all_have_bfloat16 = all(world.allgather(has_bfloat16(device)))
     bfloat16 = precision == "bf16" or (precision == "auto" and all_have_bfloat16)
     candidates = [
-        ComputeBackend(name, bf16) for name in ("avx512", "avx2") for bf16 in (True, False)
+        ComputeBackend(name, bf16) for name in ("avx512", "avx2", "neon") for bf16 in (True, False)
     ]
     candidates = [candidate for candidate in candidates if candidate.isa in isas]
     for candidate in [*candidates, ComputeBackend("torch", bfloat16)]:

@@ -40,6 +40,7 @@ from mpirl.training.checkpoints import Checkpoints
 from mpirl.training.folder import claimed, require_usable, set_results_aside
 from mpirl.training.hardware import choose_backend, choose_device, choose_threads, gpu_memory
 from mpirl.training.initial_state import load_first_state
+from mpirl.training.logs import check_logs, logging_run
 from mpirl.training.loop import BY_CALLBACK, Callback, EpochRow, Loop
 from mpirl.training.playing import play
 from mpirl.training.save_path import SavePath
@@ -92,7 +93,7 @@ def train_from_options(options: Mapping[str, Any], callback: Callback | None, be
         torch.set_num_threads(choose_threads(world))
         with together(world):
             resolver = SettingsResolver.from_flags(options, world.size)
-            logger.check_formats()
+            check_logs(resolver["track"])
         require_same({name: resolver[name] for name in ("log_path", "stall_seconds")}, world)
         folder = resolver.path("log_path") or Path(logger.default_directory()).absolute()
         folder = world.broadcast_object(folder)
@@ -241,9 +242,7 @@ def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> Non
             )
         write_params(folder, loop.settings, world, resolver.values.num_env, resolver.measured)
     world.barrier()
-    cleanup.enter_context(logger.scoped_configure(folder, comm=world))
-    if logger_state is not None:
-        logger.get_current().load_state_dict(logger_state)
+    cleanup.enter_context(logging_run(loop.job, folder, logger_state))
 
 
 def _train(loop: Loop, save_path: SavePath | None) -> None:

@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 from mpirl import logger
+from mpirl.accel import usable_isas
 from mpirl.accel.backend import ComputeBackend, computing_with
 from mpirl.accel.capture import GraphCapture
 from mpirl.accel.recording import record_call
@@ -28,7 +29,7 @@ from mpirl.optim import MpiOptimizer
 
 @pytest.fixture(autouse=True, scope="module")
 def on_the_kernels():
-    with computing_with(ComputeBackend("avx2")):
+    with computing_with(ComputeBackend(usable_isas()[0])):
         yield
 
 

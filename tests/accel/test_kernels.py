@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import emulated_kernels
 import numpy as np
 import pytest
 import torch
@@ -30,11 +31,14 @@ from mpirl.nets.support import Support
 from mpirl.optim import MpiOptimizer
 
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-ALL = [ComputeBackend("avx2"), ComputeBackend("avx512"), ComputeBackend("avx512", bfloat16=True)]
-AVX2 = ALL[0]
+IS_X86 = platform.machine() == "x86_64"
+X86 = [ComputeBackend("avx2"), ComputeBackend("avx512"), ComputeBackend("avx512", bfloat16=True)]
+ALL = X86 if IS_X86 and not emulated_kernels.PYTHON else [ComputeBackend("neon")]
+BASELINE = ComputeBackend("avx2" if IS_X86 else "neon")
 
 pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs x86-64 and gcc"
+    platform.machine() not in ("x86_64", "aarch64", "arm64") or not shutil.which("gcc"),
+    reason="needs gcc, and x86-64 or 64-bit ARM",
 )
 
 
@@ -56,13 +60,15 @@ def rebuilt(tmp_path_factory):
 def backend(request):
     with pytest.MonkeyPatch.context() as patch:
         if SANITIZED or request.param.isa not in accel.usable_isas():
+            is_emulated = emulated_kernels.PYTHON
+            other = emulated_kernels.start() if is_emulated else request.getfixturevalue("rebuilt")
             for module in (mlp_pass, squash, optim, categorical, normalized_mlp):
-                patch.setattr(module, "native", request.getfixturevalue("rebuilt"))
+                patch.setattr(module, "native", other)
         yield request.param
 
 
 def test_the_kernels_were_built():
-    assert accel.usable_isas()[0] == "avx2"
+    assert accel.usable_isas()[0] == BASELINE.isa
 
 
 def outputs_and_gradients(mlp, x, d_y, members, backend):
@@ -291,13 +297,13 @@ def test_a_nan_reaches_the_result_of_each_categorical_kernel(backend):
 
 def test_second_derivatives_are_refused_with_the_cure():
     x = torch.ones(2, 3, requires_grad=True)
-    with computing_with(AVX2), pytest.raises(UsageError, match="--kernels=torch"):
+    with computing_with(BASELINE), pytest.raises(UsageError, match="--kernels=torch"):
         torch.autograd.grad(MLP([3, 4, 1])(x).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 4), torch.ones(2, 3, dtype=torch.float64)])
 def test_inputs_that_do_not_fit_are_refused(x):
-    with computing_with(AVX2), pytest.raises(ValueError, match="does not fit"):
+    with computing_with(BASELINE), pytest.raises(ValueError, match="does not fit"):
         MLP([3, 4, 1])(x)
 
 
@@ -305,5 +311,5 @@ def test_inputs_that_do_not_fit_are_refused(x):
 def test_under_address_sanitizer():
     library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-m", "pytest", "-q", "-s", __file__, "-k", "avx"]
+    command = [sys.executable, "-m", "pytest", "-q", "-s", __file__, "-k", "avx or neon"]
     subprocess.run(command, env=os.environ | variables, check=True, timeout=600)

@@ -1,5 +1,6 @@
 """The kernel for LayerNorm agrees with torch's, and leaves to torch what it cannot do."""
 
+import emulated_kernels
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,14 +9,25 @@ from torch import nn
 from torch.testing import assert_close
 
 from mpirl import accel
+from mpirl.accel import layer_norm
 from mpirl.accel.backend import ComputeBackend, computing_with
 from mpirl.accel.layer_norm import layer_norm_by_kernels
 
 pytestmark = pytest.mark.skipif(not accel.usable_isas(), reason="needs the kernels")
 
 
+@pytest.fixture(
+    autouse=True, scope="module", params=["neon"] if emulated_kernels.PYTHON else ["this CPU"]
+)
+def kernels():
+    with pytest.MonkeyPatch.context() as patch:
+        if emulated_kernels.PYTHON:
+            patch.setattr(layer_norm, "native", emulated_kernels.start())
+        yield
+
+
 def by_kernels(function):
-    with computing_with(ComputeBackend("avx2")), layer_norm_by_kernels():
+    with computing_with(ComputeBackend(accel.usable_isas()[0])), layer_norm_by_kernels():
         return function()
 
 

@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-AVX2 void adam_step(const Adam *adam, size_t count, float *restrict weights,
+BASELINE void adam_step(const Adam *adam, size_t count, float *restrict weights,
                     const float *restrict gradient, float *restrict mean,
                     float *restrict mean_square) {
     const float rate = adam->lr / (1 - pow(adam->beta1, adam->step));
@@ -18,7 +18,7 @@ AVX2 void adam_step(const Adam *adam, size_t count, float *restrict weights,
     }
 }
 
-AVX2 double square_sum(size_t count, const float *values) {
+BASELINE double square_sum(size_t count, const float *values) {
     enum { WIDTH = 32 }; /* independent sums, which the compiler keeps in vectors */
     float sums[WIDTH] = {0};
     double sum = 0;

@@ -1,5 +1,8 @@
+#include "kernels.h"
+
+#if IS_X86
 #define MULTIPLY multiply_avx2
-#define TARGET AVX2
+#define TARGET BASELINE
 #define LANES 8
 #define PER_WORD 1
 #include "vectors.h"
@@ -13,3 +16,4 @@ TARGET INLINE Floats multiply_add(Floats sums, uint32_t factor, Words b) {
 }
 
 #include "product.h"
+#endif

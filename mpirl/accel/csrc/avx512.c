@@ -1,3 +1,6 @@
+#include "kernels.h"
+
+#if IS_X86
 #define MULTIPLY multiply_avx512
 #define TARGET __attribute__((target(AVX512)))
 #define LANES 16
@@ -13,3 +16,4 @@ TARGET INLINE Floats multiply_add(Floats sums, uint32_t factor, Words b) {
 }
 
 #include "product.h"
+#endif

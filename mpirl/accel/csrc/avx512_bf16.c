@@ -1,10 +1,12 @@
+#include "kernels.h"
+
+#if COMPILER_HAS_BF16
 #define MULTIPLY multiply_avx512_bf16
 #define TARGET __attribute__((target(AVX512_BF16)))
 #define LANES 16
 #define PER_WORD 2
 #include "vectors.h"
 
-#if COMPILER_HAS_BF16
 TARGET INLINE uint64_t nonzero_lanes(Words words) {
     return _mm512_test_epi32_mask((__m512i)words, (__m512i)words);
 }

@@ -14,7 +14,7 @@ static size_t start_of(const BatchNorm *n, size_t worker, size_t number) {
     return ((batch * n->workers + worker) * block + number % block) * n->width;
 }
 
-AVX2 static void find_moments(const BatchNorm *n, size_t worker, float *restrict mean,
+BASELINE static void find_moments(const BatchNorm *n, size_t worker, float *restrict mean,
                               float *restrict variance) {
     const size_t width = n->width, rows = rows_of_a_worker(n);
     for (size_t i = 0; i < width; i++) mean[i] = variance[i] = 0;
@@ -30,7 +30,7 @@ AVX2 static void find_moments(const BatchNorm *n, size_t worker, float *restrict
     for (size_t i = 0; i < width; i++) variance[i] /= rows;
 }
 
-AVX2 void batch_norm_forward(const BatchNorm *n, const float *bias, float *restrict y,
+BASELINE void batch_norm_forward(const BatchNorm *n, const float *bias, float *restrict y,
                              float *restrict factor) {
     const size_t width = n->width;
     for (size_t worker = 0; worker < n->workers; worker++) {
@@ -48,7 +48,7 @@ AVX2 void batch_norm_forward(const BatchNorm *n, const float *bias, float *restr
     }
 }
 
-AVX2 void batch_norm_backward(const BatchNorm *n, const float *d_y, float *d_x, float *d_gain,
+BASELINE void batch_norm_backward(const BatchNorm *n, const float *d_y, float *d_x, float *d_gain,
                               float *d_bias, float *scratch) {
     const size_t width = n->width, rows = rows_of_a_worker(n);
     float *sum = scratch, *product = scratch + width, *factor = scratch + 2 * width;

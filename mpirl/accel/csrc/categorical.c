@@ -2,13 +2,11 @@
 #include <math.h>
 #include <string.h>
 
-#define LANES 8
+#define LANES BASELINE_LANES
 #include "vectors.h"
 
-AVX2 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); } /* b if either is NaN */
-
 /* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. The series in r is exact to a float's last bit. */
-AVX2 INLINE Floats exponential(Floats x) {
+BASELINE INLINE Floats exponential(Floats x) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the lowest bits */
     x = larger((Floats){0} - 80, x); /* 2^n must be a normal float */
     const Floats rounded = x * (float)M_LOG2E + rounder, n = rounded - rounder;
@@ -20,7 +18,7 @@ AVX2 INLINE Floats exponential(Floats x) {
 
 /* Writes a row's probabilities, and after them negligible ones to fill the last vector. Returns the
  * log of the sum of the logits' exponentials. */
-AVX2 static float softmax(const Categorical *c, size_t row, float *restrict p) {
+BASELINE static float softmax(const Categorical *c, size_t row, float *restrict p) {
     const size_t atoms = c->atoms;
     *(Floats *)(p + (atoms - 1) / LANES * LANES) = (Floats){0} - INFINITY;
     memcpy(p, c->logits + row * atoms, atoms * sizeof *p);
@@ -34,11 +32,11 @@ AVX2 static float softmax(const Categorical *c, size_t row, float *restrict p) {
     return top + logf(sum);
 }
 
-AVX2 static void list_atoms(const Categorical *c, float *values) {
+BASELINE static void list_atoms(const Categorical *c, float *values) {
     for (int i = 0; i < (int)c->atoms; i++) values[i] = c->low + i * c->spacing;
 }
 
-AVX2 INLINE float dot(const float *a, const float *b, size_t count) {
+BASELINE INLINE float dot(const float *a, const float *b, size_t count) {
     Floats sums = {0};
     size_t i = 0;
     for (; i + LANES <= count; i += LANES) sums += at(a, i) * at(b, i);
@@ -47,7 +45,7 @@ AVX2 INLINE float dot(const float *a, const float *b, size_t count) {
     return sum;
 }
 
-AVX2 void categorical_mean(const Categorical *c, float *restrict mean, float *restrict slope) {
+BASELINE void categorical_mean(const Categorical *c, float *restrict mean, float *restrict slope) {
     _Alignas(32) float p[MAX_ATOMS], z[MAX_ATOMS];
     const size_t atoms = c->atoms;
     list_atoms(c, z);
@@ -58,7 +56,7 @@ AVX2 void categorical_mean(const Categorical *c, float *restrict mean, float *re
     }
 }
 
-AVX2 void categorical_cross_entropy(const Categorical *c, const float *target, float *restrict loss,
+BASELINE void categorical_cross_entropy(const Categorical *c, const float *target, float *restrict loss,
                                     float *restrict slope) {
     _Alignas(32) float p[MAX_ATOMS], ones[MAX_ATOMS];
     const size_t atoms = c->atoms;
@@ -70,7 +68,7 @@ AVX2 void categorical_cross_entropy(const Categorical *c, const float *target, f
     }
 }
 
-AVX2 void categorical_project(const Categorical *c, const float *shift, const float *scale,
+BASELINE void categorical_project(const Categorical *c, const float *shift, const float *scale,
                               float *restrict projected) {
     /* What goes to the atom above is kept apart, so that no sum waits for the one before it. */
     _Alignas(32) float p[MAX_ATOMS], z[MAX_ATOMS], raised[MAX_ATOMS], to_above[MAX_ATOMS];

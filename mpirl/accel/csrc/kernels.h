@@ -6,8 +6,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Instructions are enabled by function, not by flag, so that one build loads on every x86-64. */
-#define AVX2 __attribute__((target("avx2,fma,bmi")))
+/* BASELINE marks a function that needs the least instructions on which the kernels run: AVX2 or
+ * NEON. They are enabled by function, not by flag, so that one build loads on every x86-64. */
+#if defined(__x86_64__)
+#define IS_X86 1
+#define BASELINE __attribute__((target("avx2,fma,bmi")))
+#define BASELINE_LANES 8
+#elif defined(__aarch64__)
+#define IS_X86 0
+#define BASELINE
+#define BASELINE_LANES 4
+#else
+#error "the kernels need x86-64 or 64-bit ARM; elsewhere torch does the work"
+#endif
 #ifndef CPU_HAS /* the tests emulate AVX-512 where the CPU lacks it */
 #define CPU_HAS __builtin_cpu_supports
 #define AVX512 "avx2,fma,bmi,avx512f,avx512bw,avx512dq"
@@ -17,7 +28,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#define COMPILER_HAS_BF16 (__GNUC__ >= 11 || __clang_major__ >= 11)
+#define COMPILER_HAS_BF16 (IS_X86 && (__GNUC__ >= 11 || __clang_major__ >= 11))
 
 /* c = a b + bias, then rectified or gated. */
 typedef struct {
@@ -31,7 +42,7 @@ typedef struct {
 } Product;
 
 typedef void Multiply(const Product *);
-Multiply multiply_avx2, multiply_avx512, multiply_avx512_bf16;
+Multiply multiply_avx2, multiply_avx512, multiply_avx512_bf16, multiply_neon;
 /* For so few columns that most lanes of a panel would be empty. It takes b transposed, and neither
  * rectifies nor gates. */
 Multiply multiply_narrow;

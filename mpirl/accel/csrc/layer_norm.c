@@ -2,12 +2,12 @@
 #include <math.h>
 #include <string.h>
 
-#define LANES 8
+#define LANES BASELINE_LANES
 #include "vectors.h"
 
 enum { BLOCK = 4 * LANES }; /* four independent sums hide the latency of an addition */
 
-AVX2 void layer_norm_forward(const LayerNorm *n, const float *bias, float eps, float *restrict y,
+BASELINE void layer_norm_forward(const LayerNorm *n, const float *bias, float eps, float *restrict y,
                              float *statistics) {
     const size_t width = n->width, whole = width / BLOCK * BLOCK;
     const float floor = n->rectify ? 0 : -INFINITY, *gain = n->gain;
@@ -39,7 +39,7 @@ AVX2 void layer_norm_forward(const LayerNorm *n, const float *bias, float eps, f
     }
 }
 
-AVX2 void layer_norm_backward(const LayerNorm *n, const float *statistics, const float *d_y,
+BASELINE void layer_norm_backward(const LayerNorm *n, const float *statistics, const float *d_y,
                               float *d_x, float *restrict d_gain, float *restrict d_bias) {
     const size_t width = n->width, whole = width / BLOCK * BLOCK;
     const float *gain = n->gain;

@@ -1,10 +1,12 @@
 /* Transposes, sums of rows, and the products that are too narrow for product.h. */
 #include <string.h>
 
-#define LANES 8
+#define LANES BASELINE_LANES
 #include "vectors.h"
 
-AVX2 INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size_t to_stride) {
+#if IS_X86
+BASELINE INLINE void transpose_8x8(const float *from, size_t from_stride, float *to,
+                                   size_t to_stride) {
     for (size_t half = 0; half < 8; half += 4) {
         __m256 r[4];
         for (size_t i = 0; i < 4; i++) {
@@ -20,8 +22,23 @@ AVX2 INLINE void transpose_8x8(const float *from, size_t from_stride, float *to,
         _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(c, d, 0xEE));
     }
 }
+#else
+INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size_t to_stride) {
+    for (size_t top = 0; top < 8; top += 4)
+        for (size_t left = 0; left < 8; left += 4) {
+            Floats r[4];
+            for (size_t i = 0; i < 4; i++) r[i] = at(from, (top + i) * from_stride + left);
+            float32x4x2_t even = vzipq_f32(r[0], r[2]), odd = vzipq_f32(r[1], r[3]);
+            for (size_t pair = 0; pair < 2; pair++) {
+                float32x4x2_t columns = vzipq_f32(even.val[pair], odd.val[pair]);
+                for (size_t i = 0; i < 2; i++)
+                    vst1q_f32(to + (left + 2 * pair + i) * to_stride + top, columns.val[i]);
+            }
+        }
+}
+#endif
 
-AVX2 void transpose(const float *from, size_t rows, size_t columns, float *to) {
+BASELINE void transpose(const float *from, size_t rows, size_t columns, float *to) {
     const size_t tall = rows / 16 * 16, wide = columns / 8 * 8;
     for (size_t i = 0; i < tall; i += 16) /* so that whole cache lines are written */
         for (size_t j = 0; j < wide; j += 8) {
@@ -35,14 +52,14 @@ AVX2 void transpose(const float *from, size_t rows, size_t columns, float *to) {
         for (size_t i = j < wide ? tall : 0; i < rows; i++) to[j * rows + i] = from[i * columns + j];
 }
 
-AVX2 void sum_rows(const float *matrix, size_t rows, size_t columns, float *restrict sums) {
+BASELINE void sum_rows(const float *matrix, size_t rows, size_t columns, float *restrict sums) {
     memset(sums, 0, columns * sizeof *sums);
     for (size_t i = 0; i < rows; i++)
         for (size_t j = 0; j < columns; j++) sums[j] += matrix[i * columns + j];
 }
 
 /* A critic's last layer has one column. */
-AVX2 static void multiply_column(const Product *p) {
+BASELINE static void multiply_column(const Product *p) {
     for (size_t row = 0; row < p->rows; row++) {
         const float *a = p->a + row * p->depth;
         Floats sums[4] = {0};
@@ -55,7 +72,7 @@ AVX2 static void multiply_column(const Product *p) {
     }
 }
 
-AVX2 void multiply_narrow(const Product *p) {
+BASELINE void multiply_narrow(const Product *p) {
     enum { GROUP = 6 }; /* columns that share the loads of a */
     const size_t depth = p->depth, whole = depth / LANES * LANES, columns = p->columns;
     if (columns == 1) return multiply_column(p);

@@ -61,7 +61,7 @@ static size_t largest_matrix(const Mlp *net) {
 size_t mlp_scratch_values(const Mlp *net) { return 3 * largest_matrix(net); }
 
 /* Multiplies a hidden layer's values, or their gradient, by dropout's factors. */
-AVX2 static void drop_out(const Mlp *net, const Layer *layer, float *restrict values) {
+BASELINE static void drop_out(const Mlp *net, const Layer *layer, float *restrict values) {
     for (size_t row = 0; net->dropout && row < net->rows; row++, values += layer->out) {
         const float *factors = net->dropout + row * net->stride + layer->first_unit;
         for (size_t i = 0; i < layer->out; i++) values[i] *= factors[i];
@@ -145,7 +145,7 @@ static void find_parameter_gradient(const Mlp *net, const Layer *layer, const fl
     if (layer->has_bias) sum_rows(delta, rows, out, d_flat + layer->bias);
 }
 
-AVX2 void mlp_backward(const Mlp *net, const float *flat, const float *x, const float *saved,
+BASELINE void mlp_backward(const Mlp *net, const float *flat, const float *x, const float *saved,
                        const float *d_y, float *d_flat, size_t varying, float *d_x, float *scratch) {
     const size_t rows = net->rows, size = largest_matrix(net);
     float *turned = scratch, *spare = scratch + size, *used = scratch + 2 * size;
@@ -176,7 +176,7 @@ AVX2 void mlp_backward(const Mlp *net, const float *flat, const float *x, const 
     for (size_t i = 0; i < rows * varying; i++) d_x[i] += spare[i];
 }
 
-AVX2 void mlp_unit_weights(const Mlp *net, float *restrict flat, float *restrict factors) {
+BASELINE void mlp_unit_weights(const Mlp *net, float *restrict flat, float *restrict factors) {
     for (size_t l = 0; l < net->layers; l++) {
         const Layer layer = layer_of(net, l);
         const size_t in = layer.in, out = layer.out;

@@ -2,34 +2,13 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
-#include <xmmintrin.h>
 
-#include "kernels.h"
+#include "cpu.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define MAX_SIZE (1 << 27) /* of a layer or a batch, so that no count overflows */
-
-static const struct {
-    const char *name;
-    Multiply *outer, *inner;
-} PATHS[] = {
-    {"avx2", multiply_avx2, multiply_avx2},
-    {"avx512", multiply_avx512, multiply_avx512},
-#if COMPILER_HAS_BF16
-    {"avx512_bf16", multiply_avx512, multiply_avx512_bf16},
-#endif
-};
-
-/* How many of PATHS this CPU can take. Each needs all that the one before needs. */
-static size_t usable_paths(void) {
-    if (!(CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi"))) return 0;
-    if (!(CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq"))) return 1;
-#if COMPILER_HAS_BF16
-    if (CPU_HAS("avx512bf16")) return 3;
-#endif
-    return 2;
-}
 
 static bool refuse(const char *why) {
     PyErr_SetString(PyExc_ValueError, why);
@@ -101,13 +80,6 @@ static float *part(const Array *array, size_t copy) {
     return array->view.buf ? (float *)array->view.buf + copy * array->length : NULL;
 }
 
-/* The moments of a dead unit decay into denormals, which are many times slower on some CPUs. */
-static unsigned flush_denormals(void) {
-    unsigned before = _mm_getcsr();
-    _mm_setcsr(before | 0x8040);
-    return before;
-}
-
 /* Kept between calls, since fresh pages cost more than a product. The GIL guards it. */
 static float *scratch_of(size_t values) {
     static float *scratch;
@@ -162,13 +134,13 @@ static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args) {
     const size_t saved = mlp_saved_values(&net);
     float *scratch; /* its start holds the saved values if no backward pass will want them */
     if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(saved + mlp_scratch_values(&net)))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         for (size_t m = 0; m < members; m++) {
             choose_member(&net, a, m);
             mlp_forward(&net, part(a + FLAT, m), part(a + X, 0), part(a + SAVED, m) ?: scratch,
                         part(a + OF_ONE_PASS, m), scratch + saved);
         }
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -191,14 +163,14 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args) {
     a[D_X] = (Array){d_x, 1, net.rows * varying, .use = WRITTEN | OPTIONAL};
     float *scratch;
     if (open_arrays(a, COUNT(a)) && (scratch = scratch_of(mlp_scratch_values(&net)))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         if (part(a + D_X, 0)) memset(part(a + D_X, 0), 0, a[D_X].view.len);
         for (size_t m = 0; m < members; m++) {
             choose_member(&net, a, m);
             mlp_backward(&net, part(a + FLAT, m), part(a + X, 0), part(a + SAVED, m),
                          part(a + D_Y, m), part(a + D_FLAT, m), varying, part(a + D_X, 0), scratch);
         }
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -234,10 +206,10 @@ static PyObject *mean_return(PyObject *Py_UNUSED(module), PyObject *args) {
         {slope, c.rows, c.atoms, .use = WRITTEN | OPTIONAL},
     };
     if (open_arrays(a, COUNT(a))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         c.logits = part(a, 0);
         categorical_mean(&c, part(a + 1, 0), part(a + 2, 0));
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -256,12 +228,12 @@ static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
         {slope, members, c.rows * c.atoms, .use = WRITTEN | OPTIONAL},
     };
     if (open_arrays(a, COUNT(a))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         for (Py_ssize_t m = 0; m < members; m++) {
             c.logits = part(a + 1, m);
             categorical_cross_entropy(&c, part(a, 0), part(a + 2, m), part(a + 3, m));
         }
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -279,10 +251,10 @@ static PyObject *project(PyObject *Py_UNUSED(module), PyObject *args) {
         {projected, c.rows, c.atoms, .use = WRITTEN},
     };
     if (open_arrays(a, COUNT(a))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         c.logits = part(a, 0);
         categorical_project(&c, part(a + 1, 0), part(a + 2, 0), part(a + 3, 0));
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -302,9 +274,9 @@ static PyObject *adam(PyObject *Py_UNUSED(module), PyObject *args) {
         {mean_square, 1, count, .use = WRITTEN},
     };
     if (open_arrays(a, COUNT(a))) {
-        unsigned modes = flush_denormals();
+        uint64_t modes = flush_denormals();
         adam_step(&step, count, part(a, 0), part(a + 1, 0), part(a + 2, 0), part(a + 3, 0));
-        _mm_setcsr(modes);
+        set_modes(modes);
     }
     return close_arrays(a, COUNT(a));
 }
@@ -314,9 +286,9 @@ static PyObject *norm(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "nO", &a.length, &a.object) || !has_kernels())
         return NULL;
     bool opened = open_arrays(&a, 1);
-    unsigned modes = flush_denormals();
+    uint64_t modes = flush_denormals();
     double sum = opened ? square_sum(a.length, part(&a, 0)) : 0;
-    _mm_setcsr(modes);
+    set_modes(modes);
     PyBuffer_Release(&a.view);
     return opened ? PyFloat_FromDouble(sqrt(sum)) : NULL;
 }

@@ -57,7 +57,7 @@ _CAN_FREEZE = Condition(
 )
 _BONUS_COUNTS = Condition("external_weight below 1", lambda s: s.external_weight < 1)
 _TENSORBOARD = Condition(
-    "tensorboard in OPENAI_LOG_FORMAT", lambda _: "tensorboard" in formats_for(0, None)
+    "track=tensorboard", lambda s: "tensorboard" in (*s.track, *formats_for(0, None))
 )
 
 
