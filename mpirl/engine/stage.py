@@ -23,7 +23,6 @@ from mpirl.rollout.collector import Collector
 from mpirl.rollout.episode_log import EpisodeLog
 from mpirl.rollout.episodes import Scores
 from mpirl.rollout.evaluation import mean_scores
-from mpirl.rollout.vector_collector import VectorCollector
 from mpirl.rollout.worker import Worker, WorkerState
 from mpirl.storage.state import Declaration, Inherited, State, Stateful, warm_start
 
@@ -105,7 +104,7 @@ class Stage(Stateful, ABC):
         steps = self.collector.in_all(gained, workers)
         self.steps += steps
         self.done += calls
-        if isinstance(self.collector, VectorCollector):
+        if self.collector.may_spend_steps_on_resets:
             self.done = min(self.steps // workers, self.budget)
         return steps
 

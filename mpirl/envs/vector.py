@@ -14,7 +14,7 @@ from mpirl.envs.boundary import Boundary, boundary_of, without_tensors
 from mpirl.envs.masks import BY_METHOD, with_mask
 from mpirl.envs.process_state import ProcessState
 from mpirl.envs.stepping import FlatEnv, Step
-from mpirl.envs.vector_rows import autoreset_mode, is_plain_batch, row_of_info
+from mpirl.envs.vector_rows import autoreset_mode, final_observations, is_plain_batch, row_of_info
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.progress import heartbeat
 
@@ -146,11 +146,9 @@ class FlatVectorEnv:
 
     def _with_final_observations(self, info: Mapping[str, Any], ended: np.ndarray) -> np.ndarray:
         """Return the present observations, with the last of each episode that has just `ended`."""
-        if ended.any() and "final_obs" not in info:
-            raise UsageError("under AutoresetMode.SAME_STEP, info must hold 'final_obs'")
         after = self.obs.copy()
         for row in np.flatnonzero(ended).tolist():
-            final = info["final_obs"]
+            final = final_observations(info)
             final = row_of_info(final, row) if isinstance(final, Mapping) else final[row]
             if self._masks:
                 last_info = row_of_info(info, row, is_last=True)

@@ -26,6 +26,13 @@ def is_plain_batch(env: VectorEnv) -> bool:
     return type(env) in (SyncVectorEnv, AsyncVectorEnv)
 
 
+def final_observations(info: Mapping[str, Any]) -> Any:
+    """Return the last observations that an environment which resets in the same step reports."""
+    if "final_obs" not in info:
+        raise UsageError("under AutoresetMode.SAME_STEP, info must hold 'final_obs'")
+    return info["final_obs"]
+
+
 def row_of_info(info: Mapping[str, Any], row: int, *, is_last: bool = False) -> dict[str, Any]:
     """Return one row's part of a vector environment's `info`.
 
@@ -92,9 +99,7 @@ class OneRow(gymnasium.Env[Any, Any]):
         observations, reward, terminated, truncated, info = self._vector.step(np.array([action]))
         observation, is_last = self._first(observations), bool(terminated[0] or truncated[0])
         if is_last and autoreset_mode(self._vector) is AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
-                raise UsageError("under AutoresetMode.SAME_STEP, info must hold 'final_obs'")
-            final = info["final_obs"]
+            final = final_observations(info)
             observation = self._first(final) if isinstance(final, Mapping) else final[0]
         return (
             observation,

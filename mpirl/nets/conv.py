@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpirl.accel.backend import current_backend
 from mpirl.envs.images import ImageAxes
 from mpirl.nets.mlp import reserve_weights
 
 FILTERS = 32  # in each layer
 FINAL_SIDE = 6  # the image is halved until neither side is longer than this
+_LEAST_LARGE_PIXELS = 1024  # below it, changing the layout costs more than it saves
 
 
 class ImageEncoder(nn.Module):
@@ -23,6 +25,7 @@ class ImageEncoder(nn.Module):
         super().__init__()
         frames, height, width, colours = self._shape = tuple(axes)
         channels = frames * colours
+        self._is_large = height * width >= _LEAST_LARGE_PIXELS
         layers: list[nn.Module] = []
         self.activations_per_row = math.prod(axes)
         while not layers or max(height, width) > FINAL_SIDE:
@@ -37,7 +40,18 @@ class ImageEncoder(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """Return the features [B, size] of flattened images [B, pixels]."""
         images = obs.reshape(-1, *self._shape).movedim(-1, 2).flatten(1, 2)
-        return self.layers(images).flatten(1)
+        if not self._is_large:
+            return self.layers(images).flatten(1)
+        # With the channels last in memory, CPUs are nearly twice as fast, and again in bfloat16.
+        dtype = torch.bfloat16 if current_backend().bfloat16 else obs.dtype
+        hidden = images.permute(0, 2, 3, 1).to(dtype).contiguous().permute(0, 3, 1, 2)
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d):
+                weight, bias = (weights.to(dtype) for weights in layer.parameters())
+                hidden = nn.functional.conv2d(hidden, weight, bias, layer.stride, layer.padding)
+            else:
+                hidden = layer(hidden)
+        return hidden.flatten(1).to(obs.dtype)
 
 
 def _convolution(channels: int, stride: int, rng: np.random.Generator | None) -> nn.Conv2d:

@@ -15,6 +15,8 @@ from mpirl.rollout.worker import E, Worker
 class Collector(Generic[E]):
     """Steps the workers of a rank, each of which has an environment of its own."""
 
+    may_spend_steps_on_resets = False
+
     def __init__(self, workers: Sequence[Worker[E]]) -> None:
         self.workers = list(workers)
 

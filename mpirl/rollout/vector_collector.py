@@ -21,6 +21,8 @@ class VectorCollector(Collector[E]):
     A worker's own `env` is never stepped. It holds the row's observation between cycles.
     """
 
+    may_spend_steps_on_resets = True
+
     def __init__(self, workers: Sequence[Worker[E]], env: FlatVectorEnv, world: World) -> None:
         super().__init__(workers)
         self._env, self._world = env, world

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from mpirl.engine.job import Job
+from mpirl.engine.on_policy.store import real_steps
 from mpirl.mpi import mpi_moments
 from mpirl.nets.normalizer import Normalizer
 from mpirl.replay.buffer import Rows
@@ -29,7 +30,7 @@ def has_nothing_to_learn(
     been seen. A constant positive reward, or none after penalties, may be the best there is.
     """
     terminates = any(steps["terminated"].any() for steps in rollouts)
-    real = rewards[np.stack([steps["is_real"] for steps in rollouts])].astype(float)
+    real = rewards[real_steps(rollouts)].astype(float)
     extremes = np.array([real.max(initial=-np.inf), -real.min(initial=np.inf), terminates], float)
     highest, minus_lowest, any_terminates = job.world.allreduce(extremes, "max")
     if highest != -minus_lowest:
@@ -47,8 +48,7 @@ def with_novelty(
     """
     (next_obs,) = job.columns(rollouts, "next_obs")
     distance = normalizer(next_obs).square().mean(dim=-1).cpu().numpy()
-    is_real = np.concatenate([steps["is_real"] for steps in rollouts])
-    mean, std, _ = mpi_moments(distance[is_real], comm=job.world)
+    mean, std, _ = mpi_moments(distance[real_steps(rollouts).ravel()], comm=job.world)
     weight = _WEIGHT * np.abs(rewards).max() or _WEIGHT_WITHOUT_COST
     bonus = weight * (distance - mean) / (std or 1)
     return rewards + bonus.reshape(rewards.shape).astype(rewards.dtype)

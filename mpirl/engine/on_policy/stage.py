@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mpirl import logger
 from mpirl.accel.backend import computing_with
 from mpirl.accel.capture import GraphCapture
+from mpirl.datasets.episodes import VALUES_AT_ONCE
 from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.global_rngs import seeded_global_rngs
 from mpirl.engine.job import Job
@@ -21,7 +22,7 @@ from mpirl.engine.network_checks import check_networks
 from mpirl.engine.on_policy.learner import OnPolicyLearner, Rollout, RolloutBatch
 from mpirl.engine.on_policy.memory import RolloutMemory
 from mpirl.engine.on_policy.novelty import has_nothing_to_learn, with_novelty
-from mpirl.engine.on_policy.store import RolloutStore, advantages, transitions_of
+from mpirl.engine.on_policy.store import RolloutStore, advantages, real_steps, transitions_of
 from mpirl.engine.rewards import RawSteps, RewardShaper, shaped_rewards
 from mpirl.engine.stage import TASK, learned
 from mpirl.engine.workers import make_collector
@@ -41,7 +42,6 @@ from mpirl.rollout.worker import Worker
 from mpirl.settings.on_policy import MemorySettings, OnPolicySettings
 
 REWARD_CLIP = 10.0  # of normalized rewards, as in baselines
-_VALUES_AT_ONCE = 2**22  # of observations in a pass outside updates; it bounds convolutions' memory
 # A policy explores no more below this share of a uniform choice's entropy, or this std of actions.
 _LEAST_SHARE_OF_ENTROPY, _LEAST_STD = 0.1, 0.05
 
@@ -106,7 +106,9 @@ class OnPolicyStage(LearnerStage):
             learner = make_learner(settings, kit)
         _prepare_actor(learner.actor, job)
         super().__init__(job, budget, epoch_length, learner, shapers)
-        self._rows_at_once = max(_VALUES_AT_ONCE // job.env.layout.size, 1)
+        self._rows_at_once = max(
+            VALUES_AT_ONCE // job.env.layout.size, 1
+        )  # of a pass outside updates
         reserve_batches(job, min(nsteps, self._rows_at_once), self.learner.actor, "--nsteps")
         self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
         self._recurrence = recurrence_of(learner.actor)
@@ -144,7 +146,7 @@ class OnPolicyStage(LearnerStage):
         for key, value in metrics.items():
             logger.logkv_mean(key, value, len(self.workers))
         self.updates += 1
-        self.count_steps(self.settings.nsteps, np.array([s["is_real"].sum() for s in rollouts]))
+        self.count_steps(self.settings.nsteps, real_steps(rollouts).sum(axis=1))
 
     def statistics(self) -> dict[str, float]:
         values = super().statistics() | {"train/worker_steps": self.done}
@@ -223,7 +225,7 @@ class OnPolicyStage(LearnerStage):
                 worker.experience.discounted_returns(reward, steps["last"], settings.gamma)
                 for worker, steps, reward in zip(self.workers, rollouts, rewards, strict=True)
             ]
-            is_real = np.stack([steps["is_real"] for steps in rollouts])
+            is_real = real_steps(rollouts)
             self.return_moments.add(np.array(returns)[is_real, None], self.job.world)
             std = self.return_moments.variance.sqrt().item() or 1.0
             rewards = (rewards / std).clip(-REWARD_CLIP, REWARD_CLIP)
@@ -248,7 +250,7 @@ class OnPolicyStage(LearnerStage):
             reward = shaped_rewards(self.shapers, steps)
         for shaper in self.shapers:
             shaper.observe([*map(transitions_of, rollouts)])
-        is_real = np.stack([steps["is_real"] for steps in rollouts])
+        is_real = real_steps(rollouts)
         return reward.view(len(rollouts), -1).cpu().numpy() * is_real
 
     @torch.no_grad()
@@ -280,7 +282,7 @@ class OnPolicyStage(LearnerStage):
         )
         each = zip(rollouts, value, next_value, strict=True)
         advantage = np.stack([advantages(*parts, settings.gamma, settings.lam) for parts in each])
-        is_real = np.stack([steps["is_real"] for steps in rollouts])
+        is_real = real_steps(rollouts)
         target = advantage * is_real + value  # so a step that was only a reset teaches nothing
 
         both = np.stack([advantage[is_real], target[is_real]], axis=1)

@@ -1,5 +1,6 @@
 """Stores one worker's rollout, and computes its advantages by GAE (Schulman et al. 2016)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,11 @@ def advantages(
         running = error + (0.0 if ends else gamma * lam * running)
         backwards.append(running)
     return np.array(backwards[::-1], np.float32)
+
+
+def real_steps(rollouts: Sequence[Rows]) -> np.ndarray:
+    """Tell which steps [workers, steps] are transitions, and not a vector environment's resets."""
+    return np.stack([steps["is_real"] for steps in rollouts])
 
 
 def transitions_of(steps: Rows) -> Rows:
