@@ -38,6 +38,8 @@ CHANGES_WITH = [
     (CURIOUS, {"curiosity_forward_weight": 0.2, "curiosity_lr": 0.1, "curiosity_updates": 2}),
     (CURIOUS, {"total_curiosity_batch_size": 7, "total_curiosity_buffer_size": 30}),
     (DENSE, {"curiosity_features": 3, "curiosity_freeze": "encoder"}),
+    (DENSE, {"curiosity_encoder_hidden": 5, "curiosity_inverse_hidden": 5}),
+    ({"training_transitions": 30}, {"training_subset": "first"}),
     (CURIOUS | {"curiosity_dataset": DATA}, {"curiosity_pretrain_updates": 4}),
 ]
 CHANGES = {
@@ -169,6 +171,8 @@ CHANGES = {
         "policy_l2": 1,
         "prior_steps": 30,
         "posterior_steps": 0,
+        "posterior_context_steps": 20,
+        "training_transitions": 30,
         "adaptation_episodes": 2,
         "infer_after": 2,
         "goal_steps": 3,
@@ -199,7 +203,8 @@ TESTED_ELSEWHERE = {
     *("log_path", "resume", "init_from", "checkpoint_seconds", "stall_seconds", "max_seconds"),
     *("load_path", "save_path", "policy_save_interval", "save_plot"),
     *("save_video_interval", "save_video_length", "play", "play_episodes"),
-    *("dataset", "demo_file", "task_data", "object_model", "meta_run"),
+    *("dataset", "demo_file", "task_data", "object_model", "meta_run", "process_model"),
+    "track",
     *("curiosity_model", "curiosity_load", "curiosity_dataset", "curiosity_histograms"),
 }
 OF_INPUTS = "normalize_observations", "norm_eps", "norm_clip", "clip_obs"
@@ -281,6 +286,8 @@ BREAKS = {
     "subgoals=fixed": {"subgoals": "progressive"},
     "several objects": {"env": "toy_envs:PointGoal-v0"},
     "rnd_gate": {"rnd_gate": False},
+    "no process_model": {"process_model": OWN_RUN},
+    "training_transitions": {"training_transitions": None},
     "aux_weight above 0": {"aux_weight": 0},
     "task_parameters": {"task_parameters": 0},
     "task_mode=scale": {"task_mode": "keep"},

@@ -35,7 +35,13 @@ ALGORITHMS = {
     "np_rl": "mpirl.algorithms.meta.np_rl:NeuralProcessRL",
 }
 # The files, beside policies, that some algorithms add to a run folder.
-MODEL_FILES = ("curiosity_model.pt", "dynamics_model.pt", "object_model.pt", "pearl_model.pt")
+MODEL_FILES = (
+    "curiosity_model.pt",
+    "dynamics_model.pt",
+    "object_model.pt",
+    "pearl_model.pt",
+    "process_model.pt",
+)
 BASELINES_NAMES = {"ppo2": "ppo", "trpo_mpi": "trpo", "deepq": "dqn"}
 
 

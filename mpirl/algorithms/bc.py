@@ -23,7 +23,12 @@ class BC(SupervisedSettings, NetworkSettings, InputSettings):
 
     def stages(self, job: Job) -> list[Stage]:
         dataset = SupervisedDataset(
-            job, self.dataset, self.validation_share, needs_rewards=False, needs_next_obs=False
+            job,
+            self.dataset,
+            self.validation_share,
+            needs_rewards=False,
+            needs_next_obs=False,
+            choose=self.chosen_amount,
         )
         kit = Kit(job)
         normalizer = kit.normalizer

@@ -62,7 +62,9 @@ class Dynamics(SupervisedSettings, NetworkSettings):
     )
 
     def stages(self, job: Job) -> list[Stage]:
-        dataset = SupervisedDataset(job, self.dataset, self.validation_share, needs_rewards=True)
+        dataset = SupervisedDataset(
+            job, self.dataset, self.validation_share, needs_rewards=True, choose=self.chosen_amount
+        )
         if self.task_parameters >= job.env.layout.size:
             raise UsageError(
                 f"task_parameters must be below the {job.env.layout.size} observed values"

@@ -16,6 +16,7 @@ from mpirl.settings import Count, NonNegative, Positive, PositiveCount, Settings
 RATE = "updates_per_step"  # the one per-worker setting that grows with the number of workers
 # baselines counts these per rank, so under --num_env the workers of a rank share them.
 _SHARED_BY_NUM_ENV = ("num_timesteps", "batch_size", "buffer_size")
+_VISIT = ("prior_steps", "posterior_context_steps", "posterior_steps")  # of PEARL, to one task
 
 
 class RunValues(Protocol):
@@ -187,6 +188,15 @@ _TRANSLATED = (
         lambda rollouts, run: rollouts * run["nsteps"],
         "On-policy rollouts between two rows of the progress log. It sets epoch_steps.",
         reads=("nsteps",),
+    ),
+    Alias(
+        "tasks_per_cycle",
+        ("cycle_steps",),
+        PositiveCount,
+        lambda tasks, run: math.ceil(tasks / run["workers"]) * sum(run[name] for name in _VISIT),
+        "Tasks on which PEARL collects between two blocks of updates, over all workers. It sets "
+        "cycle_steps to that many visits, rounded up to the same number for each worker.",
+        reads=_VISIT,
     ),
     _updates_per_cycle("n_batches"),
     _updates_per_cycle("nb_train_steps"),

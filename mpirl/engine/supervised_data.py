@@ -1,7 +1,8 @@
 """Turns a dataset of episodes into examples for supervised learning, and declares its settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from annotated_types import Interval
@@ -13,7 +14,7 @@ from mpirl.engine.stored_data import StoredData
 from mpirl.errors import UsageError
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.rollout.worker import WorkerState
-from mpirl.settings import BatchSize, Positive, Settings, setting
+from mpirl.settings import BatchSize, Condition, Positive, PositiveCount, Settings, setting
 
 TensorRows = dict[str, Tensor]  # transitions by column name, each [B, width]
 _MAX_SUBSAMPLE = 2**16  # the most transitions that statistics or a test are computed from
@@ -30,8 +31,29 @@ class SupervisedSettings(Settings):
         0.1,
         "Fraction of the dataset's episodes that is held out, for the errors logged under test/.",
     )
+    training_transitions: PositiveCount | None = setting(
+        None,
+        "Number of the dataset's transitions to learn from, to see how much data a model needs. "
+        "Unless given: all that are not held out. The held-out ones stay the same.",
+    )
+    training_subset: Literal["random", "first"] = setting(
+        "random",
+        "Which transitions training_transitions keeps: a random choice, or the dataset's first.",
+        only_with=Condition("training_transitions", lambda s: s.training_transitions is not None),
+    )
     batch_size: BatchSize = setting(256, "Transitions in each update.", total="total_batch_size")
     lr: Positive = setting(1e-3, "The learning rate of the network that is fitted to the dataset.")
+
+    def chosen_amount(self, steps: np.ndarray) -> np.ndarray:
+        """Return as many of the training `steps` as are asked for. More always add to fewer."""
+        count = self.training_transitions or len(steps)
+        if count > len(steps):
+            raise UsageError(
+                f"training_transitions={count} is more than the {len(steps)} that are not held out"
+            )
+        if self.training_subset == "first":
+            return steps[:count]
+        return np.sort(seeded_rng(self.seed, SeedDomain.HELD_OUT, 1).permutation(steps)[:count])
 
 
 class SupervisedDataset:
@@ -49,10 +71,12 @@ class SupervisedDataset:
         *,
         needs_rewards: bool,
         needs_next_obs: bool = True,
+        choose: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
         """Load a dataset, hold out some episodes, and shard the rest over the workers.
 
-        With `needs_next_obs`, transitions whose next observation is missing are left out.
+        With `needs_next_obs`, transitions whose next observation is missing are left out. `choose`
+        may keep only some of the training transitions.
         """
         if path is None:
             raise UsageError(f"{job.settings.alg} needs --dataset; mpirl collect records one")
@@ -68,7 +92,7 @@ class SupervisedDataset:
         is_held_out = (order < held_out_count)[episodes.episode_of]
         is_usable = episodes.infos.get(NEXT_MISSING, 0) == 0 if needs_next_obs else True
         self.held_out_steps = np.flatnonzero(is_held_out & is_usable)
-        self.training_steps = np.flatnonzero(~is_held_out & is_usable)
+        self.training_steps = choose(np.flatnonzero(~is_held_out & is_usable))
 
         self.workers: list[WorkerState[None]] = []
         self._shards = []

@@ -1,10 +1,12 @@
 """ICM learns its features unless it is told otherwise."""
 
+from itertools import pairwise
+
 import pytest
 from runs import rows, tiny
 
 import mpirl
-from mpirl.algorithms.curiosity.models import stored_encoding
+from mpirl.algorithms.curiosity.models import CURIOSITY_FILE, stored_encoding
 
 BRIEF = {"total_test_rollouts": 0}
 
@@ -47,3 +49,22 @@ def test_a_loaded_model_brings_its_kind_of_encoder_also_when_its_file_is_gone(tm
 def test_a_forward_weight_without_meaning_is_refused(settings, message, tmp_path):
     with pytest.raises(mpirl.UsageError, match=message):
         tiny(tmp_path, "icm", **settings)
+
+
+def test_each_of_icms_networks_has_its_own_width(tmp_path):
+    tiny(
+        tmp_path,
+        "icm",
+        curiosity_encoder_hidden=5,
+        curiosity_inverse_hidden=7,
+        curiosity_features=3,
+    )
+    stored = CURIOSITY_FILE.read(tmp_path / "curiosity_model.pt")["weights"]
+
+    def weights_of(*sizes):
+        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+
+    observed, actions = len(stored["encoder.normalizer.shift"]), 2
+    assert stored["encoder.mlp.flat"].numel() == weights_of(observed, 5, 5, 3)
+    assert stored["forward_model.flat"].numel() == weights_of(3 + actions, 8, 8, 3)
+    assert stored["inverse_model.flat"].numel() == weights_of(6, 7, 7, actions)

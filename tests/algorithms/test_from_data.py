@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from nets_by_hand import BATCH
-from runs import DATA, record, rows, saved, tiny
+from runs import DATA, last_stage, record, rows, saved, tiny
 from toy_envs import Drift
 
 import mpirl
@@ -217,3 +217,22 @@ def test_an_offline_run_is_tabulated_by_its_updates_and_forks_into_an_online_one
             name, init_from=old, log_path=tmp_path / name, save_plot=False, **options
         )
         assert fork.metrics["total/steps"] == 144
+
+
+def test_a_chosen_amount_of_data_is_nested_and_leaves_the_held_out_part_alone(tmp_path):
+    def split(name, **flags):
+        dataset = last_stage(tmp_path / name, "dynamics", **flags).objective._dataset
+        return dataset.training_steps.tolist(), dataset.held_out_steps.tolist()
+
+    everything, held_out = split("all")
+    assert split("first", training_transitions=30, training_subset="first") == (
+        everything[:30],
+        held_out,
+    )
+    (few, same), (more, _) = (split(str(n), training_transitions=n) for n in (30, 60))
+    assert len(few) == 30 and few != everything[:30] and same == held_out
+    assert set(few) < set(more) < set(everything)
+    with pytest.raises(
+        mpirl.UsageError, match=f"more than the {len(everything)} that are not held"
+    ):
+        split("too many", training_transitions=10**6)

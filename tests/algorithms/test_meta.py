@@ -1,11 +1,25 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from nets_by_hand import dense
-from runs import TASKS, as_vector, batch_of, last_stage, record, rows, saved, tiny
+from runs import (
+    TASKS,
+    TINY,
+    TINY_BESIDES,
+    as_vector,
+    batch_of,
+    known,
+    last_stage,
+    record,
+    rows,
+    saved,
+    tiny,
+    weights,
+)
 from torch.distributions import Normal, kl_divergence
 from toy_envs import PointTasks
 
@@ -15,6 +29,7 @@ from mpirl.algorithms.meta.pearl import PEARL, kl_penalty, with_z
 from mpirl.algorithms.meta.process import process_loss
 from mpirl.algorithms.meta.task_buffers import TaskBuffers
 from mpirl.commands import eval as evaluate
+from mpirl.config.resolver import SettingsResolver
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.nets.models import task_belief
@@ -324,3 +339,48 @@ def test_a_presets_meta_batch_and_so_the_kl_weight_stay_on_any_workers(tmp_path)
 def test_a_fixed_task_is_the_one_that_an_adapting_policy_plays(pearl):
     env = make_env(POINT, {"task": 3})
     assert begin_episode(env, mpirl.load_policy(pearl), 0, 0)[1] == {"task": 3}
+
+
+def test_posterior_context_steps_join_the_context(tmp_path):
+    phases = {"prior_steps": 20, "posterior_context_steps": 20, "posterior_steps": 20}
+    stage = last_stage(tmp_path, "pearl", **phases, total_buffer_size=900)
+    worker = stage.workers[0]
+    memory, believed = worker.experience, np.full(2, 9, np.float32)
+    worker._choose_options = lambda w: {
+        "task": memory.begin_episode(lambda _: (believed, 0 * believed), w.rng)
+    }
+    worker.log.open(tmp_path / "more.monitor.csv")
+    while worker.log.length or list(memory.left.values()) != [20, 20, 20]:
+        worker.step(np.zeros(2))
+    task = memory.task
+    for mark in (0.25, 0.5, 0.75):
+        assert (memory.z == believed).all() == (mark > 0.25)
+        for _ in range(20):
+            worker.step(np.full(2, mark))
+    assert set(memory.contexts.sample(task, 200, worker.rng)["action"].ravel()) == {0.25, 0.5}
+
+
+def test_tasks_per_cycle_counts_whole_visits_of_all_workers():
+    flags = {"alg": "pearl", "prior_steps": 40, "posterior_steps": 60, "tasks_per_cycle": 5}
+    assert [SettingsResolver.from_flags(flags, n)["cycle_steps"] for n in (1, 2)] == [500, 300]
+
+
+def test_np_rl_takes_a_trained_process_and_resumes_without_its_source(tmp_path, pearl):
+    source = tiny(tmp_path / "source", "np_rl")
+    flags = known("np_rl", TINY) | TINY_BESIDES["np_rl"] | {"seed": 1, "latent_samples": 2}
+
+    def train(name, model=source.path, **more):
+        return mpirl.train("np_rl", process_model=model, log_path=tmp_path / name, **flags | more)
+
+    whole = train("whole")
+    assert whole.metrics["total/steps"] == TINY["total_timesteps"]  # so there was no survey
+    ours, theirs = (run.policy.policy_state for run in (whole, source))
+    torch.testing.assert_close([*ours.parameters()], [*theirs.parameters()], rtol=0, atol=0)
+    with pytest.raises(mpirl.UsageError, match="holds no trained neural process"):
+        train("other", pearl)
+    with pytest.raises(mpirl.UsageError, match="sizes of observation and action"):
+        train("other", env=POINT)
+    train("stopped", callback=lambda row: row["epoch"] == 1)
+    shutil.rmtree(source.path)
+    mpirl.train(log_path=tmp_path / "stopped", resume=True)
+    np.testing.assert_array_equal(weights(tmp_path / "stopped"), weights(whole.path))

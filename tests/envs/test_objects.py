@@ -239,3 +239,28 @@ def test_a_puck_gives_way_by_the_last_steps_overlap_and_two_pushers_share_it():
         env.unwrapped.puck[:], env.unwrapped.pushers[:] = 0, (-0.12, 0)
         for expected in (0, moved):
             assert env.step(np.array(action))[0]["achieved_goal"] == pytest.approx([expected, 0])
+
+
+@pytest.mark.parametrize(
+    ("working", "least", "most"), [([1, 0], 0, 0), ([0, 1], 0, 0), ([1, 1], 0.5, 1)]
+)
+def test_the_heavy_puck_needs_both_pushers(working, least, most):
+    env, successes = gymnasium.make("mpirl/PointPushHeavy-v0"), []
+    task = env.unwrapped
+    for seed in range(30):
+        env.reset(seed=seed)
+        start = task.puck.copy()
+        for _ in range(40):
+            way = task.goal - task.puck
+            behind = task.puck - way / np.hypot(*way) * max(0.07, 0.1 - np.hypot(*way) / 2)
+            moves = np.clip((behind - task.pushers) / 0.05, -1, 1) * np.c_[working]
+            info = env.step(moves.ravel())[-1]
+        successes.append(info["is_success"])
+        assert all(working) or np.allclose(task.puck, start, rtol=0, atol=1e-12)
+    assert least <= np.mean(successes) <= most
+
+
+def test_each_object_adds_time_to_an_episode():
+    specs = [gymnasium.spec(f"mpirl/FetchPush{count}-v0") for count in ("", 2, 3, 4)]
+    assert [spec.max_episode_steps for spec in specs] == [50, 100, 150, 200]
+    assert [spec.kwargs.get("n_objects", 1) for spec in specs] == [1, 2, 3, 4]

@@ -215,6 +215,8 @@ class Curiosity(RewardShaper):
             job.env.actions.size,
             job.is_discrete,
             choice_options(job).get("counts", ()),
+            [settings.curiosity_encoder_hidden or settings.curiosity_hidden] * 2,
+            [settings.curiosity_inverse_hidden or settings.curiosity_hidden] * 2,
         )
         encoder = CuriosityEncoder(make_normalizer(job, standardize=not is_conv), form, rng)
         if settings.curiosity == "rnd":

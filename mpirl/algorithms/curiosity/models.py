@@ -69,10 +69,12 @@ class CuriosityForm:
     encoder: EncoderKind
     image: Sequence[int] | None  # the shape of an observation, for the `conv` encoder
     features: int  # the size of the encoder's output
-    hidden: Sequence[int]  # the widths of the hidden layers
+    hidden: Sequence[int]  # the widths of the hidden layers of the model whose error is the bonus
     actions: int  # the size of an action
     discrete: bool  # whether actions are one-hot choices
     counts: Sequence[int] = ()  # of the choices in each part of such an action, if it has several
+    encoder_hidden: Sequence[int] = ()  # where they are not those of `hidden`
+    inverse_hidden: Sequence[int] = ()  # likewise
 
 
 class CuriosityEncoder(nn.Module):
@@ -86,7 +88,8 @@ class CuriosityEncoder(nn.Module):
         self.pixels = ImageEncoder(colour_axes(form.image), rng) if form.image else None
         self.mlp = None
         if form.encoder != "identity":
-            sizes = [self.pixels.size, form.hidden[0]] if self.pixels else [self.size, *form.hidden]
+            hidden = form.encoder_hidden or form.hidden
+            sizes = [self.pixels.size, hidden[0]] if self.pixels else [self.size, *hidden]
             self.mlp = MLP([*sizes, form.features], rng=rng)
             self.size = form.features
 
@@ -159,7 +162,8 @@ class ICM(CuriosityModel):
         self.kind, self.forward_weight = kind, forward_weight
         size = encoder.size
         self.forward_model = MLP([size + form.actions, *form.hidden, size], rng=rng)
-        self.inverse_model = MLP([2 * size, *form.hidden, form.actions], rng=rng)
+        inverse_hidden = form.inverse_hidden or form.hidden
+        self.inverse_model = MLP([2 * size, *inverse_hidden, form.actions], rng=rng)
 
     def losses(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> dict[str, Tensor]:
         features, next_features = self.encoder(obs), self.encoder(next_obs)

@@ -102,7 +102,18 @@ class CuriositySettings(SettingsGroup):
         10, "Number of features that the curiosity model's encoder gives.", _HAS_FEATURES
     )
     curiosity_hidden: Width = _option(
-        64, "Width of the two hidden layers in each of the curiosity model's networks."
+        64, "Width of the two hidden layers of ICM's forward model, or of RND's networks."
+    )
+    curiosity_encoder_hidden: Width | None = _option(
+        None,
+        "Width of the hidden layers of the curiosity model's encoder. Unless given: "
+        "curiosity_hidden.",
+        _HAS_FEATURES,
+    )
+    curiosity_inverse_hidden: Width | None = setting(
+        None,
+        "Width of the hidden layers of ICM's inverse model. Unless given: curiosity_hidden.",
+        only_with=_ICM,
     )
     curiosity_forward_weight: Share = setting(
         0.8,

@@ -88,10 +88,15 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         "Environment steps that PEARL takes with the task's latent vector z drawn from the prior, "
         "each time it collects data on a task. They become the context from which z is inferred.",
     )
+    posterior_context_steps: Count = setting(
+        0,
+        "Environment steps that PEARL takes with the task's latent vector z drawn from the "
+        "posterior, and that join the context too. They come between the other two kinds.",
+    )
     posterior_steps: Count = setting(
         600,
         "Environment steps that PEARL takes with the task's latent vector z drawn from the "
-        "posterior, each time it collects data on a task. They follow prior_steps.",
+        "posterior, each time it collects data on a task. They never join the context.",
     )
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
         3, "Episodes that a test plays on each held-out task. The last one gives the score."
@@ -101,6 +106,11 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         "Exploratory episodes that a test plays on a held-out task, with the task's latent vector "
         "z drawn from the prior, before it first infers z.",
     )
+
+    @property
+    def context_capacity(self) -> int:
+        """The number of a task's latest steps from which its contexts are drawn."""
+        return self.prior_steps + self.posterior_context_steps
 
     def stages(self, job: Job) -> list[Stage]:
         return [PEARLStage(job, self, PEARLLearner)]
@@ -237,7 +247,7 @@ class BeliefStage(OffPolicyStage):
         workers = settings.workers
         size = settings.buffer_size * self.row_bytes
         reserve(size, "the buffers", "lower --buffer_size", workers=workers)
-        size = len(self.family.share(0, workers)) * settings.prior_steps * self.row_bytes
+        size = len(self.family.share(0, workers)) * settings.context_capacity * self.row_bytes
         reserve(size, "the tasks' contexts", "lower --prior_steps", workers=workers)
         super().__init__(job, make_learner, sample_policy)
         rows = settings.tasks_per_worker * settings.context_size

@@ -23,9 +23,9 @@ class TaskReplay(Stateful):
     """A PEARL worker's replay buffers for each task, and its schedule of which task to collect on.
 
     A visit to a task first takes `prior_steps` with the latent task vector z from the prior, which
-    replace the task's context. It then takes `posterior_steps` with z inferred from that context.
-    The warm-up gives each task one visit with z from the prior alone. A phase ends only with an
-    episode.
+    replace the task's context. With z inferred from that context, it then takes
+    `posterior_context_steps`, which join it, and `posterior_steps`, which do not. The warm-up gives
+    each task one visit with z from the prior alone. A phase ends only with an episode.
     """
 
     saved: ClassVar[Declaration] = ("buffers", "contexts", "task", "visits", "left", "z")
@@ -49,7 +49,7 @@ class TaskReplay(Stateful):
         self.widths = UniformSampler().widths(*sizes)
         capacity = math.ceil(settings.buffer_size / len(tasks))
         self.buffers = TaskBuffers(capacity, learned_widths or self.widths, stored)
-        self.contexts = TaskBuffers(settings.prior_steps, self.widths)
+        self.contexts = TaskBuffers(settings.context_capacity, self.widths)
         self._warm_up_steps = math.ceil(settings.start_steps / len(tasks))  # on each task
         self.task = tasks[0]
         self.visits = 0
@@ -69,12 +69,12 @@ class TaskReplay(Stateful):
         return self.task
 
     def add(self, step: Step) -> None:
-        """Store a step in the present task's replay buffer. A step taken with the latent vector
-        from the prior also joins the context from which PEARL infers the task.
+        """Store a step in the present task's replay buffer. Before a visit's last phase, it also
+        joins the context from which PEARL infers the task.
         """
         phase = next(iter(self.left))
         self.left[phase] -= 1
-        if phase == "prior":
+        if phase != "posterior":
             self.contexts[self.task].add(**step._asdict())
         self._new_steps.append(step)
         self.learn_from(step)
@@ -153,7 +153,12 @@ class TaskReplay(Stateful):
             self.left = {"prior": self._warm_up_steps}
         else:
             self.task = self.tasks[rng.integers(len(self.tasks))]
-            self.left = {"prior": settings.prior_steps, "posterior": settings.posterior_steps}
+            phases = {
+                "prior": settings.prior_steps,
+                "posterior_context": settings.posterior_context_steps,
+                "posterior": settings.posterior_steps,
+            }
+            self.left = {name: steps for name, steps in phases.items() if steps}
         self.visits += 1
 
 

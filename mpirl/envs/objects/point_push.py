@@ -20,8 +20,8 @@ class PointPush(Plane):
     """A 2D environment in which a disc, the pusher, must push a puck to a goal.
 
     The pusher observes its position, the puck's, and the offset between them. It starts beside the
-    puck, away from the goal. With two `pushers`, each observes those values, and the puck is too
-    heavy for one: it follows the mean of their pushes.
+    puck, away from the goal. With two `pushers`, each observes those values, and the puck follows
+    the mean of their pushes. If it `needs_all`, each push counts only as much as the weakest.
 
     Contact is soft, as MuJoCo's is: the puck gives way by the overlap that the last step left. So
     the robot's action still matters to a critic that is also told the puck's motion.
@@ -33,12 +33,15 @@ class PointPush(Plane):
         distance: float = 0.1,
         pushers: int = 1,
         render_mode: str | None = None,
+        *,
+        needs_all: bool = False,
         **actuation: Any,
     ) -> None:
         """Set up the puck-pushing task, with goals at least `distance` from the puck's start."""
         require_within("obj_range", obj_range, 0.1, 1.0)
         require_within("distance", distance, 0.0, 1.5 * obj_range)
         require_within("pushers", pushers, 1, 2)
+        self.needs_all = needs_all
         self.obj_range, self._walls = obj_range, (-obj_range - MARGIN, obj_range + MARGIN)
         self.render_mode, self.extent = render_mode, self._walls[1] + CONTACT / 2
         self.actuation = Actuation((0, 0), 2 * pushers, 1, **actuation)
@@ -66,7 +69,11 @@ class PointPush(Plane):
         if self.actuation.active:
             motion = SPEED * self.actuation.controls(action)[0]
         else:
-            motion = sum(map(self._push, self.pushers)) / len(self.pushers)
+            pushes = [self._push(pusher) for pusher in self.pushers]
+            if self.needs_all:
+                weakest = min(np.hypot(*push) for push in pushes)
+                pushes = [push * weakest / (np.hypot(*push) or 1.0) for push in pushes]
+            motion = sum(pushes) / len(pushes)
         steps = SPEED * action[: self.pushers.size].reshape(-1, 2)
         self.pushers = np.clip(self.pushers + steps, *self._walls)
         self.puck = np.clip(self.puck + motion, *self._walls)
