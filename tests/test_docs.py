@@ -111,7 +111,7 @@ def test_each_name_of_stable_baselines3_is_refused_with_ours_and_is_documented()
             except UsageError as error:
                 hints += str(error)
         for ours in counterparts:
-            assert f"calls so is {ours} here" in hints
+            assert f"{theirs} is {ours} here" in hints
             assert re.search(rf"\|[^|\n]*`{theirs}`[^|\n]*\|[^|\n]*`{ours}`", page), theirs
 
 

@@ -33,12 +33,17 @@ COUNTERPARTS: dict[str, dict[str, str]] = {
     "eval_freq": {"epoch_steps": ""},
     "n_eval_episodes": {"total_test_rollouts": ""},
     "tensorboard_log": {"track": "as in track=tensorboard"},
+    "max_grad_norm": {"grad_clip": "which clips each rank's gradient"},
 }
+# These have no counterpart in any algorithm, and a similar name would mislead.
+_ABSENT = ("exploration_initial_eps", "use_sde", "sde_sample_freq", "clip_range_vf", "verbose")
 
 
 def counterpart_hint(name: str, known: Container[str]) -> str | None:
-    """Return what Stable-Baselines3's setting `name` is called among the `known` ones, if any."""
+    """Say what Stable-Baselines3's setting `name` is among the `known` ones, if it is one."""
     for ours, remark in COUNTERPARTS.get(name, {}).items():
         if ours in known:
-            return f"what Stable-Baselines3 calls so is {ours} here" + f", {remark}" * bool(remark)
+            return f"Stable-Baselines3's {name} is {ours} here" + f", {remark}" * bool(remark)
+    if name in COUNTERPARTS or name in _ABSENT:
+        return f"this algorithm has nothing like Stable-Baselines3's {name}"
     return None

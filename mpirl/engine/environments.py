@@ -104,6 +104,11 @@ class Environments:
         )
         factory.cleanup.callback(made.close)
         env = FlatVectorEnv(made, self.example, state, name)
+        if env.mode_is_assumed:
+            factory.notes.append(
+                "the vector environment declares no metadata['autoreset_mode'], so it is taken to "
+                "spend the step after an episode's end on the reset"
+            )
         if not env.takes_seeds:
             factory.notes.append(
                 "the vector environment takes no seed for each episode, so a resume begins new "

@@ -100,9 +100,12 @@ class Job:
             needed = (
                 "a Discrete action space" if discrete else "continuous actions (a Box of floats)"
             )
+            is_team = bool(self.env.actions.agents)
+            given = f"{self.env.env.action_space}{', for the whole team' * is_team}"
+            if discrete and self.is_discrete:
+                needed = "one Discrete choice, and no action of several parts"
             raise UsageError(
-                f"this algorithm needs {needed}, but they are {self.env.env.action_space}; "
-                "ppo takes those"
+                f"this algorithm needs {needed}, but they are {given}; ppo takes those"
             )
 
     def for_stage(

@@ -108,7 +108,11 @@ class Kit:
         kind = Categorical if self.job.is_discrete else Gaussian
         views = agent_views(self.job)
         if len({*map(len, views)}) > 1:
-            raise UsageError("agents that share weights need observations of the same size")
+            sizes = dict(zip(self.job.env.actions.agents, map(len, views), strict=True))
+            raise UsageError(
+                f"agents that share weights need observations of the same size, not {sizes}: "
+                "pad them, or use maddpg"
+            )
         if views and self.encoder is not None:
             raise UsageError("a team's agents have no encoder and no memory: give --encoder=flat")
         actor = self.actor_of(kind, network=network, shared_by=views)

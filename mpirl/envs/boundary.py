@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import is_dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch
 
 from mpirl.envs.actions import ActionChoice, actions_of
 from mpirl.envs.layers import Env, declared_time_limit, is_stock, layers_of, time_limit_wrappers
-from mpirl.envs.masks import ActionMasks
+from mpirl.envs.masks import ActionMasks, overlooked_mask
 from mpirl.envs.normalizing_wrappers import bypass_normalizers
 from mpirl.envs.process_state import ProcessState, restore_callers_state
 from mpirl.envs.spaces import MASK_KEY
@@ -53,11 +53,14 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
             _accept_seed_and_options(layer)
         self.required_settings = [] if live_normalizers else bypass_normalizers(env)
         self.masks: ActionMasks | None = None
+        self.overlooked_mask: str | None = None  # what looks like one, and is not used
         self._mask: np.ndarray | None = None  # that of the latest observation
+        self._has_found_no_mask = False
 
     def look_for_masks(self) -> None:
         """Find out whether the environment forbids some discrete actions. That may reset it."""
 
+        @cache
         def first_info() -> dict[str, Any]:
             with suppress(UsageError):  # it comes again if an episode is ever played
                 return self.reset(seed=0)[1]
@@ -66,6 +69,9 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
         with suppress(UsageError):  # `play` shows spaces that mpirl cannot train on
             if isinstance(actions := actions_of(self.action_space), ActionChoice):
                 self.masks = ActionMasks.find(self.env, actions, first_info)
+                if self.masks is None:
+                    self.overlooked_mask = overlooked_mask(self.env, first_info())
+                    self._has_found_no_mask = True
         restore_callers_state()
         if self.masks:
             self.observation_space = self.masks.space(self.observation_space)
@@ -114,6 +120,11 @@ class Boundary(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _with_mask(self, observation: Any, info: dict[str, Any], *, is_last: bool) -> Any:
         if self.masks is None:
+            if self._has_found_no_mask and MASK_KEY in info:
+                raise UsageError(
+                    f"info[{MASK_KEY!r}] was missing from the first reset, so that action may be "
+                    "forbidden: give it from every reset too, or else --action_masks=false"
+                )
             return observation
         with self._isolated:
             observation = self.masks.added_to(observation, info, is_last=is_last)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from inspect import Parameter, signature
 from types import ModuleType
@@ -174,6 +175,9 @@ def _directory_after_import(name: str, directory_before: str) -> str:
 
 def _hint_for_unknown(name: str) -> str:
     """Suggest the module that would register an unknown id, or else a known id that is like it."""
+    for plugin in entry_points(group="gymnasium.envs"):  # which gymnasium itself no longer loads
+        if plugin.attr and plugin.name.lower() == name.partition("/")[0].lower():
+            return f"; call {plugin.module}.{plugin.attr}() first, as in a module of your own"
     module = module_that_registers(name)
     if module and module not in sys.modules:
         return f"; the installed module {module} may register it: try --env={module}:{name}"

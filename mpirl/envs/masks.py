@@ -4,6 +4,7 @@ Environments give a mask in one of three ways. Inside mpirl, it is always the en
 a Dict observation, so it is stored, replayed and exported like any other observed value.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 from gymnasium import spaces
 
 from mpirl.envs.actions import ActionChoice
-from mpirl.envs.layers import Env, optional
+from mpirl.envs.images import stacked_frames
+from mpirl.envs.layers import Env, layers_of, optional
 from mpirl.envs.spaces import MASK_KEY
 from mpirl.errors import UsageError
 
 BY_METHOD = "action_masks()"
+_LIKE_A_MASK = re.compile(r"(get_)?((valid_)?action_masks?|(legal|valid|avail(able)?)_actions)")
 ReadMask = Callable[[Any, Mapping[str, Any]], Any]  # from an observation and an `info`
 
 
@@ -56,6 +59,25 @@ def with_mask(observation: Any, mask: np.ndarray) -> dict[str, Any]:
     return {**parts, MASK_KEY: mask}
 
 
+def overlooked_mask(env: Env, first_info: Mapping[str, Any]) -> str | None:
+    """Name what looks like an action mask, but is in none of the three places, if anything does."""
+    for layer in layers_of(env):
+        if MASK_KEY in getattr(getattr(layer, "observation_space", None), "spaces", ()):
+            return f"observation[{MASK_KEY!r}], which a wrapper hides,"
+    places = {
+        "observation[{!r}]": getattr(env.observation_space, "spaces", ()),
+        "info[{!r}]": first_info,
+        "{}": [name for layer in layers_of(env) for name in dir(layer) if name[0] != "_"],
+    }
+    found = (
+        place.format(name)
+        for place, names in places.items()
+        for name in names
+        if isinstance(name, str) and _LIKE_A_MASK.fullmatch(name)
+    )
+    return next(found, None)
+
+
 @dataclass(frozen=True)
 class ActionMasks:
     """The way to read an environment's action masks."""
@@ -71,7 +93,10 @@ class ActionMasks:
         """Return how `env` gives masks, or None if it does not. `first_info` resets it."""
         space = env.observation_space
         if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
-            return cls(actions, f"observation[{MASK_KEY!r}]", lambda seen, _: seen[MASK_KEY])
+            source, axes = f"observation[{MASK_KEY!r}]", len(space[MASK_KEY].shape or ())
+            if stacked_frames(env) > 1:  # the newest frame's mask is the one that holds
+                return cls(actions, source, lambda seen, _: np.take(seen[MASK_KEY], -1, -axes))
+            return cls(actions, source, lambda seen, _: seen[MASK_KEY])
         if callable(method := optional(env, "action_masks")):
             return cls(actions, BY_METHOD, lambda *_: method())
         if MASK_KEY in first_info():

@@ -98,9 +98,11 @@ def _leaves(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> list[
     if isinstance(space, spaces.Tuple):
         return [leaf for i, part in enumerate(space.spaces) for leaf in _leaves(part, (*path, i))]
     if not isinstance(space, _ARRAY_SPACES):
+        part = Leaf(path, (), "").name
+        cure = f"; gymnasium's FilterObservation can leave out {part}" if path else ""
         raise UsageError(
             f"observations in a {type(space).__name__} space are not supported: "
-            "use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+            f"use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them{cure}"
         )
     shape = tuple(map(int, space.shape or ()))
     dtype = str(space.dtype)

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from mpirl.envs.actions import actions_of
+from mpirl.envs.actions import Actions, actions_of
 from mpirl.envs.spaces import MASK_KEY, ObservationLayout
 from mpirl.envs.success import reported_success
 from mpirl.errors import UsageError
@@ -44,7 +44,7 @@ class Team(gymnasium.Env[Any, Any]):
         observed = {agent: parallel_env.observation_space(agent) for agent in self.team_agents}
         self.observation_space = spaces.Dict(observed)
         self.action_space = _joint([*map(parallel_env.action_space, self.team_agents)])
-        self._absent = {agent: _zeros_of(space) for agent, space in observed.items()}
+        self._absent = _zeros_of(ObservationLayout.of(self.observation_space))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Begin an episode, and return each agent's observation and the team's `info`."""
@@ -89,17 +89,38 @@ class Team(gymnasium.Env[Any, Any]):
         reported = [reported_success(infos.get(agent, {})) for agent in self.team_agents]
         if successes := [each for each in reported if each is not None]:
             info["is_success"] = fmean(successes)
-        masks = {
-            agent: source[agent][MASK_KEY]
-            for source in (infos, observations)
-            for agent in source
-            if isinstance(source[agent], Mapping) and MASK_KEY in source[agent]
-        }
-        if masks:
+        if masks := _masks_in(infos) | _masks_in(observations):
             anything = np.ones_like(next(iter(masks.values())))
             acting = {agent: masks[agent] for agent in self.parallel_env.agents if agent in masks}
             info[MASK_KEY] = np.concatenate([acting.get(a, anything) for a in self.team_agents])
         return info
+
+
+def with_all_agents(
+    observations: Mapping[Any, Any], masks: Any, layout: ObservationLayout, actions: Actions
+) -> tuple[dict[Any, Any], Any]:
+    """Complete a team's observations and action masks for the agents that are out, as `Team` does.
+
+    Where `masks` is None, they are taken from the agents' observations if those hold them.
+    """
+    seen = dict(observations)
+    if not seen.keys() & set(actions.agents):
+        raise UsageError(f"a team's observation is a dict with some of the keys {actions.agents}")
+    if absent := [agent for agent in actions.agents if agent not in seen]:
+        zeros = _zeros_of(layout)
+        seen |= {agent: zeros[agent] for agent in absent}
+    if masks is None and layout.mask is not None and MASK_KEY not in observations:
+        masks = _masks_in(observations) or None
+    if isinstance(masks, Mapping) and masks:
+        anything = np.ones_like(next(iter(masks.values())))
+        masks = {a: masks[a] if np.any(masks.get(a, 0)) else anything for a in actions.agents}
+    return seen, masks
+
+
+def _masks_in(by_agent: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the action masks in the agents' observations or infos, for those that hold one."""
+    holding = {a: own for a, own in by_agent.items() if isinstance(own, Mapping)}
+    return {agent: own[MASK_KEY] for agent, own in holding.items() if MASK_KEY in own}
 
 
 def _joint(of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
@@ -117,7 +138,7 @@ def _joint(of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
     return gymnasium.vector.utils.batch_space(first, len(of_agents))
 
 
-def _zeros_of(space: spaces.Space[Any]) -> Any:
+def _zeros_of(layout: ObservationLayout) -> Any:
     """Return an observation of zeros, or of a discrete space's first value."""
-    layout = ObservationLayout.of(space)
+    layout = layout.with_origin(None)
     return layout.nest([array[0] for array in layout.split(np.zeros((1, layout.size)))])

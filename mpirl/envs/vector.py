@@ -14,7 +14,13 @@ from mpirl.envs.boundary import Boundary, boundary_of, without_tensors
 from mpirl.envs.masks import BY_METHOD, with_mask
 from mpirl.envs.process_state import ProcessState
 from mpirl.envs.stepping import FlatEnv, Step
-from mpirl.envs.vector_rows import autoreset_mode, final_observations, is_plain_batch, row_of_info
+from mpirl.envs.vector_rows import (
+    autoreset_mode,
+    declared_mode,
+    final_observations,
+    is_plain_batch,
+    row_of_info,
+)
 from mpirl.errors import TrainingError, UsageError
 from mpirl.mpi.progress import heartbeat
 
@@ -75,7 +81,7 @@ class FlatVectorEnv:
         self.layout, self.actions = single.layout, single.actions
         boundary = boundary_of(single.env)
         self._masks = boundary.masks if isinstance(boundary, Boundary) else None
-        self._mode = autoreset_mode(env)
+        self._mode, self.mode_is_assumed = autoreset_mode(env), declared_mode(env) is None
         # Others may take a reset of some rows for one of all, as gymnasium's own CartPole does.
         self.resets_rows = self._mode is AutoresetMode.DISABLED or is_plain_batch(env)
         self.takes_seeds = self.resets_rows and self._takes_a_list_of_seeds()
@@ -112,6 +118,8 @@ class FlatVectorEnv:
             result = without_tensors(self._env.step(self.actions.to_env(actions)))
         heartbeat()
         observation, reward, terminated, truncated, info = result
+        if self.mode_is_assumed:
+            self._require_next_step_resets(result)
         reward = np.where(is_real, np.reshape(reward, -1).astype(float), 0.0)
         terminated, truncated = (np.ravel(each).astype(bool) & is_real for each in result[2:4])
         if not np.isfinite(reward).all():
@@ -126,6 +134,16 @@ class FlatVectorEnv:
             self._is_resetting = ended
         kept = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in info.items()}
         return VectorStep(before, actions, reward, after, terminated, truncated, is_real, kept)
+
+    def _require_next_step_resets(self, result: tuple[Any, ...]) -> None:
+        """Refuse a step that shows that the rows do not spend the next step on a reset."""
+        # Such a step has no reward, and ends no episode.
+        is_eventful = any(np.ravel(each)[self._is_resetting].any() for each in result[1:4])
+        if is_eventful or {"final_obs", "final_observation"} & result[4].keys():
+            raise UsageError(
+                f"the vector environment of {self._name} does not reset a row in its next step, "
+                "which is gymnasium's default: say how it does in metadata['autoreset_mode']"
+            )
 
     def _takes_a_list_of_seeds(self) -> bool:
         try:

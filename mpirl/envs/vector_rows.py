@@ -14,11 +14,15 @@ from mpirl.errors import UsageError
 _FINAL_KEYS = "final_obs", "final_info"
 
 
+def declared_mode(env: VectorEnv) -> Any:
+    """Return the autoreset mode that a vector environment declares, or None."""
+    # Instances of gymnasium's own classes may share their `metadata`, so the attribute comes first.
+    return getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+
+
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     """Return how a vector environment resets its rows, which unless it says is in the next step."""
-    # Instances of gymnasium's own classes may share their `metadata`, so the attribute comes first.
-    own = getattr(env.unwrapped, "autoreset_mode", None)
-    return AutoresetMode(own or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    return AutoresetMode(declared_mode(env) or AutoresetMode.NEXT_STEP)
 
 
 def is_plain_batch(env: VectorEnv) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mpirl.envs.actions import ActionChoice, Actions
 from mpirl.envs.masks import flat_mask, with_mask
 from mpirl.envs.spaces import MASK_KEY, ObservationLayout
+from mpirl.envs.teams import with_all_agents
 from mpirl.errors import UsageError
 from mpirl.files import Replaceable, always
 from mpirl.nets.normalizer import Normalizer
@@ -84,21 +85,32 @@ class Policy:
         """Return the action for one observation, or for a batch with leading axes on each array.
 
         A policy that was trained with masks needs `action_mask`, unless the observation holds it.
-        A team's actions are a dict by agent.
+        A team's actions are a dict, for the agents that have an observation.
         """
-        actions = self.actions.to_env(self.act(self._flat(observation, action_mask)))
+        obs = self._flat(observation, action_mask)
+        is_masked = obs.ndim == 1 and self.layout.mask is not None
+        if is_masked and not self.actions.leaves_a_choice(obs[self.layout.mask]):  # type: ignore[union-attr]
+            raise UsageError("the action mask allows no action")
+        actions = self.actions.to_env(self.act(obs))
         if not self.actions.agents:
             return actions
-        by_agent = np.moveaxis(actions, -len(self.actions.shape), 0)
-        return dict(zip(self.actions.agents, by_agent, strict=True))
+        pairs = zip(
+            self.actions.agents, np.moveaxis(actions, -len(self.actions.shape), 0), strict=True
+        )
+        return {agent: action for agent, action in pairs if agent in observation}
 
     def _flat(self, observation: Any, mask: Any) -> np.ndarray:
+        if self.actions.agents and isinstance(observation, Mapping):
+            observation, mask = with_all_agents(observation, mask, self.layout, self.actions)
         if self.layout.mask is None or not isinstance(self.actions, ActionChoice):
             if mask is not None:
                 raise UsageError("this policy was trained without action masks, so it takes none")
             return self.layout.encode(observation)
-        if mask is None and isinstance(observation, Mapping):
-            mask = observation.get(MASK_KEY)
+        if mask is None and isinstance(observation, Mapping) and MASK_KEY in observation:
+            mask = flat_mask(observation[MASK_KEY], self.actions)
+            first = self.layout.leaves[0]
+            if mask.ndim > 1 and not first.is_mask and mask.ndim > first.encode(observation).ndim:
+                mask = mask[..., -1, :]  # the newest of a stack of frames
         if mask is None:
             raise UsageError("this policy keeps to an action mask: pass it as action_mask=")
         return self.layout.encode(with_mask(observation, flat_mask(mask, self.actions)))

@@ -9,7 +9,8 @@ from mpirl.settings import Settings
 from mpirl.storage.state import Stateful
 
 _GAIN_IN_SUCCESS = 0.2  # the least that counts as learning
-_GAIN_IN_RETURN = 0.1  # likewise, as a share of the untrained policy's return
+_GAIN_IN_RETURN = 0.1  # likewise, as a share of the untrained policy's return; see `least_gain`
+_NO_CAUSE = "no statistic stands out, so its updates may be too few"
 _ADVICE = 'see "It does not learn" in the manual'
 
 
@@ -36,33 +37,44 @@ class LearningRecord(Stateful):
             lowest, highest = self.training_returns
             self.training_returns = [min(lowest, mean), max(highest, mean)]
 
-    def has_failed(self, settings: Settings) -> bool:
-        """Tell whether every test stayed within chance of the untrained policy's scores."""
+    @property
+    def least_gain(self) -> float:
+        """The rise of the test return above the untrained policy's that chance does not explain."""
+        spread, share = self.untrained["spread"], _GAIN_IN_RETURN * abs(self.untrained["return"])
+        # A constant in the rewards makes that share as large as it likes, so the spread caps it.
+        return max(spread, min(share, 2 * spread)) if spread else share
+
+    def has_failed(self, settings: Settings, last_return: float) -> bool:
+        """Tell whether every test stayed within chance of the untrained policy's scores.
+
+        The best of many tests may be luck. The last is not chosen, so half the gain will do there.
+        """
         if not (self.untrained and self.best) or _starts_from_other_run(settings):
             return False
         first, success = self.untrained["return"], self.untrained.get("success_rate", 0.0)
         if success > 1 - _GAIN_IN_SUCCESS:
             return False  # there was nothing to learn
-        chance = max(self.untrained["spread"], _GAIN_IN_RETURN * abs(first))
         has_more_success = self.best.get("success_rate", 0.0) > success + _GAIN_IN_SUCCESS
-        return not has_more_success and self.best["return"] <= first + chance
+        gain = max(self.best["return"] - first, 2 * (last_return - first))
+        return not has_more_success and gain <= self.least_gain
 
     def verdict(self, stage: Stage, row: Mapping[str, float]) -> str | None:
         """Return a line on why the run did not learn, or None if it did. Collective."""
-        if not stage.updates or not self.has_failed(stage.job.settings):
+        last_return = row.get("test/return", -math.inf)
+        if not stage.updates or not self.has_failed(stage.job.settings, last_return):
             return None
+        first, best = self.untrained["return"], self.best["return"]
         lowest, highest = self.training_returns
         cause = stage.why_not_learning(row)
-        is_flat = lowest == highest == self.untrained["return"] and not self.untrained["spread"]
-        if cause is None and is_flat:
+        if cause is None and lowest == highest == first and not self.untrained["spread"]:
             cause = (
                 f"no reward was ever seen that tells episodes apart: all had the return {lowest:g}"
             )
-        cause = cause or f"no statistic stands out, so {stage.updates:,} updates may be too few"
-        return (
-            f"it did not learn: the test return was {self.untrained['return']:.4g} untrained, and "
-            f"{self.best['return']:.4g} at best; the likeliest cause is that {cause}; {_ADVICE}"
-        )
+        scores = f"the test return was {first:g} untrained, and {best:g} at best"
+        if best > first:
+            scores += f", where chance may add {self.least_gain:.3g}"
+        why = f"the likeliest cause is that {cause}" if cause else _NO_CAUSE
+        return f"it did not learn: {scores}; {why}; {_ADVICE}"
 
 
 def _starts_from_other_run(settings: Settings) -> bool:

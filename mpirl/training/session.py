@@ -174,6 +174,11 @@ def _make_job(
 def _notes_on_spaces(settings: Settings, made: Boundary, env: FlatEnv) -> list[str]:
     """Return lines for the banner on an action mask, a team, and images that get no encoder."""
     notes = [f"actions keep to the mask in {made.masks.source}"] if made.masks else []
+    if made.overlooked_mask:
+        notes.append(
+            f"{made.overlooked_mask} is not read as an action mask, so any action may be taken; "
+            "a method action_masks() would be"
+        )
     if agents := env.actions.agents:
         notes.append(f"the {len(agents)} agents are one team, whose reward is the mean of theirs")
     if "encoder" not in vars(settings) and find_images(made, env.layout):

@@ -181,3 +181,34 @@ def test_actions_of_several_parts_survive_the_way_to_flat_ones_and_back(parts, b
     np.testing.assert_array_equal(actions.to_env(flat), taken)
     assert space.contains(actions.to_env(flat[0]))
     np.testing.assert_array_equal(actions.random(np.random.default_rng(0), flat[0]), flat[0])
+
+
+def test_a_mask_that_reset_lacks_is_refused(tmp_path):
+    class Late(Gives):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0], {}
+
+    with pytest.raises(UsageError, match="missing from the first reset"):
+        tiny(tmp_path, "ppo", env=lambda: Late(None, [1] * 6))
+
+
+def test_what_only_looks_like_a_mask_is_named():
+    class Singular(Highest):
+        def action_mask(self): ...
+
+    flattened = gymnasium.wrappers.FlattenObservation(highest("observation"))
+    assert "a wrapper hides" in make_env(lambda: flattened, {}).overlooked_mask
+    assert make_env(Singular, {}).overlooked_mask == "action_mask"
+    assert make_env("CartPole-v1", {}).overlooked_mask is None
+
+
+def test_under_a_frame_stack_the_newest_mask_holds(tmp_path):
+    def stacked():
+        return gymnasium.wrappers.FrameStackObservation(highest("observation"), 3)
+
+    policy, env = tiny(tmp_path, "dqn", env=stacked).policy, stacked()
+    seen, _ = env.reset(seed=0)
+    for _ in range(30):
+        seen, *_ = env.step(policy(seen))
+    with pytest.raises(UsageError, match="allows no action"):
+        policy(seen, action_mask=[0] * 6)

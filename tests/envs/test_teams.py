@@ -30,10 +30,14 @@ def test_a_team_gets_the_mean_reward_and_goes_on_without_an_agent_that_left():
 def test_a_saved_policy_acts_by_agent(alg, options, tmp_path):
     tiny(tmp_path, alg, env="space_envs:Mimics", env_kwargs=options)
     assert params(tmp_path)["preset"] == "team"
-    policy, env = mpirl.load_policy(tmp_path), Mimics(**options | {"early": False})
+    policy, env = mpirl.load_policy(tmp_path), Mimics(**options | {"early": True})
     seen, _ = env.reset(seed=0)
     while env.agents:
-        seen, *_ = env.step(policy(seen, action_mask=env.allowed if env.masks else None))
+        masks = {agent: env.allowed[agent] for agent in env.agents} if env.masks else None
+        actions = policy({agent: seen[agent] for agent in env.agents}, action_mask=masks)
+        assert sorted(actions) == sorted(env.agents)
+        seen, *_ = env.step(actions)
+    assert "zoe" not in actions
     assert eval_command.main([str(tmp_path), "--episodes=2"]) == 0
     assert export.main([str(tmp_path), f"--output={tmp_path}/policy.pt2"]) == 0
 

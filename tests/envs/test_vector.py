@@ -106,6 +106,19 @@ def test_a_checkpoint_of_many_workers_resumes_exactly_and_on_other_ranks(tmp_pat
     assert sum(map(len, episodes(tmp_path / "other"))) == 40
 
 
+def undeclared(num_envs, mode, tells_final=True):
+    env = Clocks(num_envs, mode)
+    env.metadata, step = {}, env.step
+    if not tells_final:
+        env.step = lambda actions: (*step(actions)[:4], {})
+    return env
+
+
+def test_without_a_declared_mode_the_next_step_is_assumed_aloud(tmp_path):
+    tiny(tmp_path, "ppo", env=undeclared, env_kwargs={"mode": "NextStep"}, workers=3)
+    assert "declares no metadata['autoreset_mode']" in (tmp_path / "log.txt").read_text()
+
+
 def normalized(num_envs):
     return gymnasium.wrappers.vector.NormalizeObservation(
         gymnasium.make_vec("Pendulum-v1", num_envs)
@@ -119,6 +132,8 @@ def normalized(num_envs):
         (Clocks, {"num_envs": 4}, "give it as --workers"),
         (lambda: Clocks(4), {}, "num_envs"),
         (lambda num_envs: Clocks(4), {}, "a gymnasium VectorEnv of num_envs"),
+        (undeclared, {"mode": "SameStep"}, "does not reset a row in its next step"),
+        (undeclared, {"mode": "SameStep", "tells_final": False}, "does not reset a row in its"),
         (normalized, {}, "take NormalizeObservation out"),
     ],
 )

@@ -8,6 +8,8 @@ import toy_envs
 from runs import last_stage, tiny
 
 import mpirl
+from mpirl.settings import Settings
+from mpirl.training.diagnosis import LearningRecord
 
 LINE = "it did not learn"
 
@@ -57,6 +59,21 @@ def test_a_run_that_learns_gets_no_such_line_and_neither_does_one_that_continues
     stuck = {"env": toy_envs.Target, "total_epoch_steps": 144, "lr": 1e-9}
     assert verdict(tiny(tmp_path / "b", "td3", **stuck, load_path=first.path).path) is None
     assert "updates may be too few" in verdict(tiny(tmp_path / "c", "td3", **stuck).path)
+
+
+@pytest.mark.parametrize(
+    ("first", "spread", "best", "last", "has_failed"),
+    [
+        (0.5, 0.5, 1, 1, False),  # a return of 0 or 1, at its optimum
+        (1000.9, 1, 1004, 1003, False),  # a constant in the rewards
+        (-1200, 300, -1000, -1150, True),
+        (-200, 0, -195, -195, True),
+    ],
+)
+def test_a_rise_counts_if_chance_does_not_explain_it(first, spread, best, last, has_failed):
+    record = LearningRecord()
+    record.untrained, record.best = {"return": first, "spread": spread}, {"return": best}
+    assert record.has_failed(Settings(), last) == has_failed
 
 
 @pytest.mark.mpi(2)
