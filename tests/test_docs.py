@@ -138,6 +138,10 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == written, "run docs/tools/settings_page.py"
 
 
+def test_the_performance_page_shows_the_stored_results():
+    subprocess.run([sys.executable, ROOT / "benchmarks/report", "--check"], check=True)
+
+
 def test_the_example_config_is_valid(tmp_path):
     (tmp_path / "a.toml").write_text(*blocks("docs/training.md", "toml"))
     assert SettingsResolver.from_flags({"config": tmp_path / "a.toml"}, 2)["num_timesteps"] == 5000

@@ -24,6 +24,7 @@ OPSET = 18
 TOLERANCE = 1e-4
 MAX_PARAMETERS = 400_000_000  # an ONNX file ends at 2 GB
 _CHECKED_BATCHES = (1, 5, 256)
+_LARGEST_BATCH = 2**31 - 1  # torch 2.6 cannot export a slice of an axis that has no bound
 _REASON_LENGTH = 300  # characters of an exporter's error, which can fill pages
 Runner = Callable[[list[np.ndarray]], np.ndarray]
 
@@ -78,7 +79,7 @@ def _traced(part: ExportPart) -> ExportedProgram:
 
 def _dynamic_batch(part: ExportPart) -> tuple[Any, ...]:
     """Return the `dynamic_shapes` that leave the first axis of each input free."""
-    return (({0: Dim("batch")},) * len(part.inputs),)
+    return (({0: Dim("batch", max=_LARGEST_BATCH)},) * len(part.inputs),)
 
 
 def _difference(part: ExportPart, run: Runner, batch_size: int) -> float:

@@ -3,7 +3,6 @@
 import math
 import re
 from functools import cache
-from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -68,4 +67,4 @@ def _colours(codes: str, ink: str, paper: str) -> tuple[str, str]:
 
 @cache
 def _font() -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSansMono.ttf"), 24)
+    return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSansMono.ttf", 24)

@@ -27,8 +27,10 @@ def test_weighted_mean_and_moments(comm):
         mean, std, count = mpi_moments(np.moveaxis(mine, 0, axis), axis, comm, keepdims)
         whole = np.moveaxis(data, 0, axis).astype(np.float64)
         assert count == 11
-        np.testing.assert_allclose(mean, whole.mean(axis, keepdims=keepdims), 1e-12, strict=True)
-        np.testing.assert_allclose(std, whole.std(axis, keepdims=keepdims), 1e-10, strict=True)
+        expected = whole.mean(axis, keepdims=keepdims)
+        assert mean.shape == std.shape == expected.shape and mean.dtype == std.dtype == np.float64
+        np.testing.assert_allclose(mean, expected, 1e-12)
+        np.testing.assert_allclose(std, whole.std(axis, keepdims=keepdims), 1e-10)
 
 
 def test_weighted_mean_drops_text_with_a_warning():
