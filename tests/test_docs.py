@@ -4,9 +4,11 @@ import csv
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import pytest
 from mpirl import UsageError
 from mpirl.config.resolver import SettingsResolver
 from mpirl.config.stable_baselines import COUNTERPARTS
+from mpirl.logger.formats import require_extra
 from mpirl.mpi.launcher import child_environment
 
 ROOT = Path(__file__).parents[1]
@@ -140,6 +143,15 @@ def test_the_settings_page_is_current():
 
 def test_the_performance_page_shows_the_stored_results():
     subprocess.run([sys.executable, ROOT / "benchmarks/report", "--check"], check=True)
+
+
+@pytest.mark.parametrize("extra", ["minari", "mlflow", "onnx", "optuna", "video", "wandb"])
+def test_the_hint_for_a_missing_extra_installs_all_of_it(extra):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    packages = [each.partition(">")[0] for each in extras["optional-dependencies"][extra]]
+    with pytest.raises(UsageError) as refusal:
+        require_extra("no_such_package", "this", extra)
+    assert shlex.split(str(refusal.value).partition("pip install")[2]) == packages
 
 
 def test_the_example_config_is_valid(tmp_path):

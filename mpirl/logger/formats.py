@@ -15,6 +15,13 @@ FILE_WRITERS: dict[str, type[FileWriter]] = {
     "tensorboard": TensorBoardWriter,
 }
 _FORMATS = ("stdout", *FILE_WRITERS)
+# A command that names the packages works however mpirl itself was installed.
+_PACKAGES_OF_EXTRA = {
+    "minari": "'minari[hdf5]'",
+    "mlflow": "mlflow-skinny alembic sqlalchemy",
+    "onnx": "onnx onnxruntime onnxscript",
+    "video": "av pygame-ce",
+}
 
 
 def require_extra(package: str, purpose: str, extra: str = "") -> None:
@@ -24,8 +31,9 @@ def require_extra(package: str, purpose: str, extra: str = "") -> None:
     another name than the package.
     """
     if find_spec(package) is None:
-        cure = f"pip install '.[{extra}]' in mpirl's source" if extra else f"pip install {package}"
-        raise UsageError(f"{purpose} needs the extra mpirl[{extra or package}]: {cure}")
+        extra = extra or package
+        packages = _PACKAGES_OF_EXTRA.get(extra, extra)
+        raise UsageError(f"{purpose} needs the extra mpirl[{extra}]: pip install {packages}")
 
 
 def _checked(formats: str | Iterable[str], source: str) -> list[str]:

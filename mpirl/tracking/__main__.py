@@ -20,11 +20,17 @@ from typing import IO
 from mpirl.errors import one_line
 from mpirl.logger import csv_text
 from mpirl.mpi.processes import kill_descendants
-from mpirl.tracking.children import GRACE_SECONDS, TrackedRun
+from mpirl.tracking.children import FINISHED, GRACE_SECONDS, TrackedRun
 from mpirl.tracking.services import MLflow, Row, WeightsAndBiases
 
 _POLL_SECONDS = 5
 _RETRY_SECONDS = 60
+
+
+class Ending(threading.Event):
+    """The end of a launch, as an event that also tells whether the run is complete."""
+
+    is_finished = False
 
 
 def rows_from(path: Path, first: int) -> Iterator[Row]:
@@ -40,7 +46,7 @@ def rows_from(path: Path, first: int) -> Iterator[Row]:
             yield row
 
 
-def follow(service: str, run: TrackedRun, is_over: threading.Event) -> bool:
+def follow(service: str, run: TrackedRun, is_over: Ending) -> bool:
     """Send the log's rows until training is over, and tell whether the tracker has them all."""
     tracker = {"wandb": WeightsAndBiases, "mlflow": MLflow}[service](run)
     sent, has_warned = None, False
@@ -52,7 +58,7 @@ def follow(service: str, run: TrackedRun, is_over: threading.Event) -> bool:
                 tracker.send(row, sent)
                 sent += 1
             if is_last_pass:
-                tracker.close()
+                tracker.close(is_finished=is_over.is_finished)
                 return True
         except Exception as error:
             if not has_warned:
@@ -64,8 +70,8 @@ def follow(service: str, run: TrackedRun, is_over: threading.Event) -> bool:
         is_over.wait(_RETRY_SECONDS if sent is None else _POLL_SECONDS)
 
 
-def _await_end_of_training(is_over: threading.Event) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _await_end_of_training(commands: IO[bytes], is_over: Ending) -> None:
+    is_over.is_finished = commands.read() == FINISHED
     is_over.set()
     time.sleep(GRACE_SECONDS)
     kill_descendants(os.getpid())
@@ -86,8 +92,10 @@ def _await_predecessor(lock: IO[str]) -> None:
 
 def main(service: str) -> int:
     """Follow the run that the input describes, and return the exit status."""
-    run, is_over = TrackedRun(**json.loads(sys.stdin.readline())), threading.Event()
-    threading.Thread(target=_await_end_of_training, args=[is_over], daemon=True).start()
+    # Unbuffered, or the thread that waits on it would hold a lock that Python needs at exit.
+    commands = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
+    run, is_over = TrackedRun(**json.loads(commands.readline())), Ending()
+    threading.Thread(target=_await_end_of_training, args=[commands, is_over], daemon=True).start()
     run.own_folder.mkdir(exist_ok=True)
     with (run.own_folder / f"{service}.lock").open("a") as lock:
         _await_predecessor(lock)

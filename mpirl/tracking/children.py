@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from mpirl.mpi.processes import kill_tree
 SERVICES = "wandb", "mlflow"
 FOLDER = "tracking"  # within the run folder
 GRACE_SECONDS = 60  # for the last rows, once training is over
+FINISHED = b"f"  # what a child reads last if the run has spent its budget
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class TrackedRun:
 
 
 @contextmanager
-def tracking(run: TrackedRun, services: Sequence[str]) -> Iterator[None]:
+def tracking(
+    run: TrackedRun, services: Sequence[str], is_finished: Callable[[], bool]
+) -> Iterator[None]:
     """Send the log to these services during the block, and what is left of it at the end."""
     children: dict[str, subprocess.Popen[bytes]] = {}
     for service in services:
@@ -46,10 +49,13 @@ def tracking(run: TrackedRun, services: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         for child in children.values():
-            with suppress(OSError):
-                assert child.stdin is not None
-                child.stdin.close()  # which tells it to finish, as this process's death would
+            assert child.stdin is not None
+            # Closing its input tells it to end, as this process's death would.
+            with suppress(OSError), child.stdin:
+                child.stdin.write(FINISHED if is_finished() else b"")
         for service, child in children.items():
+            if child.poll() is None:
+                logger.log(f"sending the last rows to {service}, for at most {GRACE_SECONDS} s")
             with suppress(subprocess.TimeoutExpired):
                 child.wait(GRACE_SECONDS + 5)
             if child.returncode != 0:

@@ -30,8 +30,8 @@ class Tracker(ABC):
         """Record the row of the log that has this index."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Deliver what is pending, and mark the run as ended."""
+    def close(self, *, is_finished: bool) -> None:
+        """Deliver what is pending, and mark the run as complete or as stopped early."""
 
     def stored_id(self, file_name: str, make: Callable[[], str]) -> str:
         """Return the id that the run folder keeps in this file, which the first call makes."""
@@ -70,8 +70,8 @@ class WeightsAndBiases(Tracker):
     def send(self, row: Row, index: int) -> None:
         self._run.log(row, step=index, commit=True)
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, *, is_finished: bool) -> None:
+        self._run.finish(exit_code=0 if is_finished else 1)
 
 
 class MLflow(Tracker):
@@ -108,8 +108,8 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, metrics, synchronous=True)
         self._client.set_tag(self._id, self._ROWS, index + 1, synchronous=True)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, *, is_finished: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
 
     def _create_run(self) -> str:
         client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)

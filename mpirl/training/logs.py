@@ -1,6 +1,6 @@
 """Opens the logs of a launch: its files, and the trackers that `--track` names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,17 @@ def check_logs(track: tuple[str, ...]) -> None:
     """Refuse a log format or a tracker that is unknown or not installed, before a file is made."""
     logger.check_formats()
     for name in track:
-        require_extra(name, f"--track={name}", extra=name)
+        require_extra(name, f"--track={name}")
 
 
 @contextmanager
-def logging_run(job: Job, folder: Path, state: dict[str, Any] | None) -> Iterator[None]:
-    """Log into the run folder during the block, from a checkpoint's `state` on. Collective."""
+def logging_run(
+    job: Job, folder: Path, state: dict[str, Any] | None, is_finished: Callable[[], bool]
+) -> Iterator[None]:
+    """Log into the run folder during the block, from a checkpoint's `state` on. Collective.
+
+    `is_finished` tells the trackers afterwards whether the run has spent its budget.
+    """
     settings, world = job.settings, job.world
     track = settings.track if world.rank == 0 else ()
     services = [name for name in SERVICES if name in track]
@@ -37,5 +42,5 @@ def logging_run(job: Job, folder: Path, state: dict[str, Any] | None) -> Iterato
             is_below = folder.is_relative_to(Path.cwd()) and folder != Path.cwd()
             name = str(folder.relative_to(Path.cwd())) if is_below else folder.name
             run = TrackedRun(str(folder), name, plain(settings), step_key)
-            stack.enter_context(tracking(run, services))
+            stack.enter_context(tracking(run, services, is_finished))
         yield

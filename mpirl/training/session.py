@@ -247,7 +247,7 @@ def _open_run(loop: Loop, resolver: SettingsResolver, cleanup: ExitStack) -> Non
             )
         write_params(folder, loop.settings, world, resolver.values.num_env, resolver.measured)
     world.barrier()
-    cleanup.enter_context(logging_run(loop.job, folder, logger_state))
+    cleanup.enter_context(logging_run(loop.job, folder, logger_state, lambda: loop.finished))
 
 
 def _train(loop: Loop, save_path: SavePath | None) -> None:

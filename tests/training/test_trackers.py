@@ -4,7 +4,6 @@ import json
 import os
 import sqlite3
 import sys
-import threading
 from contextlib import closing
 
 import pytest
@@ -69,22 +68,25 @@ def tensorboard_steps(folder):
 
 @pytest.mark.slow
 def test_a_killed_and_resumed_run_is_one_run_with_every_row_once(tmp_path, mpirun):
+    def ask(query):
+        with closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+            return database.execute(query).fetchall()
+
     folder, steps = tmp_path / "run", [0, 48, 96, 144, 192, 240]
     first = {"track": "wandb,mlflow,tensorboard", "total_timesteps": 240, "workers": 2}
     tiny(folder, callback=lambda row: row["total/steps"] == 48, **first)
+    assert ask("select status from runs") == [("KILLED",)]
     assert mpirun(None, "-c", KILLED, folder).returncode == -9  # its rows outrun its checkpoint
     last = mpirun(2, "-m", "mpirl.run", f"--log_path={folder}", "--resume", "--max_seconds=999")
     assert last.returncode == 0 and "may lack" not in last.stdout, last.stderr
 
     assert tensorboard_steps(folder) == steps
 
-    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
-        ask = lambda query: database.execute(query).fetchall()  # noqa: E731
-        assert ask("select name, status from runs") == [("run", "FINISHED")]
-        epochs = ask("select step, value from metrics where key = 'epoch' order by step")
-        assert epochs == list(zip(steps, range(6), strict=True))
-        assert ask("select value from params where key = 'hidden'") == [(str(TINY["hidden"]),)]
-        assert ask("select value from tags where key = 'max_seconds'") == [("999.0",)]
+    assert ask("select name, status from runs") == [("run", "FINISHED")]
+    epochs = ask("select step, value from metrics where key = 'epoch' order by step")
+    assert epochs == list(zip(steps, range(6), strict=True))
+    assert ask("select value from params where key = 'hidden'") == [(str(TINY["hidden"]),)]
+    assert ask("select value from tags where key = 'max_seconds'") == [("999.0",)]
 
     (path,) = folder.glob("tracking/wandb/offline-run-*/*.wandb")
     assert {each.name for each in folder.rglob("*.wandb")} == {path.name}  # which holds the id
@@ -106,13 +108,13 @@ def test_a_failing_tracker_leaves_training_alone(tmp_path, monkeypatch, capfd):
 
 def test_after_an_outage_the_missed_rows_are_sent(tmp_path, monkeypatch):
     (tmp_path / "progress.csv").write_text('epoch,note\n0,"a\nb"\n1,\n2,\n3')
-    received, is_over = [], threading.Event()
+    received, is_over = [], sender.Ending()
 
     class Flaky:
         failures = 1
 
         def __init__(self, run):
-            self.close = lambda: None
+            self.close = lambda is_finished: None
 
         def open(self):
             return len(received)
