@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from nets_by_hand import BATCH
-from runs import batch_of, last_stage, policy_weights, tiny
+from runs import batch_of, last_stage, policy_weights, rows, tiny
 
 from mpirl import accel
 from mpirl.accel.backend import TORCH, ComputeBackend, computing_with
+from mpirl.algorithms.td3 import TD3Learner
 from mpirl.algorithms.xqc import XQC, temperature_loss, xqc_target
 from mpirl.engine.off_policy.return_range import ReturnRange
 from mpirl.mpi.world import World
@@ -102,3 +103,16 @@ def test_the_units_of_the_rewards_do_not_matter(tmp_path):
     usual = trained(1.0)
     for factor in (2.0**-20, 2.0**20):
         np.testing.assert_array_equal(trained(factor), usual)
+
+
+def test_a_learners_own_statistic_named_largest_return_scales_no_rewards(tmp_path, monkeypatch):
+    tiny(tmp_path / "stock", "td3")
+    construct = TD3Learner.__init__
+
+    def keep_a_statistic(self, *arguments):
+        construct(self, *arguments)
+        self.largest_return = -1e9
+
+    monkeypatch.setattr(TD3Learner, "__init__", keep_a_statistic)
+    tiny(tmp_path / "own", "td3")
+    assert rows(tmp_path / "own")[-1]["loss/critic"] == rows(tmp_path / "stock")[-1]["loss/critic"]

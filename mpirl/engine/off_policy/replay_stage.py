@@ -64,7 +64,9 @@ class ReplayStage(LearnerStage):
         self._check_batch_size()
 
         self.normalizer, self.reward_moments = kit.normalizer, RunningMoments(1)
-        self.return_range = ReturnRange(job) if learner.largest_return else None
+        # That of the class, since a learner may keep a statistic of its own under this name.
+        self._largest_return = type(learner).largest_return
+        self.return_range = ReturnRange(job) if self._largest_return else None
         self._normalizes_rewards = settings.normalize_rewards and not self.return_range
         tested, policy_state = job.envs.tester.env, learner.policy_state() or job.envs.augmenter
         self.policy = Policy(
@@ -101,8 +103,8 @@ class ReplayStage(LearnerStage):
 
     def _reward_units(self) -> RewardUnits:
         scale = self.settings.reward_scale
-        if self.return_range and self.learner.largest_return:
-            scale *= self.learner.largest_return / (self.return_range.largest or 1.0)
+        if self.return_range and self._largest_return:
+            scale *= self._largest_return / (self.return_range.largest or 1.0)
         typical = self._typical_reward()
         return RewardUnits(scale / typical, typical)
 
