@@ -149,7 +149,7 @@ class StoredProcessStage(ManyTaskStage):
         stored, kit = self._source.policy_state, Kit(job)
         if not isinstance(stored, NeuralProcess) or not stored.moments.count:
             raise UsageError(f"process_model: {path} holds no trained neural process of np_rl")
-        form = stored.description | {"samples": samples}
+        form: dict[str, Any] = stored.description | {"samples": samples}
         theirs, ours = (form["obs_size"], form["action_size"]), (kit.obs_size, kit.action_size)
         if theirs != ours:
             raise UsageError(
