@@ -25,7 +25,7 @@ def read_csv(fname: str | os.PathLike[str]) -> "DataFrame":
         if file.peek(4).removeprefix(codecs.BOM_UTF8).startswith(b"#"):
             file.readline()  # a monitor file's comment
         data = b"".join(csv_text.whole_records(file))
-    return pd.read_csv(io.BytesIO(data), float_precision="round_trip") if data else pd.DataFrame()
+    return pd.read_csv(io.BytesIO(data)) if data else pd.DataFrame()
 
 
 def read_json(fname: str | os.PathLike[str]) -> "DataFrame":

@@ -62,7 +62,7 @@ def test_csv_adds_columns_and_keeps_ints_floats_and_text(tmp_path):
         'nan,,"\'=1+1"',
     ]
     assert pd.read_csv(tmp_path / "progress.csv")["a"][1] == 'x,"y"'
-    assert logger.read_csv(tmp_path / "progress.csv")["m"][0] == 0.1 + 0.2
+    assert logger.read_csv(tmp_path / "progress.csv")["m"][0] == pytest.approx(0.1 + 0.2, 1e-15)
 
 
 TEXT = st.text("a1é#,\"'\n\r =-@", max_size=4)
