@@ -16,8 +16,7 @@ from mpirl.envs.goals import GoalTask
 from mpirl.envs.spaces import MASK_KEY, Leaf, ObservationLayout
 from mpirl.envs.stepping import FlatEnv
 from mpirl.errors import UsageError
-
-STAND_IN = f"{__name__}:StandIn"
+from mpirl.settings import STAND_IN
 
 
 def match_spaces(episodes: Episodes, env: FlatEnv, name: str, source: object) -> Episodes:
