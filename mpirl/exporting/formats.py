@@ -107,8 +107,10 @@ def _as_onnx(program: ExportedProgram, part: ExportPart) -> tuple[bytes, Runner]
     """Return the bytes of an ONNX file, and a function that runs those bytes."""
     import onnxruntime
 
+    # torch 2.6 cannot convert baddbmm for batches of any size, and ONNX has no such operator.
+    sum_of_product = {torch.ops.aten.baddbmm.default: lambda bias, x, weights: bias + x @ weights}
     converted = torch.onnx.export(
-        program,
+        program.run_decompositions(sum_of_product),
         input_names=part.inputs,
         output_names=[part.output],
         dynamic_shapes=_dynamic_batch(part),
@@ -117,8 +119,11 @@ def _as_onnx(program: ExportedProgram, part: ExportPart) -> tuple[bytes, Runner]
         verbose=False,
     )
     assert converted is not None
-    converted.model.producer_name = SIGNATURE
-    data = converted.model_proto.SerializeToString()
+    model = converted.model_proto
+    model.producer_name = SIGNATURE
+    for value in (*model.graph.input, *model.graph.output):  # older exporters make up a name
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    data = model.SerializeToString()
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     return data, lambda arrays: session.run(None, dict(zip(part.inputs, arrays, strict=True)))[0]
 

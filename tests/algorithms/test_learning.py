@@ -170,7 +170,7 @@ def test_the_example_algorithm_learns(tmp_path, monkeypatch):
     assert_learns(tmp_path, make_env("toy_envs:Target", {}), RETURN, -2)
 
 
-@pytest.mark.slow
+@EXHAUSTIVE
 def test_the_example_object_view_teaches(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     env, small = "cart_and_crate:CartAndCrate", {"hidden": 64, "total_batch_size": 64}

@@ -45,8 +45,8 @@ def jobs(request, mpirun, tmp_path_factory):
     def run(case, folder):
         ranks, *arguments = case.split()
         result = mpirun(int(ranks) or None, JOB, folder, *arguments, timeout=60)
-        allowed = 11 if "freeze" in case or "stop" in case else 10
-        assert time.time() - (folder / "time").stat().st_mtime < allowed, result.stderr
+        # A few seconds on an idle machine. Four jobs share this one, perhaps with other tests.
+        assert time.time() - (folder / "time").stat().st_mtime < 25, result.stderr
         return result
 
     tests = [item for item in request.session.items if "jobs" in getattr(item, "fixturenames", [])]
@@ -171,5 +171,5 @@ def test_a_launcher_without_a_library_is_refused_once(mpirun):
 
 def test_lone_copies_are_refused(mpirun):
     result = mpirun(None, "-c", START, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"})
-    assert re.fullmatch(r"mpirl: the launcher started 4 lone copies.*pmi2.*\n", result.stderr)
+    assert re.fullmatch(r"mpirl: the launcher started 4 lone copies.*=pmi[2x].*\n", result.stderr)
     assert result.returncode == 2

@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # usage: tests/platforms/versions.sh lowest|newest
 # Runs a short set of tests with the lowest declared version of Python and of every dependency, or
-# with the newest. It installs PyPI's torch, which is several GB; UV_TORCH_BACKEND=cpu avoids that.
+# with the newest. The environment stays in .versions_cache/, and the downloads in uv's cache.
+# PyPI's torch takes 5 GB of them; UV_TORCH_BACKEND=cpu takes PyTorch's CPU build instead.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "${BASH_SOURCE[0]}")/../cluster/prelude.sh"
 newest_python=3.14 # MuJoCo has no wheel for a later one in the range that mpirl allows
 extras=mpich,gym,mlflow,onnx,optuna,pandas,tensorboard,video,wandb
 uv=$root/.venv/bin/uv
-export UV_CACHE_DIR=$scratch/cache UV_SYSTEM_CERTS=1
+kept=$root/.versions_cache/${1-}
+export UV_SYSTEM_CERTS=1 VIRTUAL_ENV=$kept/venv
 
 # A copy, so that the kernels are built anew and the tree's own stay as they are.
 mkdir "$scratch/tree"
@@ -26,16 +28,16 @@ lowest)
 newest)
     python=$newest_python
     if command -v micromamba >/dev/null; then # otherwise uv finds or fetches that Python
-        micromamba create --quiet --yes --prefix "$scratch/python" -c conda-forge "python=$python"
-        python=$scratch/python/bin/python
+        micromamba create --quiet --yes --prefix "$kept/python" -c conda-forge "python=$python"
+        python=$kept/python/bin/python
     fi
     ;;
 *) fail "give lowest or newest" ;;
 esac
-"$uv" venv --quiet --python "$python" .venv
+"$uv" venv --quiet --clear --python "$python" "$VIRTUAL_ENV"
 "$uv" pip install --quiet --constraint pins.txt --editable ".[$extras]" \
-    gym hypothesis pettingzoo pytest pytest-xdist stable-baselines3
-export PATH=$PWD/.venv/bin:$PATH
+    gym hypothesis pettingzoo pytest stable-baselines3
+export PATH=$VIRTUAL_ENV/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE
 python --version
 "$uv" pip freeze --quiet | grep -E '^(torch|numpy|gymnasium|mujoco|mpich|pydantic)=='
@@ -50,7 +52,7 @@ tests=(
     tests/commands/test_sweep_scores.py
 )
 # Taxi-v4 came with gymnasium 1.3.
-timeout 900 python -m pytest -q -n 2 --dist=loadfile -k "not taxi" "${tests[@]}"
+timeout 900 python -m pytest -q --disable-warnings -k "not taxi" "${tests[@]}"
 
 # Minari comes last, since it needs a newer numpy than mpirl does.
 sed -i /^numpy/d pins.txt
