@@ -8,7 +8,7 @@ import numpy as np
 
 from mpirl.config.aliases import DividedCount
 from mpirl.config.final_values import FinalValues
-from mpirl.config.presets import GOALS, IMAGES, OBJECT_GOALS, TEAM
+from mpirl.config.presets import GOALS, IMAGES, MASKS, OBJECT_GOALS, TEAM
 from mpirl.config.sources import ORIGIN, Sources
 from mpirl.envs.boundary import boundary_of, is_vector_row
 from mpirl.envs.goals import has_goals
@@ -64,6 +64,7 @@ def options_from_task(sources: Sources, values: FinalValues, env: FlatEnv) -> Ta
     kinds = {
         TEAM: (bool(env.actions.agents), "the task is one for several agents"),
         IMAGES: (_sees_images(sources, values, env), "an observation holds an image"),
+        MASKS: (env.layout.mask is not None, "the task masks its actions"),
     }
     for preset, (fits, reason) in kinds.items():
         if fits and preset in sources.recipes and "preset" not in derived.options:

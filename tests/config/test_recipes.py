@@ -147,3 +147,10 @@ def test_seeds_whose_measurements_differ_are_one_group(tmp_path):
         stored["goal_noise"] += seed * 1e-6
         (tmp_path / f"{seed}/params.json").write_text(json.dumps(stored))
     assert len(group_runs(find_runs([tmp_path]))) == 1
+
+
+def test_ppo_gets_an_entropy_bonus_where_actions_are_masked(tmp_path):
+    task = {"env": "space_envs:point", "env_kwargs": {"moves": "choice", "masks": "info"}}
+    masked = begun(tmp_path / "masked", "ppo", **task)
+    assert (masked["preset"], masked["ent_coef"]) == ("masks", 0.02)
+    assert begun(tmp_path / "unmasked", "ppo", action_masks=False, **task)["ent_coef"] == 0

@@ -20,7 +20,8 @@ from mpirl.errors import UsageError
 
 PRESET_FILES = sorted(Path(__file__).parent.glob("*.toml"))
 # The presets that a task gets by its kind.
-BY_KIND = GOALS, OBJECT_GOALS, IMAGES, TEAM = "goals", "object_goals", "images", "team"
+BY_KIND = "goals", "object_goals", "images", "masks", "team"
+GOALS, OBJECT_GOALS, IMAGES, MASKS, TEAM = BY_KIND
 
 
 class Preset(NamedTuple):
