@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import toy_envs
 from runs import params, tiny
+from space_envs import point
 from unit_envs import InUnits
 
 import mpirl
@@ -150,7 +151,8 @@ def test_seeds_whose_measurements_differ_are_one_group(tmp_path):
 
 
 def test_ppo_gets_an_entropy_bonus_where_actions_are_masked(tmp_path):
-    task = {"env": "space_envs:point", "env_kwargs": {"moves": "choice", "masks": "info"}}
-    masked = begun(tmp_path / "masked", "ppo", **task)
+    masked = begun(
+        tmp_path / "masked", "ppo", point, env_kwargs={"moves": "choice", "masks": "info"}
+    )
     assert (masked["preset"], masked["ent_coef"]) == ("masks", 0.02)
-    assert begun(tmp_path / "unmasked", "ppo", action_masks=False, **task)["ent_coef"] == 0
+    assert begun(tmp_path / "free", "ppo", point, env_kwargs={"moves": "choice"})["ent_coef"] == 0
