@@ -148,6 +148,7 @@ def test_known_answers_on_two_ranks(comm, tmp_path):
     assert torch.cuda.is_available() or not world.cuda_aware
 
 
+@pytest.mark.slow
 @pytest.mark.mpi(ranks=3, timeout=90)
 def test_one_perturbed_weight_anywhere_is_caught_on_every_rank(comm):
     for place in range(len(list(model().parameters()))):

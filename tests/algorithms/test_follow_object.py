@@ -35,6 +35,7 @@ def test_the_trajectory_model_fits_straight_paths():
     assert error() < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.mpi(ranks=2)
 def test_k_max_rises_at_a_quarter_and_not_below_on_every_rank(comm, tmp_path, monkeypatch):
     """Only the first rank's episodes succeed."""
@@ -96,6 +97,7 @@ def test_each_objects_critic_is_paid_for_its_own_goal(tmp_path):
     assert len(stage.learner.critic.mlp.flat) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [

@@ -82,6 +82,7 @@ def test_the_product_of_gaussians_and_its_kl():
     assert task_belief.kl_from_prior(mean, variance).item() == pytest.approx(1.14384, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.mpi(ranks=2)
 def test_the_kl_weight_does_not_depend_on_the_ranks(comm, mpi_ranks):
     mine = torch.arange(8.0)[:, None].chunk(mpi_ranks)[comm.rank]

@@ -18,6 +18,7 @@ def collected(path, *flags):
     return load_episodes(Path(path))
 
 
+@pytest.mark.slow
 def test_two_ranks_record_exactly_the_steps_that_one_does(mpirun, tmp_path):
     flags = "--random", "--env=toy_envs:Drift", "--steps=101"
     alone = collected(tmp_path / "1.npz", *flags)

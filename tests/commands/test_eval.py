@@ -24,6 +24,7 @@ def test_the_runs_own_seed_repeats_its_last_test(trained, result):
         assert scores[key] == trained.metrics[f"test/{key}"]
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_result_of_one(trained, result, mpirun):
     flags = ["--env=toy_envs:RewardNeedsInfo-v0", "--episodes=5"]
     alone = result(trained.path, *flags)

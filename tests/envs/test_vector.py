@@ -87,6 +87,7 @@ def test_many_workers_take_few_calls_files_and_tests(tmp_path):
     assert len([*tmp_path.rglob("*")]) < 15
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_many_workers_resumes_exactly_and_on_other_ranks(tmp_path):
     settings = {"env": "space_envs:points", "workers": 40, "nsteps": 12, "total_timesteps": 1440}
     settings |= {

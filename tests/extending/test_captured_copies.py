@@ -98,6 +98,7 @@ def assert_same_without_capture(root, snippets):
     return fallback_of(captured)
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     names=st.lists(st.sampled_from([*REPLAYABLE, *EAGER]), min_size=1, max_size=3, unique=True),

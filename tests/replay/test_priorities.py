@@ -44,6 +44,7 @@ def test_rows_are_drawn_as_often_as_their_priority_says_and_new_ones_the_most():
     np.testing.assert_allclose(frequencies, expected / expected.sum(), rtol=0.12)
 
 
+@pytest.mark.slow
 def test_weights_are_normalized_by_the_largest_on_any_rank_and_beta_rises(tmp_path):
     def weights():
         seen, original = [], BatchSampler._weights

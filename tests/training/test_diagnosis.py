@@ -76,6 +76,7 @@ def test_a_rise_counts_if_chance_does_not_explain_it(first, spread, best, last, 
     assert record.has_failed(Settings(), last) == has_failed
 
 
+@pytest.mark.slow
 @pytest.mark.mpi(2)
 def test_the_ranks_agree_on_the_cause(tmp_path):
     tiny(tmp_path, env_kwargs={"speed": 0.0})

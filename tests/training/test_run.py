@@ -72,6 +72,7 @@ def test_test_episodes_have_their_own_task_and_a_cap(tmp_path, monkeypatch):
     assert tiny(tmp_path / "b", "td3", env=Target, **endless).metrics["test/length"] == 1000
 
 
+@pytest.mark.slow
 def test_ranks_whose_episodes_last_3_and_170_steps_finish_on_budget(tmp_path):
     settings = {"env": "toy_envs:uneven_episodes", "total_timesteps": 710, "total_epoch_steps": 710}
     last, same = mpirl.launch(
