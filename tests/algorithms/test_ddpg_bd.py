@@ -104,7 +104,6 @@ def test_her_forks_from_the_robots_stage(run, tmp_path):
     np.testing.assert_array_equal(as_vector(ours), as_vector(theirs))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "critic_count", "models"),
     [

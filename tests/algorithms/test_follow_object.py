@@ -97,7 +97,6 @@ def test_each_objects_critic_is_paid_for_its_own_goal(tmp_path):
     assert len(stage.learner.critic.mlp.flat) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [

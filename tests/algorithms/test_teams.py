@@ -159,7 +159,6 @@ def test_three_states_follow_each_other_within_an_episode(tmp_path):
     np.testing.assert_array_equal(drawn["third_obs"][..., 4:], drawn["obs"][..., 4:])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("alg", "env", "settings"),
     [
