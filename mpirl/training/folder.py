@@ -20,6 +20,7 @@ from mpirl.policy.policy import BEST_POLICY, LATEST_POLICY, POLICY_FILE, Policy
 from mpirl.rollout.episodes import Scores
 from mpirl.settings import Settings
 from mpirl.storage.state import Stateful
+from mpirl.tracking.children import FOLDER as TRACKING_FOLDER
 from mpirl.training.lock import locked
 
 SWEEP_PLAN = "sweep.json"  # the file that marks a sweep's folder
@@ -27,7 +28,7 @@ _RESULTS = re.compile(
     r"log(-rank\d+)?\.txt|progress(-rank\d+)?\.(csv|json)|tb(-rank\d+)?|.*monitor\.csv"
     r"|policy_(best|latest|\d+)\.pt|progress\.png|videos|" + "|".join(map(re.escape, MODEL_FILES))
 )
-_BOOKKEEPING = (PARAMS, LOCK_FILE, STOP_FILE, "checkpoints", "heartbeats", "tracking")
+_BOOKKEEPING = (PARAMS, LOCK_FILE, STOP_FILE, "checkpoints", "heartbeats", TRACKING_FOLDER)
 
 
 def belongs_to_run(path: Path) -> bool:

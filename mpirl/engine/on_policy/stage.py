@@ -106,9 +106,8 @@ class OnPolicyStage(LearnerStage):
             learner = make_learner(settings, kit)
         _prepare_actor(learner.actor, job)
         super().__init__(job, budget, epoch_length, learner, shapers)
-        self._rows_at_once = max(
-            VALUES_AT_ONCE // job.env.layout.size, 1
-        )  # of a pass outside updates
+        # A pass outside updates takes no more rows than this, which bounds convolutions' memory.
+        self._rows_at_once = max(VALUES_AT_ONCE // job.env.layout.size, 1)
         reserve_batches(job, min(nsteps, self._rows_at_once), self.learner.actor, "--nsteps")
         self.normalizer, self.return_moments = kit.normalizer, RunningMoments(1)
         self._recurrence = recurrence_of(learner.actor)
