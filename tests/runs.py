@@ -127,6 +127,7 @@ def tiny(folder, alg="her", **settings):
         base |= TINY_PROBES
     if settings.get("dataset"):
         stepping = "start_steps", "cycle_steps", "buffer_size", "updates_per_step"
+        stepping += "prior_steps", "posterior_steps"
         base = {name: value for name, value in base.items() if not name.endswith(stepping)}
     settings = base | {"log_path": folder} | settings
     for name in (

@@ -196,7 +196,7 @@ CHANGES |= {
 BRIEF = {"preset": "none", "total_epoch_steps": 600, "total_test_rollouts": 1}
 # These choose the task, the hardware or files, need a task of their own, or say when to save.
 TESTED_ELSEWHERE = {
-    *("observation_origin", "seek_novelty"),
+    *("observation_origin", "seek_novelty", "goal_quaternion"),
     *("most_test_rollouts", "action_masks", "encoder", "encoder_kwargs", "random_shift"),
     *("alg", "env", "preset", "grow_preset", "config"),
     *("kernels", "device", "capture", "fast_simulator"),

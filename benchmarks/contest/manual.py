@@ -1,18 +1,26 @@
 """Prints Markdown tables, and writes them into docs/performance.md at comments that name them."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 END = "<!-- end -->"
 
 
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def _line(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def markdown_table(titles: Sequence[str], rows: Iterable[Iterable[object]] = ()) -> str:
+    return "\n".join([_line(titles), "|---" * len(titles) + "|", *map(_line, rows)])
 
 
 def print_head(*titles: str) -> None:
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
+    print(markdown_table(titles), flush=True)
+
+
+def print_row(*cells: object) -> None:
+    print(_line(cells), flush=True)
 
 
 def with_table(page: str, name: str, table: str) -> str:

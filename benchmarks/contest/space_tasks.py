@@ -48,3 +48,42 @@ class CameraReach(gymnasium.Env):
             row, column = np.rint((place + 1) / 2 * (self.side - size)).astype(int)
             image[colour, row : row + size, column : column + size] = 255
         return {"camera": image, "position": self.position.astype(np.float32)}
+
+
+class Maze(gymnasium.Env):
+    """A winding corridor in which only the last cell, 38 moves from the first, gives a reward.
+
+    The agent observes the number of its cell, or with `picture` an image of the maze from above.
+    """
+
+    ROWS = ("S........", "########.", ".........", ".########", ".........", "########.", "G........")
+    MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+    STEPS = 100
+
+    def __init__(self, picture: bool = False) -> None:
+        self.cells = np.pad(np.array([list(row) for row in self.ROWS]), 1, constant_values="#")
+        self.picture, self.action_space = picture, spaces.Discrete(len(self.MOVES))
+        self.observation_space = spaces.Discrete(self.cells.size)
+        if picture:
+            self.observation_space = spaces.Box(0, 255, (*self.cells.shape, 1), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = (1, 1), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        (row, column), (down, right) = self.place, self.MOVES[action]
+        if self.cells[row + down, column + right] != "#":
+            self.place = row + down, column + right
+        self.steps += 1
+        is_out = bool(self.cells[self.place] == "G")
+        ending = is_out, self.steps == self.STEPS
+        return self.observe(), float(is_out), *ending, {"is_success": is_out, "row": self.place[0]}
+
+    def observe(self) -> np.ndarray:
+        if not self.picture:
+            return np.ravel_multi_index(self.place, self.cells.shape)
+        image = np.where(self.cells == "#", 100, 0).astype(np.uint8)
+        image[self.place] = 255
+        return image[..., None]

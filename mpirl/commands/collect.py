@@ -35,8 +35,8 @@ _DESCRIPTION = f"""\
 
 {ABOUT_RUN}
 Under mpirun the ranks share the episodes, and the file is the same. The scripted experts know
-FetchReach, FetchPush, FetchPickAndPlace and CartPole. After USR1, TERM or INT it saves the finished
-episodes, and exits with status 75."""
+FetchReach, FetchPush, FetchPickAndPlace, FetchStack, FetchHandOver, FetchLongBar and CartPole.
+After USR1, TERM or INT it saves the finished episodes, and exits with status 75."""
 
 
 def main(arguments: list[str]) -> int:
@@ -44,6 +44,8 @@ def main(arguments: list[str]) -> int:
     args = _parser().parse_args(arguments)
     if not (args.run or args.env):
         raise UsageError("name the --env to record in, since there is no --policy to tell it")
+    if args.noise and not (args.run or args.expert):
+        raise UsageError("--noise has an effect only with --policy or --expert")
     with signals.catching(), shielding_children():
         from mpirl.mpi.faults import together
         from mpirl.mpi.world import get_world
@@ -105,6 +107,14 @@ def _parser() -> Parser:
         action="store_true",
         help="keep only the episodes that end in success in the dataset",
     )
+    parser.add_argument(
+        "--noise",
+        type=number(float, 0, 2),
+        default=0.0,
+        metavar="STD",
+        help="add Gaussian noise to the continuous actions of --policy or --expert, scaled to "
+        "[-1, 1], so that the dataset shows how to recover from errors; by default 0",
+    )
     add_task_flags(parser)
     add_consent_flag(parser)
     return parser
@@ -115,13 +125,18 @@ def _driver(
 ) -> Callable[[Any], Any]:
     """Return the function that chooses the actions: an expert, a random choice or a policy."""
     from mpirl.datasets.experts import expert_for
+    from mpirl.envs.actions import ActionChoice
     from mpirl.envs.stepping import FlatEnv
 
     flat = FlatEnv(env, task.env)
+    if args.noise and isinstance(flat.actions, ActionChoice):
+        raise UsageError(f"--noise needs continuous actions, unlike those of {task.env}")
     if args.expert:
         expert = expert_for(task.env)
         if task.kwargs.get("actuated") or task.kwargs.get("n_objects", 1) != 1:
-            raise UsageError("the scripted experts move one passive object")
+            raise UsageError(
+                "the scripted experts take no n_objects, and move only passive objects"
+            )
         return expert
     if policy is None:
         return lambda _: env.get_wrapper_attr("sample_action")()
@@ -145,7 +160,7 @@ def _by_driver(args: argparse.Namespace, task: Task, output: Path, world: "World
             quota = _quota(args, env, world.size)
             driver = _driver(args, task, env, policy)
         cap = EpisodeCap(env, task.max_steps)
-        collector = DatasetCollector(env, driver, args.seed, cap, world)
+        collector = DatasetCollector(env, driver, args.noise, args.seed, cap, world)
         collector.fill(quota)
         _save(quota, task, output)  # only rank 0's quota holds episodes
     if any(world.allgather(collector.has_cut)) and world.rank == 0:

@@ -85,6 +85,7 @@ def with_newer_settings(params: dict[str, Any]) -> dict[str, Any]:
     return {
         "seek_novelty": False,
         "observation_origin": None,
+        "goal_quaternion": None,
         "action_masks": False,
         "encoder": "pixels" if had_convolutions else "flat",
         "random_shift": 0,

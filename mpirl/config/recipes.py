@@ -120,6 +120,9 @@ def _add_goal_recipe(derived: TaskOptions, facts: GoalFacts, *, choose: bool) ->
         noise = _NOISE_LENGTH * facts.tolerance / math.sqrt(len(facts.tolerance))
         is_round = np.allclose(noise, noise[0], rtol=0.01, atol=0)
         options["goal_noise"] = float(noise.mean()) if is_round else noise.tolist()
+    if facts.quaternion is not None:
+        options["goal_quaternion"] = facts.quaternion
+        derived.notes.append(f"the goals hold a quaternion at index {facts.quaternion}")
     if measured := [name for name in ("gamma", "goal_noise") if name in options]:
         listed = (
             f"{name} {np.array2string(np.array(options[name]), precision=4)}" for name in measured

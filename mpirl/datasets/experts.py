@@ -13,13 +13,15 @@ from mpirl.errors import UsageError
 
 GAIN = 10.0  # action per metre still to go; a full action moves Fetch's gripper by about 0.03
 OPEN, SHUT = 1.0, -1.0  # actions of the fingers
-RELAY = 1.3, 1.15, 0.425  # where a cube lies within the reach of both robots
+RELAY = 1.1  # the y at which the second of two robots takes the cube over
 
 # Parts of a Fetch robot's observation.
 _GRIPPER = slice(0, 3)
 _TO_BLOCK = slice(6, 9)  # the way from the gripper to the block
 _FINGERS = slice(9, 11)
 _HOLDING_WIDTH = 0.06  # fingers that are closer together than this have closed on the block
+_BAR_REACH = 0.264  # from the long bar's middle to a shut gripper that touches its end
+_SQUEEZE = 0.4  # the action with which each robot presses on the long bar
 
 
 def _move_straight(way: Any, fingers: float = 0.0) -> np.ndarray:
@@ -50,36 +52,101 @@ def pick_and_place(obs: Any) -> np.ndarray:
     return _move_straight(to_block + np.array([0, 0, height]), OPEN)
 
 
-def hand_over(obs: Any) -> np.ndarray:
-    """Solve FetchHandOver: one robot puts the cube down between the two, and the other takes it.
+def stack(obs: Any) -> np.ndarray:
+    """Solve FetchStack: put each block on its goal, from the lowest up, and keep hold of the last.
 
-    Both move as fast as they can, since an episode has no step to spare.
+    Between blocks, the gripper travels above the highest goal.
+    """
+    blocks, goals = obs["achieved_goal"].reshape(-1, 3), obs["desired_goal"].reshape(-1, 3)
+    gripper, fingers = obs["observation"][_GRIPPER], obs["observation"][3 + 2 * blocks.size :][:2]
+    *lower, last = np.argsort(goals[:, 2].round(2), kind="stable")
+    ways = goals - blocks
+    misplaced = (i for i in lower if np.hypot(*ways[i, :2]) > 0.035 or abs(ways[i, 2]) > 0.01)
+    block = next(misplaced, last)
+    is_shut = fingers.sum() < _HOLDING_WIDTH
+    to_block = blocks[block] - gripper
+    if np.linalg.norm(to_block) < 0.02:
+        return _move_straight(_arc(ways[block], 0.04) if is_shut else to_block, SHUT)
+    if is_shut and np.linalg.norm(blocks - gripper, axis=1).min() < 0.02:  # it lets go of one
+        return _move_straight(np.zeros(3), OPEN)
+    return _move_straight(_arc(to_block, goals[lower, 2].max() + 0.06 - blocks[block, 2]), OPEN)
+
+
+def _arc(way: np.ndarray, height: float) -> np.ndarray:
+    """Return the next part of a way that passes `height` above its end, and comes straight down."""
+    if np.hypot(*way[:2]) < 0.015:
+        return 2 * way
+    rise = way[2] + height
+    return 2 * np.append(way[:2] if rise < 0.03 else np.zeros(2), rise)
+
+
+def hand_over(obs: Any) -> np.ndarray:
+    """Solve FetchHandOver: one robot pushes the cube to the middle, and the other takes it on.
+
+    Both move as fast as they can, since an episode has few steps to spare.
     """
     cube = obs["achieved_goal"]
     first, second = obs["observation"][:50].reshape(2, 25)  # each robot's own observation
-    beside_relay = np.array([cube[0], RELAY[1] + 0.09, 0.47])
-    waiting = _move_fast(beside_relay - second[_GRIPPER], OPEN)
-    if cube[1] < RELAY[1] - 0.03:  # the cube has not yet arrived between the robots
-        to_relay = np.array([cube[0], *RELAY[1:]]) - cube
-        return np.append(_carry(first, to_relay), waiting)
+    if cube[1] < RELAY:
+        waiting = _move_fast(np.array([cube[0], RELAY + 0.11, 0.475]) - second[_GRIPPER], OPEN)
+        return np.append(_push_along_y(first[_TO_BLOCK]), waiting)
+    leaving = _move_fast([0, RELAY - 0.25 - first[1], 0], SHUT)
+    return np.append(leaving, _carry(second, obs["desired_goal"] - cube))
 
-    # The first robot rises and backs away. Once it is clear, the second takes over.
-    _, cube_ahead, cube_above = first[_TO_BLOCK]
-    is_up = cube_above < -0.03
-    backwards = -0.1 if is_up and cube_ahead < 0.2 else 0.0
-    leaving = _move_fast([0, backwards, cube_above + 0.1], OPEN)
-    is_clear = cube_ahead > 0.04
-    return np.append(leaving, _carry(second, obs["desired_goal"] - cube) if is_clear else waiting)
+
+def _push_along_y(to_cube: np.ndarray) -> np.ndarray:
+    """Return one robot's action for getting behind the cube and then pushing it along y."""
+    across, ahead, above = to_cube
+    if ahead > 0.03 and abs(across) < 0.02:
+        is_down = above > -0.03
+        return _move_fast([1.5 * across, 0.05 if is_down else ahead - 0.05, above], SHUT)
+    height = 0.0 if ahead > 0.045 else 0.06
+    return _move_fast([across, ahead - 0.055, above + height], SHUT)
 
 
 def _carry(robot_obs: np.ndarray, way: np.ndarray) -> np.ndarray:
     """Return one robot's action for grasping the cube and then carrying it along `way`."""
     to_cube = robot_obs[_TO_BLOCK]
-    if np.linalg.norm(to_cube) < 0.025:
-        is_held = robot_obs[_FINGERS].sum() < _HOLDING_WIDTH
-        return _move_fast(way if is_held else to_cube, SHUT)
+    distance = np.linalg.norm(to_cube)
+    if distance < 0.035 and robot_obs[_FINGERS].sum() < _HOLDING_WIDTH:
+        return _move_fast(way, SHUT)
+    if distance < 0.025:
+        return _move_fast(to_cube, SHUT)
     height = 0.05 if np.hypot(*to_cube[:2]) > 0.025 else 0.0
     return _move_fast(to_cube + np.array([0, 0, height]), OPEN)
+
+
+def long_bar(obs: Any) -> np.ndarray:
+    """Carry FetchLongBar's bar: the robots press on its two ends, and then move it together.
+
+    Their fingers open along the bar, so neither can grasp it. Only friction holds it, and it may
+    slip on the way to a pose that is far away or steeply tilted.
+    """
+    pose, goal = obs["achieved_goal"], obs["desired_goal"]
+    grippers, axis = obs["observation"][:50].reshape(2, 25)[:, _GRIPPER], _long_axis(pose[3:])
+    outwards = np.stack([-axis, axis])
+    to_ends = pose[:3] + _BAR_REACH * outwards - grippers
+    off_axis = to_ends - np.outer(to_ends @ axis, axis)
+    astray = np.linalg.norm(off_axis, axis=1).max()
+    slack = (grippers[1] - grippers[0]) @ axis - 2 * _BAR_REACH
+    is_lifted = pose[2] > 0.435
+    if (is_lifted and slack < 0.03) or (slack < 0.004 and astray < 0.025):
+        turn = np.cross(np.cross(axis, _long_axis(goal[3:])), _BAR_REACH * outwards)
+        carry = 12 * (goal[:3] - pose[:3] + 3 * turn)
+        motion = carry / max(1.0, 2.5 * np.abs(carry).max()) + 5 * off_axis - _SQUEEZE * outwards
+    elif slack < 0.05 and astray < 0.012:
+        motion = 20 * off_axis - _SQUEEZE * outwards
+    else:  # each passes over the bar, and comes down beyond its end
+        way = to_ends + 0.015 * outwards
+        way[np.hypot(way[:, 0], way[:, 1]) > 0.013, 2] += 0.05
+        motion = 2.5 * GAIN * way
+    return np.column_stack([motion.clip(-1, 1), [SHUT, SHUT]]).ravel().astype(np.float32)
+
+
+def _long_axis(quaternion: np.ndarray) -> np.ndarray:
+    """Return the direction of the bar, which is the y axis turned by its quaternion."""
+    w, x, y, z = quaternion
+    return np.array([2 * (x * y - w * z), 1 - 2 * (x * x + z * z), 2 * (y * z + w * x)])
 
 
 def push(obs: Any) -> np.ndarray:
@@ -116,7 +183,9 @@ _EXPERTS = {
     "FetchReach": reach,
     "FetchPush": push,
     "FetchPickAndPlace": pick_and_place,
+    **dict.fromkeys(("FetchStack2", "FetchStack3", "FetchStack4"), stack),
     "FetchHandOver": hand_over,
+    "FetchLongBar": long_bar,
     "CartPole": balance,
 }
 

@@ -41,7 +41,7 @@ def learned(name: str, *, by_part: bool = False, unless_changed: tuple[str, ...]
 
     A fork leaves it out if the settings of the networks' inputs have changed.
     """
-    of_inputs = "relative_goals", "normalize_observations", "observation_origin"
+    of_inputs = "relative_goals", "goal_quaternion", "normalize_observations", "observation_origin"
     return Inherited(name, (*of_inputs, *unless_changed), by_part)
 
 

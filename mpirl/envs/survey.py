@@ -79,6 +79,7 @@ class GoalFacts:
     # that is unknown or has no meaning, as under a dense reward.
     tolerance: np.ndarray
     time_limit: int | None
+    quaternion: int | None  # the first index of four values of a goal that always have length 1
 
     @property
     def has_object(self) -> bool:
@@ -99,7 +100,20 @@ def survey_goals(env: FlatEnv) -> GoalFacts:
     unit = tolerance if tolerance.all() else np.ones_like(tolerance)
     moves = np.abs(achieved - before[:, layout.achieved]) / unit
     is_moving = moves.max(axis=1) > _STILL * (to_go / unit).max(axis=1).mean()
-    return GoalFacts(float(is_moving.mean()), tolerance, time_limit(env.env))
+    quaternion = _quaternion_in(np.vstack([achieved, before[:, layout.desired]]))
+    if quaternion is not None:  # a change of one of its values alone is no rotation
+        tolerance[quaternion : quaternion + 4] = 0
+    return GoalFacts(float(is_moving.mean()), tolerance, time_limit(env.env), quaternion)
+
+
+def _quaternion_in(goals: np.ndarray) -> int | None:
+    """Return where the first unit quaternion in these goals begins, if they have one."""
+    for first in range(goals.shape[1] - 3):
+        part = goals[:, first : first + 4]
+        is_one_hot = np.isin(part, (0, 1)).all()
+        if not is_one_hot and np.allclose(np.linalg.norm(part, axis=1), 1, atol=1e-3):
+            return first
+    return None
 
 
 def _tolerance(task: GoalTask, goal: np.ndarray, info: np.ndarray, distance: float) -> np.ndarray:

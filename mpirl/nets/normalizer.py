@@ -61,6 +61,7 @@ class InputRules:
     clip_obs: float | None
     relative_goals: bool
     observe_achieved_goal: bool
+    goal_quaternion: int | None = None
 
     @classmethod
     def of(cls, settings: object) -> "InputRules":
@@ -93,7 +94,10 @@ class Normalizer(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """Return the settings of observation normalization as plain data, for a policy file."""
-        return asdict(self.rules)
+        described = asdict(self.rules)
+        if self.rules.goal_quaternion is None:  # so that earlier releases can read the file
+            del described["goal_quaternion"]
+        return described
 
     def forward(self, obs: Tensor) -> Tensor:
         """Normalize raw observations [..., layout.size] into network inputs [..., size]."""
@@ -177,6 +181,27 @@ class Normalizer(nn.Module):
         if rules.relative_goals or self.size < layout.size:
             goal = obs[..., layout.desired]
             if rules.relative_goals:
-                goal = goal - obs[..., layout.achieved]
+                goal = _relative(goal, obs[..., layout.achieved], rules.goal_quaternion)
             obs = torch.cat([obs[..., : self.size - layout.goal_size], goal], dim=-1)
         return obs if rules.clip_obs is None else obs.clamp(-rules.clip_obs, rules.clip_obs)
+
+
+def _relative(desired: Tensor, achieved: Tensor, quaternion: int | None) -> Tensor:
+    """Return the desired minus the achieved goal, but for a quaternion the rotation between them.
+
+    That rotation is the product d a*. It keeps its sign, since some tasks tell q from -q. If the
+    quaternion's scalar comes last, the result is the same rotation in the object's own frame.
+    """
+    difference = desired - achieved
+    if quaternion is None:
+        return difference
+    end = quaternion + 4
+    dw, dx, dy, dz = desired[..., quaternion:end].split(1, dim=-1)
+    aw, ax, ay, az = achieved[..., quaternion:end].split(1, dim=-1)
+    rotation = (
+        dw * aw + dx * ax + dy * ay + dz * az,
+        dx * aw - dw * ax + dz * ay - dy * az,
+        dy * aw - dw * ay + dx * az - dz * ax,
+        dz * aw - dw * az + dy * ax - dx * ay,
+    )
+    return torch.cat([difference[..., :quaternion], *rotation, difference[..., end:]], dim=-1)

@@ -21,10 +21,12 @@ class DatasetCollector:
     An episode is seeded by its number, whichever rank plays it.
     """
 
-    def __init__(self, env: Env, driver: Driver, seed: int, cap: EpisodeCap, world: World) -> None:
+    def __init__(
+        self, env: Env, driver: Driver, noise: float, seed: int, cap: EpisodeCap, world: World
+    ) -> None:
         self._finished: list[Episodes] = []
         self._recorder = EpisodeRecorder(env, self._finished.append)
-        self._driver = driver
+        self._driver, self._noise = driver, noise
         self._seed = seed
         self._cap = cap
         self._world = world
@@ -83,13 +85,16 @@ class DatasetCollector:
             if steps_left <= 0 or earlier + index >= allowance.episodes:
                 return
             number = trial * length + index
-            action_seed = episode_seed(seeded_rng(self._seed, SeedDomain.WORKER, number))
-            self._recorder.action_space.seed(action_seed)
+            rng = seeded_rng(self._seed, SeedDomain.WORKER, number)
+            self._recorder.action_space.seed(episode_seed(rng))
             episode = DrivenEpisode(self._recorder, self._seed, number, self._cap, self._driver)
+            driver = self._driver
+            if self._noise:
+                driver = episode.with_noise(driver, self._noise, rng)
             for _ in range(int(min(steps_left, allowance.episode_steps))):
                 if signals.received():
                     return
-                episode.advance(self._driver)
+                episode.advance(driver)
                 steps_left -= 1
                 if episode.over:
                     break

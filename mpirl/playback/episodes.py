@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
+
+from mpirl.envs.actions import ActionScale, actions_of
 from mpirl.envs.layers import Env
 from mpirl.envs.stepping import FlatEnv, Options, Step
 from mpirl.policy.policy import Policy
@@ -53,6 +56,20 @@ class DrivenEpisode(Episode):
         """Let `driver` act for up to `steps` steps of the episode, or with None until its end."""
         act = driver.act if isinstance(driver, Policy) else driver
         self.rewards += [step.reward for step in islice(self.play(act), steps)]
+
+    def with_noise(self, driver: Driver, std: float, rng: np.random.Generator) -> Driver:
+        """Return a driver for this episode that adds Gaussian noise to `driver`'s actions.
+
+        `std` is in units in which each value of a continuous action lies in [-1, 1].
+        """
+        scale = cast(ActionScale, actions_of(self.drawn_env.action_space))
+
+        def disturbed(action: np.ndarray) -> np.ndarray:
+            return (action + std * rng.standard_normal(scale.size, np.float32)).clip(-1, 1)
+
+        if isinstance(driver, Policy):
+            return lambda obs: disturbed(driver.act(obs))
+        return lambda obs: scale.to_env(disturbed(scale.from_env(driver(obs)[None])[0]))
 
     def summary(self) -> str:
         """Return one line with the episode's number, return, length and success."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,8 @@ class StoredPolicy:
         """Return the settings that give a run this policy's normalization and built-in network."""
         with self._reporting_faults():
             origin = self.layout.origin.tolist() if self.layout.origin.any() else None
-            settings = self.content["inputs"] | {"observation_origin": origin}
+            settings = asdict(InputRules(**self.content["inputs"]))
+            settings["observation_origin"] = origin
             settings |= self._encoder_settings()
             source = self.network.get("source", {})
             if has_stock_network(self.network):

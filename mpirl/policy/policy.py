@@ -39,11 +39,15 @@ class _PolicyFormat(FileFormat):
             or "agents" in content["actions"]
         ):
             version = 3
+        if "goal_quaternion" in content["inputs"]:
+            version = 4
         super().write(path, content | {"version": version}, may_replace)
 
 
 POLICY_FILE = _PolicyFormat(
-    "mpirl policy file", version=3, upgrades={1: lambda content: None, 2: policy_from_format_2}
+    "mpirl policy file",
+    version=4,
+    upgrades={1: lambda _: None, 2: policy_from_format_2, 3: lambda _: None},
 )
 BEST_POLICY = "policy_best.pt"
 LATEST_POLICY = "policy_latest.pt"

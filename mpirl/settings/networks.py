@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Len
 
-from mpirl.settings import Condition, Layers, NonNegative, Positive, Settings, Width, setting
+from mpirl.settings import Condition, Count, Layers, NonNegative, Positive, Settings, Width, setting
 
 NetworkSource = str | Callable[..., Any]  # a built-in name, module:factory, or the factory itself
 Widths = Annotated[tuple[Width, ...], Len(1, 32)]
@@ -143,6 +143,12 @@ class InputSettings(Settings):
         False,
         "On a task with goals, give the networks the desired minus the achieved goal "
         "in place of the desired goal.",
+    )
+    goal_quaternion: Count | None = setting(
+        None,
+        "The index in a goal at which a unit quaternion begins. For those four values, the "
+        "networks get the rotation from the achieved to the desired goal, and not a difference.",
+        only_with=Condition("relative_goals", lambda s: s.relative_goals),
     )
     observe_achieved_goal: bool = setting(
         True, "On a task with goals, include the achieved goal in the networks' inputs."

@@ -11,7 +11,8 @@ import mpirl
 from mpirl.envs.making import make_env
 
 pytestmark = pytest.mark.slow
-returns = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/adaptation.py"))["returns"]
+ADAPTATION = Path(__file__).parents[2] / "benchmarks/contest/adaptation.py"
+returns = runpy.run_path(str(ADAPTATION))["returns"]
 
 
 def train(folder, alg, **settings):

@@ -76,6 +76,7 @@ PARTS = {
     "maddpg_r": {"critic_inputs": "own", **PRIORITIZED},
     "follow_object fixed": {"subgoals": "fixed", "subgoal_steps": 3},
     "pearl": {"task_data": DATA, "encode_next_obs": True},
+    "pearl offline": {"dataset": DATA},
     "np_rl": {"latent_samples": 2, "task_data": DATA},
 }
 NUMBERED_POLICIES = {"policy_save_interval": 2}

@@ -30,6 +30,7 @@ from mpirl.algorithms.meta.process import process_loss
 from mpirl.algorithms.meta.task_buffers import TaskBuffers
 from mpirl.commands import eval as evaluate
 from mpirl.config.resolver import SettingsResolver
+from mpirl.datasets.files import load_episodes
 from mpirl.envs.making import make_env
 from mpirl.envs.stepping import FlatEnv
 from mpirl.nets.models import task_belief
@@ -73,6 +74,16 @@ def test_a_dataset_for_each_task_fills_its_buffer_and_is_never_overwritten(tmp_p
     record(data / "held_out.npz", POINT, 1, task=80)
     with pytest.raises(mpirl.UsageError, match="names task 80, which is held out"):
         tiny(tmp_path / "other", "pearl", env=POINT, task_data=data)
+
+
+def test_pearl_learns_offline_from_the_tasks_that_its_dataset_has(tmp_path):
+    data = record(tmp_path / "data.npz", POINT, 3)
+    tasks = sorted(set(load_episodes(data).task_ids.tolist()))
+    offline = {"env": POINT, "dataset": data, "total_timesteps": 8, "workers": 2}
+    stage = last_stage(tmp_path / "run", "pearl", **offline)
+    assert (stage.steps, stage.updates) == (0, 8)
+    assert [each.experience.buffers.tasks for each in stage.workers] == [tasks[::2], tasks[1::2]]
+    tiny(tmp_path / "tuned", "pearl_finetune", env=POINT, meta_run=tmp_path / "run")
 
 
 def test_the_product_of_gaussians_and_its_kl():

@@ -9,8 +9,11 @@ from toy_envs import PointGoal
 
 import mpirl
 from mpirl.commands import collect
+from mpirl.datasets.experts import expert_for
 from mpirl.datasets.files import load_episodes
 from mpirl.errors import UsageError
+
+BOUNDS = PointGoal().action_space
 
 
 def collected(path, *flags):
@@ -38,6 +41,24 @@ def test_the_scripted_experts_succeed(env, tmp_path):
     assert episodes.successes().sum() >= 9 and episodes.env == env
 
 
+def test_noise_disturbs_an_expert_and_a_policy_by_its_size(tmp_path):
+    tiny(tmp_path / "run")
+    cases = {
+        "expert": (expert_for("FetchReach-v4"), "--expert", "--env=FetchReach-v4"),
+        "policy": (mpirl.load_policy(tmp_path / "run"), f"--policy={tmp_path / 'run'}"),
+    }
+    for name, (act, *flags) in cases.items():
+        episodes = collected(tmp_path / f"{name}.npz", *flags, "--steps=300", "--noise=0.1")
+        keys = "observation", "achieved_goal", "desired_goal"
+        rows = np.arange(300) + episodes.episode_of
+        seen = [
+            dict(zip(keys, (x[row] for x in episodes.observations), strict=True)) for row in rows
+        ]
+        half_range = 1 if name == "expert" else np.ptp([BOUNDS.low, BOUNDS.high], axis=0) / 2
+        errors = (episodes.actions - [act(obs) for obs in seen]) / half_range
+        assert errors.std() == pytest.approx(0.1, abs=0.015) and abs(errors.mean()) < 0.02
+
+
 def test_the_scripted_expert_balances(tmp_path):
     assert (
         len(collected(tmp_path / "a.npz", "--expert", "--env=CartPole-v1", "--episodes=3")) == 1500
@@ -61,6 +82,8 @@ def test_a_policy_is_recorded_in_its_runs_task_and_failures_can_be_dropped(tmp_p
     ("flags", "message"),
     [
         ("--expert --env=Pendulum-v1 --steps=5", "has no scripted expert"),
+        ("--expert --env=CartPole-v1 --steps=5 --noise=0.1", "needs continuous actions"),
+        ("--random --env=Pendulum-v1 --steps=5 --noise=0.1", "only with --policy or --expert"),
         (
             "--random --env=Pendulum-v1 --max_steps=2 --steps=5 --successes_only",
             "needs an environment with is_success",

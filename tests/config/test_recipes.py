@@ -39,6 +39,15 @@ def test_random_play_shows_the_kind_of_task_and_its_tolerance(name, has_object):
     np.testing.assert_allclose(facts.tolerance, [0.05] * 3, rtol=1e-3)
 
 
+def test_a_goal_with_a_quaternion_becomes_a_rotation_and_keeps_its_length(tmp_path):
+    found = begun(tmp_path, env="HandManipulateEggFull-v1")
+    assert found["goal_quaternion"] == 3 and min(found["goal_noise"][:3]) > 0
+    assert found["goal_noise"][3:] == [0] * 4
+    assert mpirl.load_policy(tmp_path).normalizer.rules.goal_quaternion == 3
+    with pytest.raises(mpirl.UsageError, match="needs 5 values in a goal, not 2"):
+        begun(tmp_path / "short", goal_quaternion=1)
+
+
 def test_push_under_an_unknown_id_gets_the_values_of_its_preset_but_no_mirrors(tmp_path):
     known = begun(tmp_path / "known", env="FetchPush-v4")
     other = begun(tmp_path / "other", env=unknown, env_kwargs={"name": "FetchPush-v4"})

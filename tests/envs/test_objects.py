@@ -208,8 +208,27 @@ def test_each_arm_follows_only_its_own_action(name):
         assert np.abs(moved[1 - place // 4]).max() < 1e-6
 
 
-def test_the_hand_over_can_be_solved_in_time():
-    assert score(expert_for("mpirl/FetchHandOver-v0"), make("FetchHandOver"), 10)[1] >= 0.6
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("FetchHandOver", {}),
+        ("FetchStack2", {"stack_prob": 1, "change_stack_order": True}),
+        ("FetchStack2", {"stack_prob": 0}),
+        ("FetchStack3", {"stack_prob": 1}),
+    ],
+)
+def test_a_script_solves_the_task_in_time(name, options):
+    assert score(expert_for(f"mpirl/{name}-v0"), make(name, **options), 5)[1] >= 0.8
+
+
+def test_a_script_carries_the_long_bar_to_a_pose_in_the_air():
+    env, act, heights = make("FetchLongBar"), expert_for("mpirl/FetchLongBar-v0"), [0]
+    for seed in (1, 3, 5, 6):
+        obs, _ = env.reset(seed=seed)
+        for _ in range(50):
+            obs, _, _, _, info = env.step(act(obs))
+        heights.append(info["is_success"] * (obs["achieved_goal"][2] - 0.425))
+    assert max(heights) > 0.1
 
 
 def test_the_hand_over_trains_on_wide_starts_and_tests_on_narrow_ones():

@@ -1,5 +1,6 @@
 import math
 
+import mujoco
 import numpy as np
 import pytest
 import torch
@@ -88,3 +89,15 @@ def test_the_normalizer_arranges_clips_and_standardizes():
     normalizer.add(np.float32([[0, 1, 3], [99, 5, 7]]), get_world())
     seen = normalizer(torch.tensor([[50.0, 1, 4], [5, 0, 9]]))
     assert seen.tolist() == [[1, 2], [0, 3]]
+
+
+def test_a_relative_goal_holds_the_rotation_between_two_quaternions():
+    box = spaces.Box(-1, 1, (6,))
+    keys = "observation", "achieved_goal", "desired_goal"
+    layout = ObservationLayout.of(spaces.Dict(dict.fromkeys(keys, box)))
+    normalizer = Normalizer(layout, InputRules(False, None, 5, None, True, True, goal_quaternion=1))
+    quaternions = np.random.default_rng(0).normal(size=(2, 4))
+    start, turn = quaternions / np.linalg.norm(quaternions, axis=1, keepdims=True)
+    mujoco.mju_mulQuat(goal := np.zeros(4), turn, start)
+    obs = torch.tensor([[*np.zeros(6), 1, *start, 2, 4, *goal, 7]], dtype=torch.float32)
+    np.testing.assert_allclose(normalizer(obs)[0, -6:], [3, *turn, 5], atol=1e-6)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpirl.algorithms.meta.pearl import PEARL_MODEL, PEARL_MODEL_FILE, context_rows
+from mpirl.algorithms.meta.pearl import context_rows
+from mpirl.algorithms.meta.pearl_model import PEARL_MODEL, PEARL_MODEL_FILE
 from mpirl.algorithms.meta.tasks import NOT_FOR_TASKS, family_of
 from mpirl.algorithms.sac import SAC, SACLearner
 from mpirl.engine.job import Job

@@ -34,7 +34,7 @@ from mpirl.storage.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
-class HierarchicalPEARL(PEARL, without=("task_data",)):
+class HierarchicalPEARL(PEARL, without=("task_data", "dataset")):
     """Hierarchical meta-RL, in which an upper PEARL policy sets goals that a lower SAC policy
     reaches. Settings without `low_` are the upper level's.
     """

@@ -13,6 +13,8 @@ import torch
 from annotated_types import Interval
 from torch import Tensor
 
+from mpirl.algorithms.meta.offline_pearl import OfflinePEARLStage
+from mpirl.algorithms.meta.pearl_model import save_pearl_model
 from mpirl.algorithms.meta.task_replay import TaskReplay
 from mpirl.algorithms.meta.tasks import (
     NOT_FOR_TASKS,
@@ -40,14 +42,20 @@ from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
-from mpirl.settings import Count, Layers, NonNegative, Positive, PositiveCount, Width, setting
+from mpirl.settings import (
+    STEPPING,
+    Count,
+    Layers,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Width,
+    setting,
+)
 from mpirl.settings.networks import ArchitectureSettings
 from mpirl.settings.replay import OffPolicySettings
 from mpirl.settings.sampling import PrioritySettings
-from mpirl.storage.file_format import FileFormat
 
-PEARL_MODEL = "pearl_model.pt"
-PEARL_MODEL_FILE = FileFormat("mpirl PEARL model", version=1)
 _CONTEXT_COLUMNS = "obs", "action", "reward", "next_obs", "terminated"
 _NOT_FOR_PEARL = (*NOT_FOR_TASKS, PrioritySettings, "n_step", "normalize_rewards")
 
@@ -87,16 +95,19 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         400,
         "Environment steps that PEARL takes with the task's latent vector z drawn from the prior, "
         "each time it collects data on a task. They become the context from which z is inferred.",
+        only_with=STEPPING,
     )
     posterior_context_steps: Count = setting(
         0,
         "Environment steps that PEARL takes with the task's latent vector z drawn from the "
         "posterior, and that join the context too. They come between the other two kinds.",
+        only_with=STEPPING,
     )
     posterior_steps: Count = setting(
         600,
         "Environment steps that PEARL takes with the task's latent vector z drawn from the "
         "posterior, each time it collects data on a task. They never join the context.",
+        only_with=STEPPING,
     )
     adaptation_episodes: Annotated[int, Interval(ge=2, le=1000)] = setting(
         3, "Episodes that a test plays on each held-out task. The last one gives the score."
@@ -106,6 +117,11 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         "Exploratory episodes that a test plays on a held-out task, with the task's latent vector "
         "z drawn from the prior, before it first infers z.",
     )
+    dataset: str | None = setting(
+        None,
+        "An episode file with task ids to learn from offline. Budgets in steps then count updates.",
+        path=True,
+    )
 
     @property
     def context_capacity(self) -> int:
@@ -113,6 +129,8 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         return self.prior_steps + self.posterior_context_steps
 
     def stages(self, job: Job) -> list[Stage]:
+        if self.dataset is not None:
+            return [OfflinePEARLStage(job, PEARLLearner, self.dataset)]
         return [PEARLStage(job, self, PEARLLearner)]
 
 
@@ -151,6 +169,8 @@ class PEARLLearner(Learner):
 
         `action_size` is the size of the actor's output, if that differs from the environment's.
         """
+        if settings.infer_after >= settings.adaptation_episodes:
+            raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.settings, self._normalizer = settings, kit.normalizer
         row_size = kit.obs_size + kit.action_size + 1
         if settings.encode_next_obs:
@@ -237,8 +257,6 @@ class BeliefStage(OffPolicyStage):
     settings: PEARL
 
     def __init__(self, job: Job, settings: PEARL, make_learner: MakeLearner) -> None:
-        if settings.infer_after >= settings.adaptation_episodes:
-            raise UsageError("infer_after must be below adaptation_episodes, or no test adapts")
         self.family = family_of(job)
         job = with_ending_episodes(job, self.family, settings.start_steps)
         self.data = TaskData(job, self.family, settings.task_data)
@@ -309,6 +327,4 @@ class PEARLStage(BeliefStage):
         return self.learner.belief
 
     def write_files(self, folder: Path) -> None:
-        critics = {name: values.cpu() for name, values in self.learner.critics.state_dict().items()}
-        content = {"policy": self.policy.snapshot(), "critics": critics}
-        PEARL_MODEL_FILE.write(folder / PEARL_MODEL, content)
+        save_pearl_model(folder, self.policy, self.learner.critics)

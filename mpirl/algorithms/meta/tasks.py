@@ -13,14 +13,14 @@ from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.layers import declared_time_limit
 from mpirl.envs.making import env_name
-from mpirl.envs.stepping import CutEpisodes
+from mpirl.envs.stepping import CutEpisodes, FlatEnv
 from mpirl.envs.tasks.family import Family
 from mpirl.errors import UsageError
 from mpirl.mpi.progress import heartbeat
 from mpirl.replay.buffer import ReplayBuffer
 from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.episodes import Episode, EpisodeCap
-from mpirl.settings import Settings, Width, setting
+from mpirl.settings import STEPPING, Settings, Width, setting
 from mpirl.settings.demonstrations import CloningSettings, DemonstrationSettings
 from mpirl.settings.sampling import HindsightSettings, MirrorSettings
 from mpirl.storage.state import State
@@ -32,6 +32,7 @@ NOT_FOR_TASKS = (
     DemonstrationSettings,
     CloningSettings,
     "relative_goals",
+    "goal_quaternion",
     "observe_achieved_goal",
 )
 BoundedCount = Annotated[int, Interval(ge=1, le=100_000)]
@@ -55,6 +56,7 @@ class TaskSettings(Settings):
         "Offline data for meta-RL, to learn from beside the steps that the run collects: an "
         "episode file with task ids, or a folder of such files.",
         path=True,
+        only_with=STEPPING,
     )
 
     @property
@@ -108,6 +110,40 @@ def _files_in(path: str | None) -> list[Path]:
     return files
 
 
+def require_training_tasks(data: StoredData, family: Family) -> None:
+    """Refuse a dataset unless it has rewards, and each of its episodes names a training task."""
+    for key in ("task_ids", "rewards"):
+        if getattr(data.episodes, key) is None:
+            raise UsageError(f"{data.path} lacks the key {key}")
+    for task in np.unique(np.asarray(data.episodes.task_ids)):
+        family.require(task, data.path)
+        if task not in family.training:
+            raise UsageError(f"{data.path} names task {task}, which is held out")
+
+
+def buffers_by_task(
+    files: list[StoredData], tasks: list[int], env: FlatEnv
+) -> dict[int, ReplayBuffer]:
+    """Return a full buffer of the datasets' transitions for each of `tasks` that has any."""
+    parts_by_task = defaultdict(list)  # pairs of a file's episodes and indices of steps in them
+    for data in files:
+        episodes = data.episodes
+        task_of_step = np.asarray(episodes.task_ids)[episodes.episode_of]
+        order = np.argsort(task_of_step, kind="stable")
+        found, starts = np.unique(task_of_step[order], return_index=True)
+        for task, steps in zip(found, np.split(order, starts[1:]), strict=True):
+            parts_by_task[int(task)].append((episodes, steps))
+
+    widths = UniformSampler().widths(env.layout.size, env.actions.size)
+    buffers = {}
+    for task in parts_by_task.keys() & set(tasks):
+        parts = parts_by_task[task]
+        buffers[task] = ReplayBuffer(sum(len(steps) for _, steps in parts), widths)
+        for episodes, steps in parts:
+            buffers[task].extend(episodes.transitions(steps), episodes.last[steps])
+    return buffers
+
+
 class TaskData:
     """The offline episodes for meta-RL, loaded from the files that the setting `task_data` names.
 
@@ -118,13 +154,7 @@ class TaskData:
         self._job = job
         self._files = [StoredData(job, str(file), needs_rewards=False) for file in _files_in(path)]
         for data in self._files:
-            for key in ("task_ids", "rewards"):
-                if getattr(data.episodes, key) is None:
-                    raise UsageError(f"{data.path} lacks the key {key}")
-            for task in np.unique(np.asarray(data.episodes.task_ids)):
-                family.require(task, data.path)
-                if task not in family.training:
-                    raise UsageError(f"{data.path} names task {task}, which is held out")
+            require_training_tasks(data, family)
 
     @property
     def is_empty(self) -> bool:
@@ -133,24 +163,7 @@ class TaskData:
 
     def buffers(self, tasks: list[int]) -> dict[int, ReplayBuffer]:
         """Return a full buffer of stored transitions for each of `tasks` that has any."""
-        parts_by_task = defaultdict(list)  # pairs of a file's episodes and indices of steps in them
-        for data in self._files:
-            episodes = data.episodes
-            task_of_step = np.asarray(episodes.task_ids)[episodes.episode_of]
-            order = np.argsort(task_of_step, kind="stable")
-            found, starts = np.unique(task_of_step[order], return_index=True)
-            for task, steps in zip(found, np.split(order, starts[1:]), strict=True):
-                parts_by_task[int(task)].append((episodes, steps))
-
-        env = self._job.env
-        widths = UniformSampler().widths(env.layout.size, env.actions.size)
-        buffers = {}
-        for task in parts_by_task.keys() & set(tasks):
-            parts = parts_by_task[task]
-            buffers[task] = ReplayBuffer(sum(len(steps) for _, steps in parts), widths)
-            for episodes, steps in parts:
-                buffers[task].extend(episodes.transitions(steps), episodes.last[steps])
-        return buffers
+        return buffers_by_task(self._files, tasks, self._job.env)
 
     def state_dict(self) -> State:
         """Return the checksum of each file, for a checkpoint."""

@@ -25,7 +25,7 @@ from mpirl.settings import (
     Width,
     setting,
 )
-from mpirl.settings.networks import NetworkSettings
+from mpirl.settings.networks import InputSettings, NetworkSettings
 
 # The object's settings have an effect only if its model is learned, and not loaded.
 LEARNED = Condition("no object_model", lambda s: getattr(s, "object_model", None) is None)
@@ -34,7 +34,7 @@ RAW_OBSERVATIONS = ("observation_origin",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MovingObjectSettings(NetworkSettings):
+class MovingObjectSettings(NetworkSettings, InputSettings):
     """Settings for pre-training a self-moving copy of the manipulated object to reach goals,
     with DDPG and hindsight.
     """
@@ -117,6 +117,9 @@ class MovingObjectSettings(NetworkSettings):
             gamma=self.object_gamma,
             noise_eps=self.object_noise_eps,
             random_eps=self.object_random_eps,
+            # A view may hold the offset to a goal's position, but none holds the rotation to it.
+            relative_goals=self.relative_goals and self.goal_quaternion is not None,
+            goal_quaternion=self.goal_quaternion,
         )
 
 

@@ -1,7 +1,9 @@
 """Off-policy updates with no environment steps between them: offline training and pre-training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from mpirl.engine.job import Job
 from mpirl.engine.off_policy.learner import MakeLearner
@@ -9,7 +11,6 @@ from mpirl.engine.off_policy.replay_stage import ReplayStage
 from mpirl.engine.stage import UPDATES_PER_CYCLE, Stage, early_epoch_length
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.stepping import Step
-from mpirl.replay.replay import Replay
 from mpirl.rollout.episodes import Scores
 from mpirl.rollout.seeding import SeedDomain, seeded_rng
 from mpirl.rollout.worker import WorkerState
@@ -28,18 +29,25 @@ class OfflineStage(ReplayStage):
         super().__init__(job, make_learner)
         self.sparse &= self.data.sparse
 
-    def make_workers(self) -> list[WorkerState[Replay]]:
-        settings, workers = self.settings, []
-        for index in self.job.hosted:
-            replay = self.replays.of_dataset(self.data, self.data.share(index, settings.workers))
-            rng = seeded_rng(settings.seed, SeedDomain.WORKER, index)
-            workers.append(WorkerState(index, replay, rng))
-        return workers
+    def make_workers(self) -> list[WorkerState[Any]]:
+        return [
+            WorkerState(index, replay, seeded_rng(self.settings.seed, SeedDomain.WORKER, index))
+            for index, replay in zip(self.job.hosted, self.make_experiences(), strict=True)
+        ]
+
+    def make_experiences(self) -> Sequence[Any]:
+        """Make the replay buffer of each worker on this rank, filled with its part of the data."""
+        shares = (self.data.share(index, self.settings.workers) for index in self.job.hosted)
+        return [self.replays.of_dataset(self.data, share) for share in shares]
+
+    def observe_dataset(self) -> None:
+        """Compute the normalization statistics from the workers' data. Collective."""
+        buffers = [worker.experience.buffer for worker in self.workers]
+        self.observe_stored([(buffer, range(len(buffer))) for buffer in buffers])
 
     def cycle(self, limit: int) -> None:
         if self.done == 0:
-            buffers = [worker.experience.buffer for worker in self.workers]
-            self.observe_stored([(buffer, range(len(buffer))) for buffer in buffers])
+            self.observe_dataset()
         with self.job.stopwatch.timing("learn"):
             self.done += min(limit, math.ceil(UPDATES_PER_CYCLE / self.settings.workers))
             self.learn_until(self.done * self.settings.workers)

@@ -1,12 +1,9 @@
-"""Scores runs on mpirl/PointGoal-v0 by (return - blind) / (oracle - blind), on held-out goals.
-
-python benchmarks/adaptation.py runs/pearl-0 runs/pearl-1
+"""Scores a policy on mpirl/PointGoal-v0 by (return - blind) / (oracle - blind), on held-out goals.
 
 The oracle goes straight to the goal, and the blind policy to the middle, from the same starts.
 A misled policy gathers its context on one task, and is then scored on the next.
 """
 
-import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +36,7 @@ def heading_for(goal: Any) -> Callable[[Any], Any]:
 
 
 def returns(file: Path, trials: int, *, misled: bool = False) -> dict[str, float]:
-    """Of the policy, the oracle and the blind policy; and the score."""
+    """Return the mean returns of the policy, the oracle and the blind policy, and the score."""
     kwargs = json.loads((file.parent / "params.json").read_text())["env_kwargs"]
     env: Any = make_env("mpirl/PointGoal-v0", kwargs)
     policy, tasks, rows = mpirl.load_policy(file), env.unwrapped.test_tasks, []
@@ -57,19 +54,9 @@ def returns(file: Path, trials: int, *, misled: bool = False) -> dict[str, float
     return {"return": own, "oracle": oracle, "blind": blind, "score": score}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", type=Path, nargs="+")
-    parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--policy", default="policy_latest.pt")
-    options = parser.parse_args()
-    for run in options.runs:
-        file = run / options.policy
-        figures = returns(file, options.trials)
-        if trial_length(mpirl.load_policy(file)) > 1:
-            figures["misled"] = returns(file, options.trials, misled=True)["score"]
-        print(run, *(f"{name} {value:.2f}" for name, value in figures.items()), sep="  ")
-
-
-if __name__ == "__main__":
-    main()
+def scores(file: Path, trials: int) -> dict[str, float]:
+    """Return the score, and that with a misleading context if the policy adapts over episodes."""
+    figures = {"score": returns(file, trials)["score"]}
+    if trial_length(mpirl.load_policy(file)) > 1:
+        figures["misled"] = returns(file, trials, misled=True)["score"]
+    return figures
