@@ -153,6 +153,8 @@ class TaskReplay(Stateful):
             self.left = {"prior": self._warm_up_steps}
         else:
             self.task = self.tasks[rng.integers(len(self.tasks))]
+            if settings.posterior_context_steps:  # otherwise the prior's steps displace all others
+                self.contexts.own.pop(self.task, None)
             phases = {
                 "prior": settings.prior_steps,
                 "posterior_context": settings.posterior_context_steps,
