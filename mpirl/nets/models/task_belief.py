@@ -81,6 +81,8 @@ class TaskBelief(PolicyState):
         self.size = sum(self._state_sizes)
         self.encoder = MLP([*sizes[:-1], 2 * sizes[-1]], rng=rng)
         draws = (rng or np.random.default_rng(0)).standard_normal((infer_after, sizes[-1]))
+        # Each second draw is the opposite of the one before, so that two seldom explore alike.
+        draws[1::2] = -draws[: infer_after - 1 : 2]
         self.register_buffer("draws", torch.from_numpy(draws).float())
         self.register_buffer(
             "exploring_episodes", torch.arange(infer_after).float(), persistent=False
