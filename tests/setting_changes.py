@@ -206,6 +206,7 @@ TESTED_ELSEWHERE = {
     *("dataset", "demo_file", "task_data", "object_model", "meta_run", "process_model"),
     "track",
     *("curiosity_model", "curiosity_load", "curiosity_dataset", "curiosity_histograms"),
+    "curiosity_standardize_pixels",
 }
 OF_INPUTS = "normalize_observations", "norm_eps", "norm_clip", "clip_obs"
 # Another run has fixed these, so that not even a params.json may change them.

@@ -86,6 +86,7 @@ def with_newer_settings(params: dict[str, Any]) -> dict[str, Any]:
         "seek_novelty": False,
         "observation_origin": None,
         "goal_quaternion": None,
+        "curiosity_standardize_pixels": False,
         "action_masks": False,
         "encoder": "pixels" if had_convolutions else "flat",
         "random_shift": 0,

@@ -23,7 +23,7 @@ def agent_views(job: Job) -> list[list[int]]:
     return optional(job.env.env, "robot_views")() if job.env.actions.agents else []
 
 
-def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
+def make_normalizer(job: Job) -> Normalizer:
     """Make the observation normalizer that the run's settings describe."""
     rules, layout, images = InputRules.of(job.settings), job.env.layout, job.images
     if (rules.relative_goals or not rules.observe_achieved_goal) and not layout.goal_size:
@@ -34,7 +34,7 @@ def make_normalizer(job: Job, *, standardize: bool = True) -> Normalizer:
         raise UsageError(
             f"goal_quaternion={first} needs {first + 4} values in a goal, not {layout.goal_size}"
         )
-    if not standardize or (images and job.encoder_choice == "pixels"):
+    if images and job.encoder_choice == "pixels":
         rules = replace(rules, normalize_observations=False)
     # Weights that are shared, by an image's positions or by agents, need inputs in the same units.
     groups, views = np.arange(layout.size), agent_views(job)

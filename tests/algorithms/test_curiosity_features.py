@@ -24,6 +24,17 @@ def test_the_default_encoder(alg, settings, encoding, tmp_path):
     assert stored_encoding(tmp_path) == encoding
 
 
+def test_each_pixel_has_its_own_statistics_unless_a_loaded_model_had_none(tmp_path):
+    def means(name, **settings):
+        tiny(tmp_path / name, "icm", env="toy_envs:Catch", total_timesteps=48, **BRIEF, **settings)
+        weights = CURIOSITY_FILE.read(tmp_path / name / "curiosity_model.pt")["weights"]
+        return len(weights["encoder.normalizer.shift"].unique())
+
+    assert means("usual") > 3
+    assert means("raw", curiosity_standardize_pixels=False) == 1
+    assert means("loaded", curiosity_model=tmp_path / "raw") == 1
+
+
 def test_the_inverse_model_shapes_the_bonus_by_default(tmp_path):
     for weight in (0.8, 0.01):
         tiny(tmp_path / str(weight), "icm", curiosity_forward_weight=weight, **BRIEF)

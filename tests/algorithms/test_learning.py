@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from runs import record, rows, score
 
 import mpirl
+from mpirl.algorithms.objects.object_model import load_object_models
 from mpirl.commands import collect
 from mpirl.datasets.files import load_episodes
 from mpirl.envs.making import make_env
@@ -101,6 +103,24 @@ def test_curiosity_finds_the_goal_on_default_settings(tmp_path):
     env, budget = "mpirl/MountainCarGoal-v0", {"total_timesteps": 40_960, "total_test_rollouts": 3}
     mpirl.train("icm", env, log_path=tmp_path, policy_save_interval=1, **budget)
     assert_learns(tmp_path, make_env(env, {}), RETURN, 0.8, 10, "policy_best.pt")
+
+
+@pytest.mark.slow
+def test_the_auxiliary_reward_rates_scripted_stacking_above_random_actions(tmp_path):
+    name = "mpirl/FetchStack2-v0"
+    mpirl.train("ddpg_bd", name, log_path=tmp_path, total_timesteps=0, total_test_rollouts=0)
+    (model,), env = load_object_models(tmp_path), make_env(name, {"stack_prob": 1})
+    env.action_space.seed(0)
+
+    def mean_reward(act):
+        seen = [env.reset(seed=0)[0]]
+        for _ in range(25):
+            seen.append(env.step(act(seen[-1]))[0])
+        views = [env.unwrapped.object_views(obs)[1] for obs in seen]  # of the upper block
+        flat = torch.tensor(np.array([model.normalizer.layout.encode(v).ravel() for v in views]))
+        return model.reward(flat[:-1], flat[1:]).mean()
+
+    assert mean_reward(expert_for(name)) > mean_reward(lambda _: env.action_space.sample()) + 0.3
 
 
 @pytest.mark.slow

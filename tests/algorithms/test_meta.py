@@ -28,11 +28,12 @@ from mpirl.algorithms.meta.hierarchy import HierarchicalPEARL, HierarchyReplay
 from mpirl.algorithms.meta.pearl import PEARL, kl_penalty, with_z
 from mpirl.algorithms.meta.process import process_loss
 from mpirl.algorithms.meta.task_buffers import TaskBuffers
+from mpirl.algorithms.meta.task_replay import TaskReplay
 from mpirl.commands import eval as evaluate
 from mpirl.config.resolver import SettingsResolver
 from mpirl.datasets.files import load_episodes
 from mpirl.envs.making import make_env
-from mpirl.envs.stepping import FlatEnv
+from mpirl.envs.stepping import FlatEnv, Step
 from mpirl.nets.models import task_belief
 from mpirl.nets.models.neural_process import NeuralProcess, row_of
 from mpirl.nets.policy_state import Transition
@@ -84,6 +85,26 @@ def test_pearl_learns_offline_from_the_tasks_that_its_dataset_has(tmp_path):
     assert (stage.steps, stage.updates) == (0, 8)
     assert [each.experience.buffers.tasks for each in stage.workers] == [tasks[::2], tasks[1::2]]
     tiny(tmp_path / "tuned", "pearl_finetune", env=POINT, meta_run=tmp_path / "run")
+
+
+def test_a_visit_infers_the_task_from_its_own_steps_alone():
+    settings = PEARL(prior_steps=2, posterior_context_steps=2, posterior_steps=0, start_steps=0)
+    replay, rng, contexts = TaskReplay(settings, [0], 1, {}, (1, 1)), np.random.default_rng(0), []
+
+    def infer(context):
+        contexts.append(set(context["reward"].ravel()))
+        return np.zeros(5), np.ones(5)
+
+    for episode in range(4):
+        replay.begin_episode(infer, rng)
+        for _ in range(2):
+            replay.add(Step(np.zeros(1), np.zeros(1), episode, np.zeros(1), False, False, {}))
+    assert contexts == [{0}, {2}]
+
+
+def test_two_exploring_episodes_draw_opposite_latent_vectors():
+    draws = task_belief.TaskBelief([3, 4, 2], False, infer_after=3, episodes=4).draws
+    assert draws[1].equal(-draws[0]) and not draws[2].abs().equal(draws[0].abs())
 
 
 def test_the_product_of_gaussians_and_its_kl():

@@ -1,6 +1,7 @@
 """Adds a curiosity bonus to the rewards of rollouts, and trains the model that gives it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from mpirl.algorithms.curiosity.models import (
     CuriosityForm,
     CuriosityModel,
     EncoderKind,
+    has_input_statistics,
     keep_highest,
     stored_encoding,
 )
@@ -34,6 +36,7 @@ from mpirl.errors import UsageError
 from mpirl.memory import reserve
 from mpirl.mpi.progress import heartbeat
 from mpirl.mpi.world import World
+from mpirl.nets.normalizer import InputRules, Normalizer
 from mpirl.optim import MpiOptimizer
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.frames import FrameBuffer
@@ -201,6 +204,19 @@ class Curiosity(RewardShaper):
             return "identity"
         return "conv" if sole_uint8_image(job.env.layout) else "dense"
 
+    def _pixel_normalizer(self) -> Normalizer:
+        """Make a normalizer with statistics for each pixel, where the policy's has them by colour.
+
+        Otherwise a small object in a new place hardly changes the features, and earns no bonus.
+        """
+        job, settings = self._job, self._settings
+        rules = InputRules.of(job.settings)
+        standardize = rules.normalize_observations and settings.curiosity_standardize_pixels
+        if settings.curiosity_model:
+            own = job.own_copy(CURIOSITY_MODEL, Path(settings.curiosity_model))
+            standardize = has_input_statistics(own)
+        return Normalizer(job.env.layout, replace(rules, normalize_observations=standardize))
+
     def _make_model(self) -> CuriosityModel:
         job, settings, rng = self._job, self._settings, self._kit.rng
         encoding = self._encoder_kind()
@@ -218,7 +234,9 @@ class Curiosity(RewardShaper):
             [settings.curiosity_encoder_hidden or settings.curiosity_hidden] * 2,
             [settings.curiosity_inverse_hidden or settings.curiosity_hidden] * 2,
         )
-        encoder = CuriosityEncoder(make_normalizer(job, standardize=not is_conv), form, rng)
+        encoder = CuriosityEncoder(
+            self._pixel_normalizer() if is_conv else make_normalizer(job), form, rng
+        )
         if settings.curiosity == "rnd":
             return RND(encoder, form, rng)
         return ICM(encoder, form, rng, settings.curiosity_bonus, settings.curiosity_forward_weight)

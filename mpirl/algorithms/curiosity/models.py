@@ -62,6 +62,12 @@ def stored_encoding(path: Path) -> EncoderKind:
     return encoding
 
 
+def has_input_statistics(path: Path) -> bool:
+    """Tell whether the curiosity model in a file, or in a run folder, standardizes its inputs."""
+    weights = CURIOSITY_FILE.read(_model_file(path))["weights"]
+    return bool(weights["encoder.normalizer.moments.count"])
+
+
 @dataclass(frozen=True)
 class CuriosityForm:
     """A record of a curiosity model's architecture, which is saved beside its weights."""
@@ -94,7 +100,10 @@ class CuriosityEncoder(nn.Module):
             self.size = form.features
 
     def forward(self, obs: Tensor) -> Tensor:
-        inputs = self.pixels(obs / 255 - 0.5) if self.pixels else self.normalizer(obs)
+        inputs = self.normalizer(obs)
+        if self.pixels:
+            is_standardized = self.normalizer.rules.normalize_observations
+            inputs = self.pixels(inputs if is_standardized else obs / 255 - 0.5)
         return self.mlp(inputs).squeeze(0) if self.mlp else inputs
 
 

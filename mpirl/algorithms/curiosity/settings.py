@@ -98,6 +98,15 @@ class CuriositySettings(SettingsGroup):
         "the saved model if one is loaded. Otherwise it is identity for rnd, and for icm it is "
         "conv on images and dense on other observations.",
     )
+    curiosity_standardize_pixels: bool = _option(
+        True,
+        "Standardize each pixel by its own running statistics for the curiosity model's "
+        "convolutions, so that a change where none was seen stands out. A loaded model keeps its "
+        "own way.",
+        Condition(
+            "curiosity_encoder=auto or conv", lambda s: s.curiosity_encoder in ("auto", "conv")
+        ),
+    )
     curiosity_features: Width = _option(
         10, "Number of features that the curiosity model's encoder gives.", _HAS_FEATURES
     )
