@@ -56,7 +56,15 @@ class Maze(gymnasium.Env):
     The agent observes the number of its cell, or with `picture` an image of the maze from above.
     """
 
-    ROWS = ("S........", "########.", ".........", ".########", ".........", "########.", "G........")
+    ROWS = (
+        "S........",
+        "########.",
+        ".........",
+        ".########",
+        ".........",
+        "########.",
+        "G........",
+    )
     MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
     STEPS = 100
 

@@ -128,6 +128,11 @@ class SettingsResolver:
             has_won = self.values.options[name] is own
             if has_won and (own.alias.name, own.value) != (of_preset.alias.name, of_preset.value):
                 notes.append(f"your default {own} replaces the preset's {of_preset}")
+        if self.values.options["env_kwargs"] is layers.preset.get("env_kwargs"):
+            notes.append(
+                f"the preset trains with env_kwargs {settings.env_kwargs}; "
+                "--env_kwargs={} trains on the task as it is"
+            )
         for setting in fields(settings):
             if unmet_condition(settings, setting):
                 continue

@@ -11,6 +11,7 @@ import mpirl
 from mpirl.algorithms.objects.object_model import load_object_models
 from mpirl.commands import collect
 from mpirl.datasets.files import load_episodes
+from mpirl.datasets.experts import expert_for
 from mpirl.envs.making import make_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
