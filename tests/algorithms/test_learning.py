@@ -10,8 +10,8 @@ from runs import record, rows, score
 import mpirl
 from mpirl.algorithms.objects.object_model import load_object_models
 from mpirl.commands import collect
-from mpirl.datasets.files import load_episodes
 from mpirl.datasets.experts import expert_for
+from mpirl.datasets.files import load_episodes
 from mpirl.envs.making import make_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

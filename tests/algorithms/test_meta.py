@@ -366,7 +366,7 @@ def test_a_presets_meta_batch_and_so_the_kl_weight_stay_on_any_workers(tmp_path)
     brief = {"total_timesteps": 60, "total_start_steps": 30, "total_test_rollouts": 0}
     mpirl.train("pearl", workers=3, log_path=tmp_path, save_plot=False, **brief)
     assert mpirl.train(log_path=tmp_path, resume=True, total_timesteps=90).finished
-    assert json.loads((tmp_path / "params.json").read_text())["meta_batch"] == 16
+    assert json.loads((tmp_path / "params.json").read_text())["meta_batch"] == 64
 
 
 def test_a_fixed_task_is_the_one_that_an_adapting_policy_plays(pearl):

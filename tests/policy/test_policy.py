@@ -57,7 +57,7 @@ def test_bad_files_are_refused_by_cause(run, tmp_path):
             mpirl.load_policy(path)
     for other, message in [
         ({"weights": 1}, "is no mpirl policy file"),
-        (content | {"version": 4}, "format version 4"),
+        (content | {"version": 5}, "format version 5"),
         (content | {"network": {"kind": "tanh", "sizes": [6, 9, 2]}}, "do not fit together"),
         (content | {"weights": RunsCode(tmp_path / "ran")}, "no mpirl policy file"),
     ]:
