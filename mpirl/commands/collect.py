@@ -112,8 +112,9 @@ def _parser() -> Parser:
         type=number(float, 0, 2),
         default=0.0,
         metavar="STD",
-        help="add Gaussian noise to the continuous actions of --policy or --expert, scaled to "
-        "[-1, 1], so that the dataset shows how to recover from errors; by default 0",
+        help="add Gaussian noise to the continuous actions of --policy or --expert, so that the "
+        "dataset shows how to recover from errors; from 0 (the default) to 2, in units in which "
+        "an action lies in [-1, 1]",
     )
     add_task_flags(parser)
     add_consent_flag(parser)

@@ -85,6 +85,8 @@ def test_pearl_learns_offline_from_the_tasks_that_its_dataset_has(tmp_path):
     assert (stage.steps, stage.updates) == (0, 8)
     assert [each.experience.buffers.tasks for each in stage.workers] == [tasks[::2], tasks[1::2]]
     tiny(tmp_path / "tuned", "pearl_finetune", env=POINT, meta_run=tmp_path / "run")
+    with pytest.raises(mpirl.UsageError, match="needs an --env even offline"):
+        mpirl.train("pearl", "none", dataset=data, log_path=tmp_path / "without")
 
 
 def test_a_visit_infers_the_task_from_its_own_steps_alone():

@@ -43,6 +43,7 @@ from mpirl.replay.samplers import UniformSampler
 from mpirl.rollout.exploration import Rngs, sample_policy
 from mpirl.rollout.worker import Worker
 from mpirl.settings import (
+    STAND_IN,
     STEPPING,
     Count,
     Layers,
@@ -129,6 +130,8 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         return self.prior_steps + self.posterior_context_steps
 
     def stages(self, job: Job) -> list[Stage]:
+        if self.env == STAND_IN:
+            raise UsageError("pearl needs an --env even offline, to tell it the held-out tasks")
         if self.dataset is not None:
             return [OfflinePEARLStage(job, PEARLLearner, self.dataset)]
         return [PEARLStage(job, self, PEARLLearner)]

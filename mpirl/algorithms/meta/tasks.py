@@ -114,7 +114,7 @@ def require_training_tasks(data: StoredData, family: Family) -> None:
     """Refuse a dataset unless it has rewards, and each of its episodes names a training task."""
     for key in ("task_ids", "rewards"):
         if getattr(data.episodes, key) is None:
-            raise UsageError(f"{data.path} lacks the key {key}")
+            raise UsageError(f"{data.path} lacks the key {key}: record it in a task family")
     for task in np.unique(np.asarray(data.episodes.task_ids)):
         family.require(task, data.path)
         if task not in family.training:
