@@ -130,7 +130,7 @@ class PEARL(TaskSettings, OffPolicySettings, without=(*_NOT_FOR_PEARL, Architect
         return self.prior_steps + self.posterior_context_steps
 
     def stages(self, job: Job) -> list[Stage]:
-        if self.env == STAND_IN:
+        if job.settings.env == STAND_IN:
             raise UsageError("pearl needs an --env even offline, to tell it the held-out tasks")
         if self.dataset is not None:
             return [OfflinePEARLStage(job, PEARLLearner, self.dataset)]
