@@ -94,7 +94,9 @@ def read_sources(
 
     values = values_of(layers)
     origin = origin_of(algorithm)
-    preset, recipe, growth = _preset(origin or alg, values, alg, runs)
+    preset, recipe, growth, needs = _preset(origin or alg, values, alg, runs)
+    if needs in values.options and values[needs] is None:
+        raise UsageError(f"the preset {preset} needs --{needs}")
     layers = replace(layers, preset_name=check_options({"preset": preset}, aliases))
     own_defaults = defaults_chosen_by_user(algorithm, origin) if origin else set()
     is_open = values["preset"] is None and preset == "none"

@@ -28,9 +28,7 @@ def make_normalizer(job: Job) -> Normalizer:
     rules, layout, images = InputRules.of(job.settings), job.env.layout, job.images
     if (rules.relative_goals or not rules.observe_achieved_goal) and not layout.goal_size:
         raise UsageError("relative_goals and observe_achieved_goal need an environment with goals")
-    if not rules.relative_goals:
-        rules = replace(rules, goal_quaternion=None)
-    elif (first := rules.goal_quaternion) is not None and first + 4 > layout.goal_size:
+    if (first := rules.relative_quaternion) is not None and first + 4 > layout.goal_size:
         raise UsageError(
             f"goal_quaternion={first} needs {first + 4} values in a goal, not {layout.goal_size}"
         )

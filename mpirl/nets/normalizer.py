@@ -68,6 +68,11 @@ class InputRules:
         """Take the options of observation normalization from a run's settings."""
         return cls(*(getattr(settings, rule.name) for rule in fields(cls)))
 
+    @property
+    def relative_quaternion(self) -> int | None:
+        """The index in a goal of the quaternion that is made relative, if there is one."""
+        return self.goal_quaternion if self.relative_goals else None
+
 
 class Normalizer(nn.Module):
     """The module that turns raw flat observations into the inputs of the networks.
@@ -95,7 +100,7 @@ class Normalizer(nn.Module):
     def describe(self) -> dict[str, Any]:
         """Return the settings of observation normalization as plain data, for a policy file."""
         described = asdict(self.rules)
-        if self.rules.goal_quaternion is None:  # so that earlier releases can read the file
+        if self.rules.relative_quaternion is None:  # so that earlier releases can read the file
             del described["goal_quaternion"]
         return described
 

@@ -34,14 +34,18 @@ def load_first_state(loop: Loop) -> State | None:
             loop.restore(checkpoint)
         if loop.stage.done > loop.stage.budget:
             raise shared(UsageError(f"the run has taken {loop.steps} steps, more than this budget"))
-        notes += [*checkpoint.notes, f"resumed from {checkpoint.path}, step {loop.steps}"]
+        place = f"step {loop.steps}" if loop.steps or not loop.updates else f"update {loop.updates}"
+        notes += [*checkpoint.notes, f"resumed from {checkpoint.path}, {place}"]
         return checkpoint.learner["logger"]
     if settings.init_from is not None:
         notes += _fork(loop, Path(settings.init_from))
     with together(loop.world):
         if settings.load_path is not None:
             _start_from_policy(loop, settings.load_path)
-            notes.append(f"the actor and the normalizer start from {settings.load_path}")
+            notes.append(
+                f"the actor and the normalizer start from {settings.load_path}, "
+                "which also sets the network's sizes and how observations are normalized"
+            )
     return None
 
 

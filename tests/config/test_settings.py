@@ -111,7 +111,8 @@ def test_every_preset_resolves(alg):
     files = [file for file in map(read_config, PRESET_FILES) if alg in file.pop("algorithms")]
     assert resolve(alg=alg, preset="none").preset == "none"
     for name, preset in (item for file in files for item in file.items()):
-        assert resolve(alg=alg, preset=name).preset == name
+        needed = {preset["needs"]: "shown.npz"} if "needs" in preset else {}
+        assert resolve(alg=alg, preset=name, **needed).preset == name
         for env in preset.get("envs", ()):
             assert resolve(alg=alg, env=env).preset == name
 
@@ -132,6 +133,7 @@ def test_every_preset_resolves(alg):
         ("--num_timesteps=1 --total_timesteps=1", "both set num_timesteps"),
         ("--hidden=2 --override_params={'hidden':3}", "both set hidden"),
         ("--alg=sac_v --target_entropy=1", "only with alpha=none"),
+        ("--alg=her --preset=hand_over_shown", "the preset hand_over_shown needs --demo_file"),
         ("--alg=td3 --replay_k=1", "only with hindsight"),
         ("--alg=td3 --alpha=1", "unknown setting alpha"),
         ("--alg=acktr", "unknown algorithm acktr; use her"),

@@ -100,10 +100,10 @@ class CuriosityEncoder(nn.Module):
             self.size = form.features
 
     def forward(self, obs: Tensor) -> Tensor:
-        inputs = self.normalizer(obs)
+        reads_bytes = self.pixels and not self.normalizer.rules.normalize_observations
+        inputs = obs / 255 - 0.5 if reads_bytes else self.normalizer(obs)
         if self.pixels:
-            is_standardized = self.normalizer.rules.normalize_observations
-            inputs = self.pixels(inputs if is_standardized else obs / 255 - 0.5)
+            inputs = self.pixels(inputs)
         return self.mlp(inputs).squeeze(0) if self.mlp else inputs
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from mpirl.algorithms.meta.pearl_model import save_pearl_model
 from mpirl.algorithms.meta.task_replay import TaskReplay
-from mpirl.algorithms.meta.tasks import buffers_by_task, family_of, require_training_tasks
-from mpirl.engine.batch_memory import reserve_batches
+from mpirl.algorithms.meta.tasks import family_of, require_training_tasks, reserve_contexts
 from mpirl.engine.job import Job
 from mpirl.engine.off_policy.learner import MakeLearner
 from mpirl.engine.off_policy.offline import OfflineStage
@@ -29,19 +28,15 @@ class OfflinePEARLStage(OfflineStage):
     def __init__(self, job: Job, make_learner: MakeLearner, dataset: str) -> None:
         self.family = family_of(job)
         super().__init__(job, make_learner, dataset)
-        rows = self.settings.tasks_per_worker * self.settings.context_size
-        reserve_batches(job, rows, self.learner.belief, "--meta_batch or --context_size")
+        reserve_contexts(job, self.settings, self.learner.belief)
 
     def make_experiences(self) -> list[TaskReplay]:
         require_training_tasks(self.data, self.family)
         self.family.training = np.unique(np.asarray(self.data.episodes.task_ids)).tolist()
-        env, workers, replays = self.job.env, self.settings.workers, []
-        for index in self.job.hosted:
-            tasks, weight = self.family.share(index, workers), self.family.weight(index, workers)
-            stored = buffers_by_task([self.data], tasks, env)
-            sizes = env.layout.size, env.actions.size
-            replays.append(TaskReplay(self.settings, tasks, weight, stored, sizes))
-        return replays
+        return [
+            TaskReplay.of_worker(self.job, self.settings, self.family, index, [self.data])
+            for index in self.job.hosted
+        ]
 
     def observe_dataset(self) -> None:
         self.observe([worker.experience.spread_over_stored(worker.rng) for worker in self.workers])

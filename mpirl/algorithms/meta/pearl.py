@@ -21,9 +21,9 @@ from mpirl.algorithms.meta.tasks import (
     TaskData,
     TaskSettings,
     family_of,
+    reserve_contexts,
     with_ending_episodes,
 )
-from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
 from mpirl.engine.kit import Kit
 from mpirl.engine.learner import Metrics, captured
@@ -271,8 +271,7 @@ class BeliefStage(OffPolicyStage):
         size = len(self.family.share(0, workers)) * settings.context_capacity * self.row_bytes
         reserve(size, "the tasks' contexts", "lower --prior_steps", workers=workers)
         super().__init__(job, make_learner, sample_policy)
-        rows = settings.tasks_per_worker * settings.context_size
-        reserve_batches(job, rows, self.belief, "--meta_batch or --context_size")
+        reserve_contexts(job, settings, self.belief)
 
     @property
     @abstractmethod
@@ -280,11 +279,7 @@ class BeliefStage(OffPolicyStage):
         """The learner's context encoder, which infers the task from its transitions."""
 
     def make_experience(self, index: int) -> TaskReplay:
-        env = self.job.env
-        tasks = self.family.share(index, self.settings.workers)
-        sizes = env.layout.size, env.actions.size
-        weight = self.family.weight(index, self.settings.workers)
-        return TaskReplay(self.settings, tasks, weight, self.data.buffers(tasks), sizes)
+        return TaskReplay.of_worker(self.job, self.settings, self.family, index, self.data.files)
 
     def episode_options(self, worker: Worker[TaskReplay]) -> Options:
         return {"task": worker.experience.begin_episode(self._infer, worker.rng)}

@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from mpirl.algorithms.meta.task_buffers import TaskBuffers, concatenate_rows
+from mpirl.algorithms.meta.tasks import buffers_by_task
+from mpirl.engine.job import Job
+from mpirl.engine.stored_data import StoredData
 from mpirl.envs.stepping import Step
+from mpirl.envs.tasks.family import Family
 from mpirl.replay.buffer import ReplayBuffer, Rows
 from mpirl.replay.samplers import UniformSampler
 from mpirl.storage.state import Declaration, State, Stateful
@@ -56,6 +60,15 @@ class TaskReplay(Stateful):
         self.z: np.ndarray = np.zeros(settings.latent_size, np.float32)
         self.left: dict[str, int] = {}  # steps left in this visit's phases, the present one first
         self._new_steps: list[Step] = []
+
+    @classmethod
+    def of_worker(
+        cls, job: Job, settings: "PEARL", family: Family, index: int, files: list[StoredData]
+    ) -> "TaskReplay":
+        """Make the replay of one worker's share of the tasks, with their steps in the `files`."""
+        tasks, env = family.share(index, settings.workers), job.env
+        weight, sizes = family.weight(index, settings.workers), (env.layout.size, env.actions.size)
+        return cls(settings, tasks, weight, buffers_by_task(files, tasks, env), sizes)
 
     def begin_episode(self, infer: InferLatent, rng: np.random.Generator) -> int:
         """Choose the next episode's task, draw its latent vector z, and return the task's index."""

@@ -8,7 +8,9 @@ from typing import Annotated
 
 import numpy as np
 from annotated_types import Interval
+from torch import nn
 
+from mpirl.engine.batch_memory import reserve_batches
 from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.layers import declared_time_limit
@@ -72,6 +74,12 @@ def family_of(job: Job) -> Family:
     family = Family(job.env.env, env_name(job.settings.env))
     job.require_actions(discrete=False)
     return family
+
+
+def reserve_contexts(job: Job, settings: TaskSettings, encoder: nn.Module) -> None:
+    """Count the memory that the task encoder needs for the contexts of one update."""
+    rows = settings.tasks_per_worker * settings.context_size
+    reserve_batches(job, rows, encoder, "--meta_batch or --context_size")
 
 
 def with_ending_episodes(job: Job, family: Family, first_steps: int) -> Job:
@@ -152,26 +160,26 @@ class TaskData:
 
     def __init__(self, job: Job, family: Family, path: str | None) -> None:
         self._job = job
-        self._files = [StoredData(job, str(file), needs_rewards=False) for file in _files_in(path)]
-        for data in self._files:
+        self.files = [StoredData(job, str(file), needs_rewards=False) for file in _files_in(path)]
+        for data in self.files:
             require_training_tasks(data, family)
 
     @property
     def is_empty(self) -> bool:
         """Whether the run was given no offline episodes to learn from."""
-        return not self._files
+        return not self.files
 
     def buffers(self, tasks: list[int]) -> dict[int, ReplayBuffer]:
         """Return a full buffer of stored transitions for each of `tasks` that has any."""
-        return buffers_by_task(self._files, tasks, self._job.env)
+        return buffers_by_task(self.files, tasks, self._job.env)
 
     def state_dict(self) -> State:
         """Return the checksum of each file, for a checkpoint."""
-        return {data.path.name: data.state_dict() for data in self._files}
+        return {data.path.name: data.state_dict() for data in self.files}
 
     def load_state_dict(self, state: State) -> None:
         """Refuse to resume if the files are not those that the checkpoint was trained on."""
-        if state.keys() != {data.path.name for data in self._files}:
+        if state.keys() != {data.path.name for data in self.files}:
             raise UsageError("task_data holds other files than when the run began")
-        for data in self._files:
+        for data in self.files:
             data.load_state_dict(state[data.path.name])

@@ -146,7 +146,7 @@ class LearningObject(ActuatedObject):
         self._job, self._views = job, views
         self.mode_index = views.mode_place
         self.obs_size = views.joined(job.env.obs[None]).shape[1]
-        rules = replace(InputRules.of(job.settings), relative_goals=False, goal_quaternion=None)
+        rules = replace(InputRules.of(job.settings), relative_goals=False)
         self.normalizer = Normalizer(ObservationLayout.flat(self.obs_size), rules).to(job.device)
         self.actor = kit.resized(self.obs_size, self.action_size).actor()
         self.target_actor = target_of(self.actor)

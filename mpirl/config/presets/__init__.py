@@ -5,6 +5,7 @@ name or by an environment id in its `envs`. A preset states totals for the whole
 ranks finish sooner. Besides settings, a table may hold:
 
 - `like`: another preset to start from.
+- `needs`: a setting without which the preset is refused.
 - `on.ENV`: exceptions for one environment.
 - `for.ALG`: exceptions for one algorithm, or for several if ALG ends in `*`.
 - `growth.N`: factors on the preset's numbers for a run of N workers. See `growth.py`.
@@ -30,6 +31,7 @@ class Preset(NamedTuple):
     name: str
     options: dict[str, Any]
     growth: Growth
+    needs: str | None = None
 
 
 def presets_of(alg: str) -> dict[str, Any]:
@@ -62,5 +64,5 @@ def find_preset(alg: str, env: str, name: str | None) -> Preset:
         if fnmatch(alg, pattern):
             exceptions |= values
     options |= exceptions
-    growth = options.pop("growth", {})
-    return Preset(name, options, growth)
+    growth, needs = options.pop("growth", {}), options.pop("needs", None)
+    return Preset(name, options, growth, needs)
