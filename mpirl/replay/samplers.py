@@ -126,6 +126,13 @@ def goal_sources(
     return rng.integers(transition_ids if strategy == "future" else start, end)
 
 
+def _for_each_goal_value(name: str, given: float | Sequence[float], task: GoalTask) -> np.ndarray:
+    """Turn a setting that is one number, or one for each value of a goal, into an array of those."""
+    if np.size(given) not in (1, task.goal_size):
+        raise UsageError(f"{name} has {np.size(given)} values, and a goal {task.goal_size}")
+    return np.resize(np.array(given, np.float32), task.layout.goal_size)
+
+
 class HindsightSampler(UniformSampler):
     """A sampler for hindsight experience replay (HER; Andrychowicz et al. 2017).
 
@@ -146,6 +153,7 @@ class HindsightSampler(UniformSampler):
         other_goal_share: float = 0.0,
         frontier_share: float = 0.0,
         goal_noise: float | Sequence[float] = 0.0,
+        progress_reward: float | Sequence[float] = 0.0,
     ) -> None:
         super().__init__(contents)
         self.task = task
@@ -154,11 +162,9 @@ class HindsightSampler(UniformSampler):
         self.moving_share = moving_share
         self.other_goal_share = other_goal_share
         self.frontier_share = frontier_share
-        if np.size(goal_noise) not in (1, task.goal_size):
-            raise UsageError(
-                f"goal_noise has {np.size(goal_noise)} values, and a goal {task.goal_size}"
-            )
-        self.goal_noise = np.resize(np.array(goal_noise, np.float32), task.layout.goal_size)
+        self.goal_noise = _for_each_goal_value("goal_noise", goal_noise, task)
+        self.progress_reward = _for_each_goal_value("progress_reward", progress_reward, task)
+        self.progress_reward[task.goal_size :] = 0  # an algorithm may have widened the goals
         # Noise that differs from value to value tells in which unit each is measured.
         self._goal_unit = self.goal_noise if self.goal_noise.all() else np.float32(1)
         # Without `compute_terminated`, only an episode that ends at its goal reveals this.
@@ -249,8 +255,14 @@ class HindsightSampler(UniformSampler):
         `sources`, if given, are the transitions whose outcomes may become the goals.
         """
         rows = super().read(buffer, transition_ids, rng)
+        return self._with_progress(self._with_new_goals(buffer, rows, rng, sources))
+
+    def _with_new_goals(
+        self, buffer: ReplayBuffer, rows: Rows, rng: np.random.Generator, sources: np.ndarray | None
+    ) -> Rows:
+        """Choose which of the rows get a new goal, and relabel those."""
         layout = self.task.layout
-        rows["relabelled"] = rng.random((len(transition_ids), 1)) < self.relabelled_fraction
+        rows["relabelled"] = rng.random((len(rows["obs"]), 1)) < self.relabelled_fraction
         if self.contents.served_goal:
             rows["served_obs"] = rows["obs"].copy()
         chosen = np.flatnonzero(rows["relabelled"])
@@ -278,7 +290,7 @@ class HindsightSampler(UniformSampler):
 
     def read_ahead(self, buffer: ReplayBuffer, later_ids: np.ndarray, first: Rows) -> Rows:
         """Return the later steps of n-step samples, relabelled with their first steps' goals."""
-        return self.following(buffer.take(later_ids), first)
+        return self._with_progress(self.following(buffer.take(later_ids), first))
 
     def following(self, later: Rows, first: Rows) -> Rows:
         """Relabel the later steps of n-step samples with the new goals of their first steps."""
@@ -306,6 +318,18 @@ class HindsightSampler(UniformSampler):
         outcome = rows["next_obs"][chosen, layout.achieved], goal, rows["info"][chosen]
         rows["reward"][chosen, 0] = self.task.reward(*outcome)
         rows["terminated"][chosen, 0] = (rows["failed"][chosen, 0] > 0) | self._ends(*outcome)
+        return rows
+
+    def _with_progress(self, rows: Rows) -> Rows:
+        """Add to each reward by how much the step shortened the weighted distance to its goal."""
+        if self.progress_reward.any():
+            layout = self.task.layout
+            goal = rows["obs"][:, layout.desired]  # the task may set another one after the step
+            offsets = (
+                np.stack([rows[name][:, layout.achieved] for name in ("obs", "next_obs")]) - goal
+            )
+            before, after = np.linalg.norm(offsets * self.progress_reward, axis=-1)
+            rows["reward"][:, 0] += before - after
         return rows
 
     def _frontier(self, buffer: ReplayBuffer, rng: np.random.Generator) -> np.ndarray:

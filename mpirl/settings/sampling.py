@@ -103,6 +103,12 @@ class HindsightSettings(SettingsGroup):
             Condition("other_goal_share below 1", lambda s: s.other_goal_share < 1),
         ),
     )
+    progress_reward: NonNegative | list[NonNegative] = setting(
+        0.0,
+        "In hindsight replay, an extra reward for each unit of distance by which a step brings the "
+        "achieved goal nearer to the desired one: one number, or a weight for each value of a goal.",
+        only_with=_HINDSIGHT,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -148,6 +148,7 @@ class ReplayFactory:
             other_goal_share=settings.other_goal_share,
             frontier_share=settings.frontier_share,
             goal_noise=settings.goal_noise,
+            progress_reward=settings.progress_reward,
         )
 
 
