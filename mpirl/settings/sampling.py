@@ -106,7 +106,8 @@ class HindsightSettings(SettingsGroup):
     progress_reward: NonNegative | list[NonNegative] = setting(
         0.0,
         "In hindsight replay, an extra reward for each unit of distance by which a step brings the "
-        "achieved goal nearer to the desired one: one number, or a weight for each value of a goal.",
+        "achieved goal nearer to the desired one. It is one number, or a list with a weight for "
+        "each value of a goal.",
         only_with=_HINDSIGHT,
     )
 
