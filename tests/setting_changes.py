@@ -64,6 +64,7 @@ CHANGES = {
     "replay_k": ({"replay_k": 1}, HINDSIGHT),
     "other_goal_share": ({"other_goal_share": 0.5}, HINDSIGHT),
     "goal_noise": ({"goal_noise": 0.1}, HINDSIGHT),
+    "progress_reward": ({"progress_reward": 2}, HINDSIGHT),
     "object_timesteps": ({"total_object_timesteps": 80}, {}),
     "survey_steps": ({"total_survey_steps": 80}, {}),
     "low_batch_size": ({"total_low_batch_size": 11}, {}),

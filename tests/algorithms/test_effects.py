@@ -51,7 +51,7 @@ SHARED = dict.fromkeys(
     (
         *("replay_k", "moving_share", "other_goal_share", "frontier_share", "goal_noise"),
         *("prioritized_replay_alpha", "prioritized_replay_eps", "prioritized_replay_beta0"),
-        *("prioritized_replay_beta_iters", "num_demo", "demo_priority_bonus"),
+        *("prioritized_replay_beta_iters", "num_demo", "demo_priority_bonus", "progress_reward"),
     ),
     "her",
 ) | {s.name: "ppo" for s in fields(find_algorithm("ppo")[1]) if s.name.startswith("curiosity_")}

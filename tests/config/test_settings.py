@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import assert_same_run, params, tiny
+from runs import assert_same_run, params, record, tiny
 
 import mpirl
 from mpirl import UsageError
@@ -107,11 +107,13 @@ def test_baselines_names_are_translated():
 
 
 @pytest.mark.parametrize("alg", ALGORITHMS)
-def test_every_preset_resolves(alg):
+def test_every_preset_resolves(alg, tmp_path):
     files = [file for file in map(read_config, PRESET_FILES) if alg in file.pop("algorithms")]
     assert resolve(alg=alg, preset="none").preset == "none"
     for name, preset in (item for file in files for item in file.items()):
-        needed = {preset["needs"]: "shown.npz"} if "needs" in preset else {}
+        needed = {}
+        if "needs" in preset:
+            needed[preset["needs"]] = record(tmp_path / "shown.npz", "toy_envs:Target", 1)
         assert resolve(alg=alg, preset=name, **needed).preset == name
         for env in preset.get("envs", ()):
             assert resolve(alg=alg, env=env).preset == name

@@ -5,6 +5,8 @@ that moves an object the way a simulated, self-moving copy of it has learned to 
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from mpirl.algorithms.ddpg import DDPGLearner
 from mpirl.algorithms.her import HER
 from mpirl.algorithms.objects.locomotion import ObjectSettings, locomotion_stages
@@ -13,6 +15,7 @@ from mpirl.algorithms.objects.moving import RAW_OBSERVATIONS
 from mpirl.engine.job import Job
 from mpirl.engine.off_policy.stage import OffPolicyStage
 from mpirl.engine.stage import Stage
+from mpirl.errors import UsageError
 from mpirl.settings import setting
 
 
@@ -32,6 +35,8 @@ class DDPGBD(HER, ObjectSettings, without=RAW_OBSERVATIONS):
     )
 
     def stages(self, job: Job) -> list[Stage]:
+        if self.aux_form == "masked" and np.any(self.progress_reward):
+            raise UsageError("aux_form=masked needs a reward of 0 or -1, so no progress_reward")
         object_stages, rewards = locomotion_stages(job, self.aux_form)
         reward_count = 1 + rewards.views.count
         if self.aux_form == "critics":

@@ -52,7 +52,13 @@ def _has_several_objects(job: Job) -> bool:
 class FollowObject(
     HER,
     MovingObjectSettings,
-    without=(DemonstrationSettings, CloningSettings, "n_step", *RAW_OBSERVATIONS),
+    without=(
+        DemonstrationSettings,
+        CloningSettings,
+        "n_step",
+        "progress_reward",
+        *RAW_OBSERVATIONS,
+    ),
 ):
     """DDPG with hindsight, on easier goals along the manipulated object's predicted path."""
 

@@ -39,9 +39,12 @@ def values_diverged(
     `return_per_reward` is the value, in the critics' units, of a reward of 1 that goes on for ever.
     """
     largest = np.zeros(1)
-    for buffer in (replay.buffer for replay in replays):
+    for replay in replays:
+        buffer, sampler = replay.buffer, replay.sampler
         rewards = buffer.take_part(np.arange(buffer.oldest, buffer.added), "reward", slice(None))
         largest[0] = np.abs(rewards).max(initial=largest[0])
+        if isinstance(sampler, HindsightSampler) and sampler.progress_reward.any():
+            return_per_reward = 0  # the stored rewards lack that part, and so bound nothing
     possible = world.allreduce(largest, "max").item() * return_per_reward
     if possible and not abs(mean_q) <= _BEYOND_POSSIBLE * possible:
         return f"Q diverged: test/mean_Q is {mean_q:.3g}, and no return can exceed {possible:.3g}"
