@@ -112,7 +112,7 @@ def test_every_preset_resolves(alg, tmp_path):
     assert resolve(alg=alg, preset="none").preset == "none"
     for name, preset in (item for file in files for item in file.items()):
         needed = {}
-        if "needs" in preset:
+        if preset.get("needs") in aliases_of(find_algorithm(alg)[1]):
             needed[preset["needs"]] = record(tmp_path / "shown.npz", "toy_envs:Target", 1)
         assert resolve(alg=alg, preset=name, **needed).preset == name
         for env in preset.get("envs", ()):

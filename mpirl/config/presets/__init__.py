@@ -5,7 +5,7 @@ name or by an environment id in its `envs`. A preset states totals for the whole
 ranks finish sooner. Besides settings, a table may hold:
 
 - `like`: another preset to start from.
-- `needs`: a setting without which the preset is refused.
+- `needs`: a setting without which the preset is refused, in the algorithms that have it.
 - `on.ENV`: exceptions for one environment.
 - `for.ALG`: exceptions for one algorithm, or for several if ALG ends in `*`.
 - `growth.N`: factors on the preset's numbers for a run of N workers. See `growth.py`.
