@@ -90,7 +90,9 @@ def check_value(name: str, value: Any, hint: Any) -> Any:
         try:
             checked = adapter.validate_python(reading)
         except ValidationError as error:
-            problems.append(error.errors()[0]["msg"].removeprefix("Input "))
+            # Of several types that a setting takes, the one that fits deepest is the one meant.
+            deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+            problems.append(deepest["msg"].removeprefix("Input "))
             continue
         if isinstance(reading, bool) and not isinstance(checked, bool):
             break

@@ -129,7 +129,7 @@ def goal_sources(
 def _for_each_goal_value(name: str, given: float | Sequence[float], task: GoalTask) -> np.ndarray:
     """Return a setting's number for each value of a goal. It may give one number for all."""
     if np.size(given) not in (1, task.goal_size):
-        raise UsageError(f"{name} has {np.size(given)} values, and a goal {task.goal_size}")
+        raise UsageError(f"{name} has {np.size(given)} values, but a goal has {task.goal_size}")
     return np.resize(np.array(given, np.float32), task.layout.goal_size)
 
 

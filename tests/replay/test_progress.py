@@ -47,7 +47,8 @@ def test_large_values_are_not_called_diverged_where_progress_explains_them():
 @pytest.mark.parametrize(
     ("alg", "flags", "message"),
     [
-        ("her", {"progress_reward": [1, 2, 3]}, "progress_reward has 3 values, and a goal 2"),
+        ("her", {"progress_reward": [1, 2, 3]}, "progress_reward has 3 values, but a goal has 2"),
+        ("her", {"progress_reward": [1, -2]}, "should be greater than or equal to 0"),
         ("ddpg_bd", {"progress_reward": 1, "aux_form": "masked"}, "aux_form=masked needs"),
     ],
 )
