@@ -24,7 +24,8 @@ class Run:
     """One training on one core: its settings with the algorithm and the seed, and how it is scored.
 
     `measure` is `success_rate` or `return` in fresh episodes, `adaptation` for the score of
-    `contest.adaptation`, or else the name of a figure that the run's last test logs.
+    `contest.adaptation`, or else the name of a figure that the run's last test logs. For a figure
+    of an earlier stage, it is the whole key, such as `object/test/success_rate`.
     """
 
     settings: dict[str, Any]
@@ -40,7 +41,9 @@ class Run:
     @property
     def key(self) -> str:
         """The column of the log that holds the run's learning curve."""
-        return "test/return" if self.measure == "adaptation" else f"test/{self.measure}"
+        if self.measure == "adaptation":
+            return "test/return"
+        return self.measure if "/" in self.measure else f"test/{self.measure}"
 
     def result(self) -> Result | None:
         """Return the stored result, if the run has been made."""
@@ -53,7 +56,7 @@ class Run:
     def train(self, folder: Path, paths: dict[str, Path]) -> list[LogRow]:
         """Train, or go on training, in a subfolder. `paths` replaces some settings' values."""
         settings = self.settings | paths | {"policy_save_interval": 10**6}
-        if self.measure not in _SCORERS:  # it learns no policy
+        if self.measure not in _SCORERS:  # no policy is scored
             del settings["policy_save_interval"]
         return train_timed(folder / self.name, self.stop, self.key, **settings)
 
