@@ -88,6 +88,7 @@ def draw(path: Path) -> None:
                 label = _label(entry) if run.settings["seed"] == 0 else None
                 points = [p.steps / 1000 for p in curve], [p.score for p in curve]
                 axes.plot(*points, color=f"C{number}", linewidth=1, label=label)
-        axes.set(title=claim.title, xlabel="thousands of steps", ylabel=run.key)
+        axes.set_title(claim.title, fontsize="medium")
+        axes.set(xlabel="thousands of steps", ylabel=run.key)
         axes.legend(fontsize="x-small", frameon=False)
     figure.savefig(path, dpi=100)

@@ -48,12 +48,12 @@ def test_a_goal_with_a_quaternion_becomes_a_rotation_and_keeps_its_length(tmp_pa
         begun(tmp_path / "short", goal_quaternion=1)
 
 
-@pytest.mark.parametrize(("flags", "is_dense"), [({}, True), ({"env_kwargs": {}}, False)])
-def test_a_preset_that_trains_on_another_variant_of_the_task_says_so(flags, is_dense, tmp_path):
+@pytest.mark.parametrize(("flags", "is_short"), [({}, True), ({"env_kwargs": {}}, False)])
+def test_a_preset_that_trains_on_another_variant_of_the_task_says_so(flags, is_short, tmp_path):
     found = begun(tmp_path, env="HandReach-v3", **flags)
-    assert found["eval_env_kwargs"] == {"reward_type": "sparse", "max_episode_steps": 50}
-    assert (found["env_kwargs"].get("reward_type") == "dense") == is_dense
-    assert ("the preset trains with env_kwargs" in (tmp_path / "log.txt").read_text()) == is_dense
+    assert found["eval_env_kwargs"] == {"max_episode_steps": 50}
+    assert (found["env_kwargs"].get("max_episode_steps") == 20) == is_short
+    assert ("the preset trains with env_kwargs" in (tmp_path / "log.txt").read_text()) == is_short
 
 
 def test_push_under_an_unknown_id_gets_the_values_of_its_preset_but_no_mirrors(tmp_path):

@@ -44,6 +44,12 @@ def test_large_values_are_not_called_diverged_where_progress_explains_them():
     assert values_diverged([shaped], World(None), 400, 20) is None
 
 
+@pytest.mark.parametrize("weight", [0, 3])
+def test_the_banner_says_when_rewards_are_shaped(weight, tmp_path):
+    tiny(tmp_path, progress_reward=weight)
+    assert ("note: progress_reward" in (tmp_path / "log.txt").read_text()) == bool(weight)
+
+
 @pytest.mark.parametrize(
     ("alg", "flags", "message"),
     [

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from mpirl.engine.job import Job
 from mpirl.engine.stored_data import StoredData
 from mpirl.envs.images import stacked_frames
@@ -139,6 +141,10 @@ class ReplayFactory:
         settings = self._settings
         if settings.replay_strategy == "none":
             return UniformSampler(self._contents)
+        if np.any(settings.progress_reward):  # a preset may have asked for it
+            self._job.notes.append(
+                "progress_reward is added to replayed rewards; logged returns are the task's own"
+            )
         return HindsightSampler(
             self._job.envs.goal_task,
             settings.replay_strategy,
